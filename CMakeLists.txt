@@ -1,0 +1,95 @@
+cmake_minimum_required(VERSION 3.22)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  # These settings let ccache serve files that use the precompiled header, from any checkout.
+  set(ccache_launcher ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${CMAKE_CURRENT_SOURCE_DIR}
+    CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${ccache_launcher})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${ccache_launcher})
+endif()
+
+project(rhea VERSION 0.1.0 LANGUAGES CXX)
+
+option(RHEA_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(RHEA_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+include(cmake/LibTorch.cmake)
+find_package(Threads REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+# Headers are included as "rhea/<folder>/...", in the tree as when installed.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/rhea)
+foreach(folder kernels framework models optimizers)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${PROJECT_BINARY_DIR}/include/rhea/${folder} SYMBOLIC)
+endforeach()
+
+add_library(rhea_options INTERFACE)
+target_include_directories(rhea_options INTERFACE ${PROJECT_BINARY_DIR}/include)
+target_compile_options(rhea_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;$<$<BOOL:${RHEA_WERROR}>:-Werror>>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;$<$<BOOL:${RHEA_WERROR}>:-Werror=all-warnings>>")
+
+# Code that never sees LibTorch's headers: it compiles quickly, and spdlog's fmt does not meet LibTorch's.
+file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS framework/base/*.cpp framework/config/*.cpp)
+file(GLOB_RECURSE launchers CONFIGURE_DEPENDS kernels/*.cu)
+file(GLOB elementwise_rules CONFIGURE_DEPENDS optimizers/*.cu)
+add_library(rhea_plain OBJECT ${plain_sources} ${elementwise_rules})
+target_link_libraries(rhea_plain PRIVATE rhea_options spdlog::spdlog ${YAML_CPP_LIBRARIES})
+if(RHEA_WITH_CUDA)
+  target_sources(rhea_plain PRIVATE ${launchers})
+  set_source_files_properties(${elementwise_rules} PROPERTIES COMPILE_OPTIONS -Xcompiler=-fno-math-errno)
+else()
+  set_source_files_properties(${elementwise_rules} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -fno-math-errno)
+endif()
+
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS kernels/*.cpp framework/*.cpp models/*.cpp optimizers/*.cpp)
+list(REMOVE_ITEM torch_sources ${plain_sources})
+add_library(rhea_objects OBJECT ${torch_sources})
+target_link_libraries(rhea_objects PRIVATE rhea_options rhea_torch nlohmann_json::nlohmann_json)
+target_precompile_headers(rhea_objects PRIVATE cmake/precompiled.h)
+
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT gloo/gloo/${header}.h CONTENT "#include <gloo.h>\n")
+endforeach()
+configure_file(cmake/gloo.h gloo/gloo.h COPYONLY)
+set_source_files_properties(framework/distributed/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/gloo)
+
+# Shared, so that a program and its plugins see the same registries.
+add_library(rhea SHARED)
+add_library(rhea::rhea ALIAS rhea)
+target_link_libraries(rhea PRIVATE rhea_plain rhea_objects PUBLIC rhea_torch Threads::Threads)
+target_include_directories(rhea PUBLIC ${PROJECT_BINARY_DIR}/include)
+
+# Uses the library's precompiled header, which needs the same compiler flags.
+function(rhea_add_program name)
+  add_library(${name}_objects OBJECT ${ARGN})
+  target_link_libraries(${name}_objects PRIVATE rhea_options rhea_torch nlohmann_json::nlohmann_json)
+  target_precompile_headers(${name}_objects REUSE_FROM rhea_objects)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${name}_objects rhea)
+endfunction()
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+rhea_add_program(rhea_cli ${cli_sources})
+set_target_properties(rhea_cli PROPERTIES OUTPUT_NAME rhea)
+
+if(RHEA_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "rhea/kernels/common/tensor.h"
+
+namespace rhea::kernels {
+
+/// Writes a @ b into `out`, or adds it there. a and b share a dtype; `out` has that dtype or is fp32, in which case the
+/// product is never rounded to 16 bits. All three may be strided as cuBLAS allows.
+void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate = false);
+
+}  // namespace rhea::kernels

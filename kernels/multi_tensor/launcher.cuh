@@ -1,0 +1,73 @@
+// The launcher that every multi-tensor kernel shares. It cuts a list of tensors into chunks and gives one to each
+// block.
+//
+// An Op has a type Slot (one tensor's pointers, and its `size`) and `__device__ void operator()(const Slot&, Chunk)`.
+// The list travels in the kernel's arguments, so a launch copies nothing to the device and can be captured.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "rhea/kernels/common/cuda.cuh"
+#include "rhea/kernels/multi_tensor/launch.h"
+
+namespace rhea::kernels {
+
+constexpr int kChunkThreads = 256;
+
+struct Chunk {
+  int64_t begin, end;  ///< Elements of the slot's tensor.
+  int64_t number;      ///< Counted over the whole list.
+};
+
+template <class Slot>
+struct SlotTable {
+  static constexpr int kCapacity = 128;
+  Slot slots[kCapacity];
+  uint32_t first_block[kCapacity];
+  int count;
+  int64_t first_chunk;
+};
+
+template <class Op>
+__global__ void __launch_bounds__(kChunkThreads)
+    multi_tensor_kernel(const __grid_constant__ SlotTable<typename Op::Slot> table, const __grid_constant__ Op op) {
+  int low = 0;
+  for (int high = table.count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (table.first_block[middle] <= blockIdx.x) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  const auto& slot = table.slots[low];
+  const int64_t begin = (blockIdx.x - table.first_block[low]) * kChunkSize;
+  op(slot, Chunk{begin, std::min(begin + kChunkSize, slot.size), table.first_chunk + blockIdx.x});
+}
+
+template <class Op>
+void launch_multi_tensor(const Op& op, std::span<const typename Op::Slot> slots, Stream stream) {
+  SlotTable<typename Op::Slot> table{};
+  for (size_t next = 0; next < slots.size();) {
+    uint32_t blocks = 0;
+    for (table.count = 0; table.count < table.kCapacity && next < slots.size(); ++table.count, ++next) {
+      table.slots[table.count] = slots[next];
+      table.first_block[table.count] = blocks;  // An empty tensor shares its successor's, and the search passes it.
+      blocks += ceil_div(slots[next].size, kChunkSize);
+    }
+    launch(multi_tensor_kernel<Op>, {blocks, kChunkThreads}, stream, table, op);
+    table.first_chunk += blocks;
+  }
+}
+
+/// Calls function(index, elements left) for this thread's packs of N elements.
+template <int N, class Function>
+__device__ void for_each_pack(const Chunk& chunk, Function function) {
+  constexpr int64_t kStride = int64_t{kChunkThreads} * N;
+  for (int64_t index = chunk.begin + int64_t{threadIdx.x} * N; index < chunk.end; index += kStride) {
+    function(index, chunk.end - index);
+  }
+}
+
+}  // namespace rhea::kernels

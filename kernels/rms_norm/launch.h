@@ -1,0 +1,36 @@
+#pragma once
+
+#include "rhea/kernels/common/types.h"
+
+namespace rhea::kernels {
+
+struct RmsNormArgs {
+  void* normed;
+  void* sum;  ///< Written only when there is an addend.
+  float* inverse_rms;
+  const void* x;
+  const void* addend;  ///< May be null.
+  const void* weight;
+  int64_t rows;
+  int width;
+  float eps;
+  Dtype dtype;
+};
+
+struct RmsNormBackwardArgs {
+  void* grad_input;
+  float* weight_partials;  ///< [blocks, width]
+  const void* grad_normed;
+  const void* grad_sum;  ///< May be null.
+  const void* sum;
+  const float* inverse_rms;
+  const void* weight;
+  int64_t rows;
+  int width, blocks;
+  Dtype dtype;
+};
+
+void launch_rms_norm(const RmsNormArgs& args, Stream stream);
+void launch_rms_norm_backward(const RmsNormBackwardArgs& args, Stream stream);
+
+}  // namespace rhea::kernels

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "rhea/kernels/common/types.h"
+
+namespace rhea::kernels {
+
+struct RopeArgs {
+  void* out;             ///< The rotated qkv, or the gradient of qkv.
+  const void* qkv;       ///< In the backward pass, null without a norm.
+  const void* grads[3];  ///< Backward only: those of q, k and v.
+  const float* table;
+  const void* norm_weight;  ///< May be null.
+  float* weight_partials;   ///< Backward with a norm only: [2, blocks, size].
+  int tokens, length, heads, kv_heads, size, blocks;
+  float eps;
+  Dtype dtype;
+};
+
+void launch_rope(const RopeArgs& args, Stream stream);
+void launch_rope_backward(const RopeArgs& args, Stream stream);
+
+}  // namespace rhea::kernels
