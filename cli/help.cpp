@@ -1,0 +1,63 @@
+#include "help.h"
+
+#include "rhea/framework/train/options.h"
+
+namespace rhea::cli {
+namespace {
+
+constexpr std::string_view kUsage = R"(Usage: rhea COMMAND [--job.config_file=FILE] [--section.key=value ...]
+
+Commands:
+  train      Train a model. Under torchrun, srun or mpirun, each process is one rank.
+  plan       Print the mesh, memory and traffic of a job with --world_size=N ranks. Needs no GPU.
+  ranks      Check the config, and print how many ranks suit this node: one for each visible GPU, or 1.
+  options    Print the reference of all options, in Markdown.
+)";
+
+constexpr std::string_view kPreface = R"(# Options
+
+`build/rhea options` generates this page. [Configuration](configuration.md) explains files and overrides.
+A model's defaults are those of its first flavor.
+)";
+
+std::string section_of(const OptionDoc& doc) { return split(doc.key, '.')[0]; }
+std::string values_of(const OptionDoc& doc) { return doc.type + (doc.range.empty() ? "" : "; " + doc.range); }
+
+std::string table(const std::string& title, const std::string& section, const Config& config) {
+  std::string text = str("\n## ", title, "\n\n| Key | Values | Default | Meaning |\n|---|---|---|---|\n");
+  for (const OptionDoc& doc : Options(config).docs) {
+    if (section_of(doc) != section) continue;
+    text += str("| `", doc.key.substr(section.size() + 1), "` | ", values_of(doc), " | `", doc.default_value, "` | ",
+                doc.help, " |\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string help_text(const Config& config) {
+  std::string text = str(kUsage, "\nOptions:\n");
+  for (const OptionDoc& doc : Options(config).docs) {
+    text += str("  --", doc.key, "  (", values_of(doc), "; default ", doc.default_value, ")\n      ", doc.help, "\n");
+  }
+  return text;
+}
+
+std::string reference_page() {
+  std::string page(kPreface);
+  std::string previous;
+  for (const OptionDoc& doc : Options(Config()).docs) {
+    const std::string section = section_of(doc);
+    if (std::exchange(previous, section) == section) continue;
+    if (section != "model" && section != "optimizer") {
+      page += table(section, section, {});
+      continue;
+    }
+    for (const std::string& name : section == "model" ? model_registry().names() : optimizer_registry().names()) {
+      page += table(str(section, ": ", name), section, Config().set(section + ".name", name));
+    }
+  }
+  return page;
+}
+
+}  // namespace rhea::cli

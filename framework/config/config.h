@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+
+#include "rhea/framework/config/value.h"
+
+namespace rhea {
+
+/// What the user asked for: a YAML file and overrides. A Schema gives it types and checks it.
+class Config {
+ public:
+  Config() = default;
+  static Config from_file(const std::filesystem::path& path);
+  static Config from_yaml(const std::string& text, const std::string& source = "config");
+
+  /// Reads `--job.config_file=FILE` and overrides: `--section.key=value`, `--section.key value ...` or, for true,
+  /// `--section.key`. The last override of a key wins.
+  static Config from_arguments(const Strings& arguments);
+
+  /// Overrides one key, such as set("optimizer.lr", "3e-4"). A list is written "[a, b]".
+  Config& set(std::string_view key, std::string text);
+
+  /// Removes a top-level key, and returns a map of it alone, or an empty one.
+  Value take(std::string_view key);
+
+  const Value& root() const { return root_; }
+
+  /// The config file's folder, or the working directory.
+  const std::filesystem::path& folder() const { return folder_; }
+
+ private:
+  void put(std::string_view key, Value value);
+
+  Value root_{.kind = Value::Kind::kMap};
+  std::filesystem::path folder_ = ".";
+};
+
+}  // namespace rhea

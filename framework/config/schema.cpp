@@ -1,0 +1,206 @@
+#include "rhea/framework/config/schema.h"
+
+#include <algorithm>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/config/convert.h"
+
+namespace rhea {
+namespace {
+
+using Kind = Value::Kind;
+
+template <class T>
+struct Traits {
+  static std::string name() {
+    if constexpr (std::is_same_v<T, bool>) return "true or false";
+    if constexpr (std::is_same_v<T, std::string>) return "text";
+    return std::is_integral_v<T> ? "an integer" : "a number";
+  }
+  static void numbers(const T& value, std::vector<double>& out) {
+    if constexpr (std::is_arithmetic_v<T>) out.push_back(static_cast<double>(value));
+  }
+};
+
+template <class T>
+struct Traits<std::optional<T>> {
+  static std::string name() { return Traits<T>::name() + " or null"; }
+  static void numbers(const std::optional<T>& value, std::vector<double>& out) {
+    if (value) Traits<T>::numbers(*value, out);
+  }
+};
+
+template <class T>
+struct Traits<std::vector<T>> {
+  static std::string name() { return Traits<T>::name() + " or a list"; }
+  static void numbers(const std::vector<T>& values, std::vector<double>& out) {
+    for (const T& value : values) Traits<T>::numbers(value, out);
+  }
+};
+
+std::string shown(const Value& value) {
+  if (value.kind == Kind::kScalar) return quote(value.text);
+  if (value.kind == Kind::kNull) return "empty";
+  return value.kind == Kind::kList ? "a list" : "a section";
+}
+
+std::string shown(double number) {
+  constexpr double kLargestPlain = 1e15;
+  const bool whole = std::abs(number) < kLargestPlain && number == static_cast<double>(static_cast<int64_t>(number));
+  return whole ? std::to_string(static_cast<int64_t>(number)) : str(number);
+}
+
+}  // namespace
+
+Schema::Field& Schema::Field::limit(std::string_view relation, double bound, const std::function<bool(double)>& holds) {
+  const std::string condition = str(relation, " ", shown(bound));
+  std::string& range = schema_->docs_.back().range;
+  range += (range.empty() ? "" : ", ") + condition;
+  for (const double number : numbers_) {
+    if (holds(number)) continue;
+    throw InputError(schema_->complaint(schema_->resolved_.items.back().key,
+                                        str("must be ", condition, ", but is ", shown(number))));
+  }
+  return *this;
+}
+
+Schema::Field& Schema::Field::at_least(double low) {
+  return limit("at least", low, [=](double x) { return x >= low; });
+}
+Schema::Field& Schema::Field::above(double low) {
+  return limit("above", low, [=](double x) { return x > low; });
+}
+Schema::Field& Schema::Field::at_most(double high) {
+  return limit("at most", high, [=](double x) { return x <= high; });
+}
+Schema::Field& Schema::Field::below(double high) {
+  return limit("below", high, [=](double x) { return x < high; });
+}
+
+Schema::Schema(Value given, std::string path) : given_(std::move(given)), path_(std::move(path)) {
+  if (given_.kind != Kind::kMap && (given_.kind != Kind::kNull || given_.is_override)) {
+    throw InputError(given_.origin, ": ", path_, " must be a section of \"key: value\" lines, but is ", shown(given_));
+  }
+}
+
+Schema Schema::read(const Value& map, const Describe& describe, std::string path) {
+  Schema schema(map, std::move(path));
+  describe(schema);
+  schema.finish();
+  return schema;
+}
+
+template <class T>
+Schema::Field Schema::field(std::string_view name, T& value, std::string_view help) {
+  docs_.push_back({.key = path_of(name),
+                   .type = Traits<T>::name(),
+                   .default_value = to_yaml(detail::to_value(value)),
+                   .help = std::string(help)});
+  if (const Value* given = given_.find(name); given != nullptr && !detail::convert(*given, value)) {
+    throw InputError(complaint(name, str("must be ", Traits<T>::name(), ", but is ", shown(*given))));
+  }
+  record(name, detail::to_value(value));
+  std::vector<double> numbers;
+  Traits<T>::numbers(value, numbers);
+  return {*this, std::move(numbers)};
+}
+
+template Schema::Field Schema::field(std::string_view, bool&, std::string_view);
+template Schema::Field Schema::field(std::string_view, int&, std::string_view);
+template Schema::Field Schema::field(std::string_view, int64_t&, std::string_view);
+template Schema::Field Schema::field(std::string_view, float&, std::string_view);
+template Schema::Field Schema::field(std::string_view, double&, std::string_view);
+template Schema::Field Schema::field(std::string_view, std::string&, std::string_view);
+template Schema::Field Schema::field(std::string_view, std::optional<int64_t>&, std::string_view);
+template Schema::Field Schema::field(std::string_view, std::optional<double>&, std::string_view);
+template Schema::Field Schema::field(std::string_view, std::optional<std::string>&, std::string_view);
+template Schema::Field Schema::field(std::string_view, std::vector<int64_t>&, std::string_view);
+template Schema::Field Schema::field(std::string_view, Strings&, std::string_view);
+
+std::string Schema::match(std::string_view name, std::string_view word, const Strings& names) const {
+  for (const std::string& candidate : names) {
+    if (lowercase(candidate) == lowercase(word)) return candidate;
+  }
+  throw InputError(complaint(
+      name, str("cannot be ", quote(word), ".", suggestion(word, names), "\n  It accepts: ", join(names), ".")));
+}
+
+void Schema::choice(std::string_view name, std::string& value, const Strings& names, std::string_view help) {
+  docs_.push_back({.key = path_of(name), .type = join(names), .default_value = value, .help = std::string(help)});
+  if (const Value* given = given_.find(name)) value = given->text;
+  value = match(name, value, names);
+  record(name, {.kind = Kind::kScalar, .text = value});
+}
+
+void Schema::choices(std::string_view name, Strings& values, const Strings& names, std::string_view help) {
+  Strings written = values;
+  field(name, written, help);
+  docs_.back().type = "any of " + join(names);
+  values.clear();
+  for (const std::string& words : written) {
+    for (const std::string& word : split(words, ',')) values.push_back(match(name, word, names));
+  }
+  resolved_.items.back().items = detail::to_value(values).items;
+}
+
+void Schema::toggle(std::string_view name, Toggle& value, std::string_view help) {
+  bool flag = false;
+  if (Value* given = given_.find(name); given != nullptr && detail::convert(*given, flag))
+    given->text = flag ? "true" : "false";
+  choice(name, value, {{"auto", Toggle::kAuto}, {"true", Toggle::kOn}, {"false", Toggle::kOff}}, help);
+}
+
+void Schema::section(std::string_view name, const Describe& describe) {
+  const Value* given = given_.find(name);
+  const Schema inner = read(given != nullptr ? *given : Value{}, describe, path_of(name));
+  docs_.insert(docs_.end(), inner.docs_.begin(), inner.docs_.end());
+  record(name, inner.resolved_);
+}
+
+void Schema::list(std::string_view name, std::string_view help, const Describe& describe) {
+  docs_.push_back(
+      {.key = path_of(name), .type = "a list of sections", .default_value = "[]", .help = std::string(help)});
+  Value list{.kind = Kind::kList};
+  if (const Value* given = given_.find(name)) {
+    for (const Value& item : detail::items_of(*given)) {
+      list.items.push_back(read(item, describe, str(path_of(name), "[", list.items.size(), "]")).resolved_);
+    }
+  }
+  record(name, std::move(list));
+}
+
+std::string Schema::path_of(std::string_view name) const { return str(path_, path_.empty() ? "" : ".", name); }
+
+std::string Schema::complaint(std::string_view name, std::string_view reason) const {
+  const Value* given = given_.find(name);
+  const std::string& where = given != nullptr ? given->origin : given_.origin;
+  return str(where, where.empty() ? "" : ": ", path_of(name), " ", reason);
+}
+
+void Schema::record(std::string_view name, Value value) {
+  if (resolved_.find(name) != nullptr) throw Error("the option ", path_of(name), " is declared twice");
+  value.key = name;
+  resolved_.items.push_back(std::move(value));
+}
+
+void Schema::finish() const {
+  for (const Value& item : given_.items) {
+    if (item.is_template || resolved_.find(item.key) != nullptr) continue;
+    Strings known;
+    for (const Value& option : resolved_.items) known.push_back(option.key);
+    std::string hint = suggestion(item.key, known);
+    for (const OptionDoc& doc : docs_) {  // A key of a section, written outside it.
+      if (doc.key == path_of(item.key) || doc.key.ends_with("." + item.key)) {
+        hint = str(" It belongs, indented, in the section ", quote(doc.key.substr(0, doc.key.rfind('.'))), ".");
+        break;
+      }
+    }
+    const Value* name = resolved_.find("name");
+    throw InputError(item.origin, ": unknown key ", quote(path_of(item.key)), ".", hint, "\n  ",
+                     name != nullptr ? str("With name: ", name->text, ", ") : "", path_.empty() ? "A config" : path_,
+                     " accepts: ", join(known), ".");
+  }
+  if (failure_) throw InputError(*failure_);
+}
+
+}  // namespace rhea

@@ -1,0 +1,111 @@
+// A component declares each option once, in `void describe(Schema&)`. A declaration reads the user's value at once, so
+// later ones may depend on it. Errors, the resolved config, --help and the reference page all come from it.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <type_traits>
+
+#include "rhea/framework/config/value.h"
+
+namespace rhea {
+
+struct OptionDoc {
+  std::string key, type, default_value, range, help;
+};
+
+enum class Toggle : uint8_t { kAuto, kOn, kOff };
+
+class Schema {
+ public:
+  /// Narrows the range of the number just declared.
+  class Field {
+   public:
+    Field& at_least(double low);
+    Field& above(double low);
+    Field& at_most(double high);
+    Field& below(double high);
+    Field& between(double low, double high) { return at_least(low).at_most(high); }
+    Field& in_half_open(double low, double high) { return at_least(low).below(high); }
+
+   private:
+    friend class Schema;
+    Field(Schema& schema, std::vector<double> numbers) : schema_(&schema), numbers_(std::move(numbers)) {}
+    Field& limit(std::string_view relation, double bound, const std::function<bool(double)>& holds);
+
+    Schema* schema_;
+    std::vector<double> numbers_;
+  };
+
+  template <class T>
+  using Choices = std::vector<std::pair<std::string, T>>;
+  using Describe = std::function<void(Schema&)>;
+
+  /// Runs `describe` on a map of values, and then refuses any key that it did not declare.
+  static Schema read(const Value& map, const Describe& describe, std::string path = "");
+
+  /// T is bool, int, int64_t, float, double or std::string; an optional int64_t, double or std::string; or a vector of
+  /// int64_t or std::string. `value` holds the default.
+  template <class T>
+  Field field(std::string_view name, T& value, std::string_view help);
+
+  /// One of `names`, in any letter case.
+  void choice(std::string_view name, std::string& value, const Strings& names, std::string_view help);
+
+  /// Any number of `names`.
+  void choices(std::string_view name, Strings& values, const Strings& names, std::string_view help);
+
+  template <class T>
+  void choice(std::string_view name, T& value, const std::type_identity_t<Choices<T>>& options, std::string_view help) {
+    Strings names;
+    std::string chosen;
+    for (const auto& [word, option] : options) {
+      names.push_back(word);
+      if (option == value && chosen.empty()) chosen = word;
+    }
+    choice(name, chosen, names, help);
+    for (const auto& [word, option] : options) {
+      if (word == chosen) value = option;
+    }
+  }
+
+  /// auto, true or false.
+  void toggle(std::string_view name, Toggle& value, std::string_view help);
+
+  void section(std::string_view name, const Describe& describe);
+
+  template <class Options>
+    requires requires(Options& options, Schema& schema) { options.describe(schema); }
+  void section(std::string_view name, Options& options) {
+    section(name, [&](Schema& schema) { options.describe(schema); });
+  }
+
+  /// A list of maps: `describe` runs once for each.
+  void list(std::string_view name, std::string_view help, const Describe& describe);
+
+  /// Refuses the option `name` unless the condition holds. Unknown keys are reported first, as the likelier cause.
+  template <class... Words>
+  void require(bool holds, std::string_view name, const Words&... reason) {
+    if (!holds && !failure_) failure_ = complaint(name, str(reason...));
+  }
+
+  bool is_set(std::string_view name) const { return given_.find(name) != nullptr; }
+  const std::string& origin() const { return given_.origin; }
+  const Value& resolved() const { return resolved_; }
+  const std::vector<OptionDoc>& docs() const { return docs_; }
+
+ private:
+  Schema(Value given, std::string path);
+  std::string path_of(std::string_view name) const;
+  std::string complaint(std::string_view name, std::string_view reason) const;
+  std::string match(std::string_view name, std::string_view word, const Strings& names) const;
+  void record(std::string_view name, Value value);
+  void finish() const;
+
+  Value given_, resolved_{.kind = Value::Kind::kMap};
+  std::string path_;
+  std::vector<OptionDoc> docs_;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace rhea

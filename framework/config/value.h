@@ -1,0 +1,36 @@
+#pragma once
+
+#include "rhea/framework/base/text.h"
+
+namespace rhea {
+
+/// A node of a config before it has a type.
+struct Value {
+  enum class Kind : uint8_t { kNull, kScalar, kList, kMap };
+
+  Kind kind = Kind::kNull;
+  std::string key;           ///< Its name in the enclosing map.
+  std::string text;          ///< A scalar, as written.
+  std::vector<Value> items;  ///< Of a list or map, in order.
+  std::string origin;        ///< "file:line", or the override.
+  bool is_text = false;      ///< A scalar that must not be written as a bare number or word.
+  bool is_override = false;  ///< Raw text, which may yet turn out to be a list.
+  bool is_template = false;  ///< It has an anchor that is used, so it need not be an option itself.
+
+  const Value* find(std::string_view name) const {
+    for (const Value& item : items) {
+      if (item.key == name) return &item;
+    }
+    return nullptr;
+  }
+  Value* find(std::string_view name) { return const_cast<Value*>(static_cast<const Value&>(*this).find(name)); }
+};
+
+constexpr size_t kMaxConfigBytes = size_t{1} << 20;
+
+/// Resolves anchors and merge keys. Throws InputError for bad syntax, a repeated key, or excessive size or depth.
+Value parse_yaml(const std::string& text, const std::string& source);
+
+std::string to_yaml(const Value& value);
+
+}  // namespace rhea

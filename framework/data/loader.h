@@ -1,0 +1,40 @@
+#pragma once
+
+#include <future>
+
+#include "rhea/framework/data/source.h"
+#include "rhea/framework/distributed/mesh.h"
+
+namespace rhea {
+
+/// How a step's samples are dealt out: each rank of the batch mesh takes one run of them.
+struct BatchPlan {
+  int64_t micro_batches, size, length;
+
+  int64_t samples_per_rank() const { return micro_batches * size; }
+  Shape shape() const { return {2, micro_batches, size, length}; }  ///< Tokens, then labels.
+};
+
+/// Reads this rank's samples for a step, and meanwhile those of the next on another thread.
+class Loader {
+ public:
+  Loader(std::shared_ptr<const DataSource> source, const BatchPlan& plan, Mesh batch_mesh, int64_t vocab_size,
+         at::Device device);
+
+  /// int64 of the plan's shape, in host memory that is pinned if the device is a GPU.
+  /// `first_sample` is the global number of the step's first sample.
+  Tensor load(int64_t first_sample);
+
+ private:
+  Tensor read(int64_t first_sample) const;
+
+  std::shared_ptr<const DataSource> source_;
+  BatchPlan plan_;
+  Mesh mesh_;
+  int64_t vocab_size_;
+  at::Device device_;
+  int64_t prefetched_sample_ = -1;
+  std::future<Tensor> prefetched_;  // Last, so that its thread is joined first.
+};
+
+}  // namespace rhea

@@ -1,0 +1,107 @@
+#include "rhea/framework/data/source.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/data/token_stream.h"
+#include "rhea/kernels/random/counter.h"
+
+namespace rhea {
+namespace {
+
+/// Cuts the stream into windows that overlap by one token, and visits each once in every epoch.
+class FileSource final : public DataSource {
+ public:
+  FileSource(const DataOptions& options, int64_t length, int64_t vocab_size, uint64_t seed)
+      : stream_(expand_paths(options.paths), options.format, vocab_size),
+        windows_((stream_.size() - 1) / length),
+        shuffle_(options.shuffle),
+        key_(random_key(seed, "shuffle")) {
+    if (windows_ > 0) return;
+    throw InputError(join(options.paths), " holds ", stream_.size(), " tokens, but one sample of training.seq_len ",
+                     length, " needs ", length + 1);
+  }
+
+  void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
+    const int64_t place = sample % windows_;
+    const int64_t window = shuffle_ ? shuffled(place, windows_, random_bits(key_, sample / windows_)) : place;
+    stream_.read(window * std::ssize(tokens), tokens);
+    std::ranges::copy(tokens.subspan(1), labels.begin());
+    stream_.read((window + 1) * std::ssize(tokens), labels.last(1));
+  }
+
+  std::string summary() const override {
+    return str(with_commas(stream_.size()), " tokens in ", stream_.file_count(),
+               stream_.file_count() == 1 ? " file" : " files");
+  }
+
+  std::optional<int64_t> epoch_size() const override { return windows_; }
+
+ private:
+  TokenStream stream_;
+  int64_t windows_;
+  bool shuffle_;
+  uint64_t key_;
+};
+
+class RandomSource final : public DataSource {
+ public:
+  RandomSource(int64_t vocab_size, uint64_t seed) : vocab_size_(vocab_size), key_(random_key(seed, "tokens")) {}
+
+  void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
+    const uint64_t key = random_bits(key_, sample);
+    const auto draw = [&](size_t i) { return static_cast<int64_t>(random_bits(key, i) % vocab_size_); };
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      tokens[i] = i == 0 ? draw(0) : labels[i - 1];
+      labels[i] = draw(i + 1);
+    }
+  }
+
+  std::string summary() const override { return "uniform random tokens"; }
+
+ private:
+  uint64_t vocab_size_, key_;
+};
+
+}  // namespace
+
+void DataOptions::describe(Schema& s) {
+  s.choice("dataset", kind, {{"files", Kind::kFiles}, {"random", Kind::kRandom}},
+           "`files` reads dataset_path; `random` draws uniform tokens, for benchmarks");
+  s.field("dataset_path", paths,
+          "Files, folders or globs, read as one stream; a leading `$CONFIG_DIR` is the config file's folder");
+  s.choice("dataset_format", format,
+           {{"auto", TokenFormat::kAuto},
+            {"text", TokenFormat::kText},
+            {"llmc", TokenFormat::kLlmC},
+            {"npy", TokenFormat::kNpy},
+            {"uint16", TokenFormat::kUint16},
+            {"uint32", TokenFormat::kUint32}},
+           "`auto` recognises llm.c files, .npy and text (read as bytes); files without a header need their width");
+  s.field("shuffle", shuffle, "Visit the samples in a new random order each epoch");
+}
+
+std::shared_ptr<DataSource> open_data(const DataOptions& options, int64_t length, int64_t vocab_size, uint64_t seed) {
+  if (options.kind == DataOptions::Kind::kRandom) return std::make_shared<RandomSource>(vocab_size, seed);
+  if (options.paths.empty())
+    throw InputError("training.dataset_path is not set. Name a text or token file, a folder or a glob.");
+  return std::make_shared<FileSource>(options, length, vocab_size, seed);
+}
+
+int64_t shuffled(int64_t index, int64_t size, uint64_t key) {
+  // A Feistel network permutes a range of under 4 * size numbers; applied until the result fits, it permutes [0, size).
+  constexpr int kRounds = 8;
+  const auto half_bits = (std::bit_width(static_cast<uint64_t>(size - 1)) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  auto place = static_cast<uint64_t>(index);
+  do {
+    for (int round = 0; round < kRounds; ++round) {
+      const uint64_t low = place & mask;
+      place = (low << half_bits) | (((place >> half_bits) ^ random_bits(key, low * kRounds + round)) & mask);
+    }
+  } while (place >= static_cast<uint64_t>(size));
+  return static_cast<int64_t>(place);
+}
+
+}  // namespace rhea

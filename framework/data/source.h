@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "rhea/framework/config/schema.h"
+#include "rhea/framework/data/token_format.h"
+
+namespace rhea {
+
+constexpr int64_t kIgnoredLabel = -100;
+
+/// An endless numbered series of sequences. A sample depends on its number alone, so any rank can read any of them,
+/// and a step sees the same ones on every mesh.
+class DataSource {
+ public:
+  virtual ~DataSource() = default;
+
+  /// labels[i] is the token to predict after tokens[i], or kIgnoredLabel. Called on a background thread.
+  virtual void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const = 0;
+
+  /// For the log. Ranks compare it, to be sure that they have the same data.
+  virtual std::string summary() const { return "a custom source"; }
+
+  /// How many samples there are before they repeat.
+  virtual std::optional<int64_t> epoch_size() const { return std::nullopt; }
+};
+
+struct DataOptions {
+  enum class Kind : uint8_t { kFiles, kRandom };
+
+  Kind kind = Kind::kFiles;
+  Strings paths;
+  TokenFormat format = TokenFormat::kAuto;
+  bool shuffle = true;
+
+  void describe(Schema& s);
+};
+
+std::shared_ptr<DataSource> open_data(const DataOptions& options, int64_t length, int64_t vocab_size, uint64_t seed);
+
+/// The place of `index` in a random order of [0, size) that `key` picks. It takes no memory, whatever the size.
+int64_t shuffled(int64_t index, int64_t size, uint64_t key);
+
+}  // namespace rhea

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+namespace rhea {
+
+struct GroupSpec {
+  c10::intrusive_ptr<c10d::Store> store;  ///< With a prefix of the group's own.
+  int rank, size;
+  std::chrono::milliseconds timeout;
+  std::string name;
+};
+
+/// Both return once all members are connected.
+c10::intrusive_ptr<c10d::Backend> connect_gloo(const GroupSpec& group, bool one_host);
+c10::intrusive_ptr<c10d::Backend> connect_nccl(const GroupSpec& group, at::Device device);
+
+}  // namespace rhea

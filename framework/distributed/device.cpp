@@ -1,0 +1,84 @@
+#include "rhea/framework/distributed/device.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#if RHEA_WITH_CUDA
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#endif
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+
+#if RHEA_WITH_CUDA
+namespace {
+
+DeviceInfo gpu_info(c10::DeviceIndex index) {
+  // More specific names come first.
+  constexpr std::array<std::pair<std::string_view, double>, 9> kPeakTeraflops{{{"H100 NVL", 835},
+                                                                               {"H100 PCIe", 756},
+                                                                               {"H100", 989},
+                                                                               {"H200 NVL", 835},
+                                                                               {"H200", 989},
+                                                                               {"H800", 989},
+                                                                               {"A100", 312},
+                                                                               {"B200", 2250},
+                                                                               {"L40S", 362}}};
+  const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(index);
+  DeviceInfo info{gpu.name, std::string(gpu.uuid.bytes, sizeof(gpu.uuid.bytes)),
+                  static_cast<double>(gpu.totalGlobalMem)};
+  for (const auto& [name, teraflops] : kPeakTeraflops) {
+    if (!info.peak_flops && info.name.find(name) != std::string::npos) info.peak_flops = teraflops * 1e12;
+  }
+  return info;
+}
+
+}  // namespace
+
+int visible_gpus() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  static_cast<void>(cudaGetLastError());  // No driver is no error here.
+  return 0;
+}
+#else
+int visible_gpus() { return 0; }
+#endif
+
+c10::Device choose_device(DeviceChoice choice, int local_rank) {
+  const int gpus = choice == DeviceChoice::kCpu ? 0 : visible_gpus();
+  if (gpus > 0) {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    return {at::kCUDA, static_cast<c10::DeviceIndex>(local_rank % gpus)};
+  }
+  if (choice != DeviceChoice::kCuda) return at::kCPU;
+  throw InputError("job.device is cuda, but ", RHEA_WITH_CUDA != 0
+                                                   ? "no GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+                                                   : "this rhea is built without CUDA");
+}
+
+DeviceInfo device_info([[maybe_unused]] c10::Device device) {
+#if RHEA_WITH_CUDA
+  if (device.is_cuda()) return gpu_info(device.index());
+#endif
+  const int threads = at::get_num_threads();
+  return {.name = str("CPU, ", threads, threads == 1 ? " thread" : " threads"),
+          .memory_bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
+}
+
+double peak_memory_bytes([[maybe_unused]] c10::Device device) {
+#if RHEA_WITH_CUDA
+  if (device.is_cuda()) {
+    return static_cast<double>(c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].peak);
+  }
+#endif
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return 1024.0 * static_cast<double>(usage.ru_maxrss);
+}
+
+}  // namespace rhea

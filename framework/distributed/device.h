@@ -1,0 +1,29 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <optional>
+#include <string>
+
+namespace rhea {
+
+enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
+
+int visible_gpus();
+
+/// Ranks of one node take the visible GPUs in turn. Throws InputError, with the reason, if CUDA is demanded in vain.
+c10::Device choose_device(DeviceChoice choice, int local_rank);
+
+struct DeviceInfo {
+  std::string name;
+  std::string identity;  ///< The same in two processes only if they share a GPU.
+  double memory_bytes;
+  std::optional<double> peak_flops;  ///< Dense 16-bit, by the maker's data sheet.
+};
+
+DeviceInfo device_info(c10::Device device);
+
+/// Allocated by LibTorch on a GPU; the process's resident memory on the CPU.
+double peak_memory_bytes(c10::Device device);
+
+}  // namespace rhea

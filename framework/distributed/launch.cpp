@@ -1,0 +1,115 @@
+#include "rhea/framework/distributed/launch.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <charconv>
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+namespace {
+
+struct Launcher {
+  const char *rank, *world_size, *local_rank, *local_size;
+};
+
+// A Slurm batch script has SLURM_PROCID too, but only a step started by srun has SLURM_STEP_NUM_TASKS.
+constexpr Launcher kSlurm{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""};
+constexpr std::array kLaunchers{Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
+                                Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+                                         "OMPI_COMM_WORLD_LOCAL_SIZE"},
+                                Launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"}, kSlurm};
+
+class Variables {
+ public:
+  explicit Variables(const Environment& environment) : environment_(environment) {}
+
+  std::string text(const std::string& name) const { return environment_.contains(name) ? environment_.at(name) : ""; }
+
+  int64_t number(const std::string& name, int64_t fallback, int64_t low, int64_t high) const {
+    const std::string digits = text(name);
+    if (digits.empty()) return fallback;
+    int64_t value = 0;
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+    if (error == std::errc() && *end == '\0' && value >= low && value <= high) return value;
+    throw InputError("the environment variable ", name, " must be an integer from ", low, " to ", high, ", but is ",
+                     quote(digits));
+  }
+
+ private:
+  const Environment& environment_;
+};
+
+/// "n[007-015],m2" gives "n007".
+std::string first_host(const std::string& node_list) {
+  std::string host;
+  bool in_brackets = false;
+  bool skipping = false;
+  for (const char letter : node_list) {
+    if (letter == '[' || letter == ']') {
+      in_brackets = letter == '[';
+      skipping = false;
+    } else if (in_brackets && (letter == ',' || letter == '-')) {
+      skipping = true;
+    } else if (letter == ',') {
+      break;
+    } else if (!skipping) {
+      host += letter;
+    }
+  }
+  return host;
+}
+
+void find_meeting_point(Launch& launch, const Launcher& launcher, const Variables& variables) {
+  constexpr int kFirstSlurmPort = 15'000;
+  constexpr int kSlurmPorts = 15'000;  // All below the ports that Linux hands to outgoing connections.
+  const bool in_step = !variables.text("SLURM_STEP_NODELIST").empty() && !variables.text(kSlurm.world_size).empty();
+  if (in_step) {
+    const int64_t step =
+        variables.number("SLURM_JOB_ID", 0, 0, UINT32_MAX) * 31 + variables.number("SLURM_STEP_ID", 0, 0, UINT32_MAX);
+    launch.port = kFirstSlurmPort + static_cast<int>(step % kSlurmPorts);
+  }
+  launch.port = static_cast<int>(variables.number("MASTER_PORT", launch.port, 1, UINT16_MAX));
+  const bool one_node = variables.number(launcher.local_size, 0, 1, INT32_MAX) == launch.world_size;
+  if (!variables.text("MASTER_ADDR").empty()) {
+    launch.address = variables.text("MASTER_ADDR");
+  } else if (in_step && !one_node) {
+    launch.address = first_host(variables.text("SLURM_STEP_NODELIST"));
+  } else if (!one_node) {
+    throw InputError(launcher.world_size, " is ", launch.world_size,
+                     ", but MASTER_ADDR is not set. Set it to the host of rank 0.");
+  }
+}
+
+}  // namespace
+
+Environment process_environment() {
+  Environment environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (const size_t equals = text.find('='); equals != std::string_view::npos) {
+      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+  }
+  return environment;
+}
+
+Launch Launch::detect(const Environment& environment) {
+  const Variables variables(environment);
+  Launch launch;
+  for (const Launcher& launcher : kLaunchers) {
+    if (variables.text(launcher.rank).empty() || variables.text(launcher.world_size).empty()) continue;
+    launch.world_size = static_cast<int>(variables.number(launcher.world_size, 1, 1, INT32_MAX));
+    launch.rank = static_cast<int>(variables.number(launcher.rank, 0, 0, launch.world_size - 1));
+    // srun's PMI plugin sets the PMI variables but not MPICH's local rank.
+    const int64_t fallback = variables.number(kSlurm.local_rank, launch.rank, 0, INT32_MAX);
+    launch.local_rank = static_cast<int>(variables.number(launcher.local_rank, fallback, 0, launch.world_size - 1));
+    launch.launcher_serves_store = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    if (launch.world_size > 1) find_meeting_point(launch, launcher, variables);
+    break;
+  }
+  return launch;
+}
+
+}  // namespace rhea

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+namespace rhea {
+
+using Environment = std::map<std::string, std::string>;
+
+Environment process_environment();
+
+/// This process's place in its job, and where the job meets.
+struct Launch {
+  int rank = 0, world_size = 1, local_rank = 0;
+  std::string address = "127.0.0.1";
+  int port = 29500;
+  bool launcher_serves_store = false;  ///< Otherwise rank 0 does.
+
+  /// Reads the variables of torchrun, Open MPI, MPICH or srun; the first of these that is present wins.
+  static Launch detect(const Environment& environment = process_environment());
+};
+
+}  // namespace rhea

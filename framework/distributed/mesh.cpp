@@ -1,0 +1,76 @@
+#include "rhea/framework/distributed/mesh.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+namespace {
+
+Tensor empty_with_rows(const Tensor& like, int64_t rows) {
+  Shape shape = like.sizes().vec();
+  shape.at(0) = rows;
+  return like.new_empty(shape);
+}
+
+Pending copy_each(const Tensors& to, const Tensors& from) {
+  for (size_t i = 0; i < to.size(); ++i) to[i].copy_(from[i].view_as(to[i]));
+  return {};
+}
+
+}  // namespace
+
+Communicator& Mesh::communicator() const {
+  if (!communicator_) throw Error("the mesh ", name_, " of ", size_, " ranks is not connected");
+  return *communicator_;
+}
+
+void Mesh::check_pieces(const Tensors& wholes, const Tensors& pieces) const {
+  bool fits = wholes.size() == pieces.size();
+  for (size_t i = 0; fits && i < wholes.size(); ++i) {
+    fits = wholes[i].numel() == pieces[i].numel() * size_ && wholes[i].is_contiguous() && pieces[i].is_contiguous();
+  }
+  if (!fits)
+    throw Error("a collective on ", name_, " needs contiguous tensors that split into ", size_, " equal pieces");
+}
+
+Tensor Mesh::all_gather(const Tensor& piece) const {
+  if (size_ == 1) return piece;
+  Tensor whole = empty_with_rows(piece, piece.size(0) * size_);
+  start_all_gather({whole}, {piece.contiguous()}).wait();
+  return whole;
+}
+
+Tensor Mesh::reduce_scatter(const Tensor& whole) const {
+  if (size_ == 1) return whole;
+  Tensor piece = empty_with_rows(whole, whole.size(0) / size_);
+  start_reduce_scatter({piece}, {whole.contiguous()}).wait();
+  return piece;
+}
+
+Tensor Mesh::all_to_all(const Tensor& sent, const Shape& receive_counts, const Shape& send_counts) const {
+  if (std::ssize(send_counts) != size_ || std::ssize(receive_counts) != size_ ||
+      c10::sum_integers(send_counts) != sent.size(0)) {
+    throw Error("an all-to-all on ", name_, " needs ", size_, " counts that add up to the rows sent");
+  }
+  if (size_ == 1) return sent;
+  Tensor received = empty_with_rows(sent, c10::sum_integers(receive_counts));
+  communicator().all_to_all(received, sent.contiguous(), receive_counts, send_counts).wait();
+  return received;
+}
+
+Pending Mesh::start_all_gather(const Tensors& wholes, const Tensors& pieces) const {
+  check_pieces(wholes, pieces);
+  return size_ == 1 || wholes.empty() ? copy_each(wholes, pieces) : communicator().all_gather(wholes, pieces);
+}
+
+Pending Mesh::start_reduce_scatter(const Tensors& pieces, const Tensors& wholes) const {
+  check_pieces(wholes, pieces);
+  return size_ == 1 || wholes.empty() ? copy_each(pieces, wholes) : communicator().reduce_scatter(pieces, wholes);
+}
+
+Pending Mesh::start_all_reduce(const Tensors& tensors) const {
+  return size_ == 1 || tensors.empty() ? Pending() : communicator().all_reduce(tensors);
+}
+
+}  // namespace rhea

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "rhea/framework/distributed/communicator.h"
+
+namespace rhea {
+
+/// The ranks that differ from this one only along one dimension of the job: `size` ranks, `stride` apart.
+/// A dimension that is off has size 1, and its collectives only hand their input on.
+class Mesh {
+ public:
+  Mesh() = default;
+  Mesh(std::string name, int size, int stride, int world_rank)
+      : name_(std::move(name)), size_(size), stride_(stride), world_rank_(world_rank) {}
+
+  void attach(std::shared_ptr<Communicator> communicator) { communicator_ = std::move(communicator); }
+
+  const std::string& name() const { return name_; }
+  int size() const { return size_; }
+  int stride() const { return stride_; }
+  int rank() const { return rank_of(world_rank_); }
+  int world_rank() const { return world_rank_; }
+
+  /// Any process's position along this dimension.
+  int rank_of(int world_rank) const { return world_rank / stride_ % size_; }
+  int world_rank_of(int member) const { return world_rank_ + (member - rank()) * stride_; }
+
+  Tensor all_gather(const Tensor& piece) const;
+  Tensor reduce_scatter(const Tensor& whole) const;
+  void all_reduce(const Tensor& tensor) const { start_all_reduce({tensor}).wait(); }
+
+  /// The counts are rows (axis 0) for each member, and must agree between sender and receiver.
+  Tensor all_to_all(const Tensor& sent, const Shape& receive_counts, const Shape& send_counts) const;
+
+  [[nodiscard]] Pending start_all_gather(const Tensors& wholes, const Tensors& pieces) const;
+  [[nodiscard]] Pending start_reduce_scatter(const Tensors& pieces, const Tensors& wholes) const;
+  [[nodiscard]] Pending start_all_reduce(const Tensors& tensors) const;
+
+ private:
+  Communicator& communicator() const;
+  void check_pieces(const Tensors& wholes, const Tensors& pieces) const;
+
+  std::string name_;
+  int size_ = 1, stride_ = 1, world_rank_ = 0;
+  std::shared_ptr<Communicator> communicator_;
+};
+
+}  // namespace rhea

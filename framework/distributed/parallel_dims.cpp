@@ -1,0 +1,62 @@
+#include "rhea/framework/distributed/parallel_dims.h"
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+
+void ParallelismOptions::describe(Schema& s) {
+  constexpr int kMost = 1 << 20;
+  s.field("data_parallel_replicate_degree", replicate, "Copies of the model, each training on its own samples")
+      .between(1, kMost);
+  s.field("data_parallel_shard_degree", shard,
+          "Ranks that share one copy's weights, gradients and optimizer state; -1 takes the rest")
+      .between(-1, kMost);
+  s.require(shard != 0, "data_parallel_shard_degree", "must be -1 or at least 1, but is 0");
+  s.field("tensor_parallel_degree", tensor, "Ranks that share each matrix product").between(1, kMost);
+  s.field("expert_parallel_degree", expert, "Ranks that share a layer's experts, borrowed from shard x tensor")
+      .between(1, kMost);
+  s.choice(
+      "fsdp_reshard_after_forward", reshard_after_forward,
+      {{"default", Reshard::kDefault}, {"always", Reshard::kAlways}, {"never", Reshard::kNever}},
+      "Free a block's gathered weights between its forward and backward pass; `default` keeps only the last block's");
+}
+
+ParallelDims::ParallelDims(const ParallelismOptions& options, int world_size, int rank) {
+  const int64_t others = int64_t{options.replicate} * options.tensor;
+  const int64_t shards = options.shard > 0 ? options.shard : world_size / others;
+  if (others * shards != world_size) {
+    throw InputError("parallelism does not fit the world size ", world_size, ": data_parallel_replicate_degree ",
+                     options.replicate, " x data_parallel_shard_degree ", options.shard, " x tensor_parallel_degree ",
+                     options.tensor,
+                     options.shard > 0 ? str(" makes ", others * shards) : str(" needs a multiple of ", others),
+                     " ranks. Change the degrees or the number of ranks (NGPU).");
+  }
+  const int shard = static_cast<int>(shards);
+  const int copy = shard * options.tensor;
+  if (copy % options.expert != 0) {
+    throw InputError("parallelism.expert_parallel_degree ", options.expert, " must divide data_parallel_shard_degree ",
+                     shard, " x tensor_parallel_degree ", options.tensor, " = ", copy, ", whose ranks it borrows");
+  }
+  world = {"world", world_size, 1, rank};
+  batch = {"batch", options.replicate * shard, options.tensor, rank};
+  model = {"model", copy, 1, rank};
+  dp_replicate = {"dp_replicate", options.replicate, copy, rank};
+  dp_shard = {"dp_shard", shard, options.tensor, rank};
+  tp = {"tp", options.tensor, 1, rank};
+  ep = {"ep", options.expert, 1, rank};
+  efsdp = {"efsdp", copy / options.expert, options.expert, rank};
+}
+
+void ParallelDims::connect(const std::function<std::shared_ptr<Communicator>(const Mesh&)>& communicator_for) {
+  for (Mesh* mesh : {&world, &batch, &model, &dp_replicate, &dp_shard, &tp, &ep, &efsdp}) {
+    if (mesh->size() > 1) mesh->attach(communicator_for(*mesh));
+  }
+}
+
+std::string ParallelDims::to_string() const {
+  return str(world.size(), world.size() == 1 ? " rank" : " ranks", " = dp_replicate ", dp_replicate.size(),
+             " x dp_shard ", dp_shard.size(), " x tp ", tp.size(),
+             ep.size() > 1 ? str("; experts on efsdp ", efsdp.size(), " x ep ", ep.size()) : "");
+}
+
+}  // namespace rhea

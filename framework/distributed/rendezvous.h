@@ -1,0 +1,22 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "rhea/framework/base/text.h"
+#include "rhea/framework/distributed/launch.h"
+
+namespace rhea {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+/// Serves the job's TCP store or connects to it.
+StorePtr open_store(const Launch& launch, std::chrono::milliseconds timeout);
+
+/// Returns a part of `store` that no earlier attempt has used. A launcher's store outlives restarts, and its restart
+/// count differs between nodes, so the ranks agree on a random prefix instead.
+StorePtr isolate_attempt(const StorePtr& store, int rank, int world_size);
+
+/// Returns every rank's text, in rank order. Each `topic` serves once.
+Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text);
+
+}  // namespace rhea

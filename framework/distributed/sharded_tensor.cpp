@@ -1,0 +1,88 @@
+#include "rhea/framework/distributed/sharded_tensor.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+
+int64_t Box::numel() const { return c10::multiply_integers(sizes); }
+
+Tensor Box::of(const Tensor& whole) const {
+  Tensor part = whole;
+  const int64_t axes = std::ssize(sizes);
+  for (int64_t axis = 0; axis < axes; ++axis) part = part.narrow(axis - axes, offsets[axis], sizes[axis]);
+  return part;
+}
+
+Layout::Layout(Shape global_shape, std::vector<Cut> cuts)
+    : global_shape_(std::move(global_shape)), cuts_(std::move(cuts)) {
+  for (const Cut& cut : cuts_) {
+    if (cut.axis < 0 || cut.axis >= std::ssize(global_shape_)) {
+      throw Error("cannot cut axis ", cut.axis, " of the global shape ", at::IntArrayRef(global_shape_));
+    }
+  }
+  box_ = box_of(cuts_.empty() ? 0 : cuts_[0].mesh.world_rank());
+}
+
+int Layout::shards() const {
+  int count = 1;
+  for (const Cut& cut : cuts_) count *= cut.mesh.size();
+  return count;
+}
+
+Box Layout::box_of(int world_rank) const {
+  Box box{Shape(global_shape_.size(), 0), global_shape_};
+  for (const Cut& cut : cuts_) {
+    int64_t& size = box.sizes[cut.axis];
+    const int64_t run = ceil_div(size, cut.mesh.size());
+    const int64_t start = std::min(size, run * cut.mesh.rank_of(world_rank));
+    box.offsets[cut.axis] += start;
+    size = std::min(run, size - start);
+  }
+  return box;
+}
+
+Layout Layout::outer() const { return cuts_.empty() ? *this : Layout(global_shape_, {cuts_.begin(), cuts_.end() - 1}); }
+
+Shape Layout::padded_shape() const {
+  Shape shape = outer().box().sizes;
+  if (!cuts_.empty()) shape[cuts_.back().axis] = ceil_div(shape[cuts_.back().axis], cuts_.back().mesh.size());
+  return shape;
+}
+
+ShardedTensor::ShardedTensor(const Tensor& storage, Layout layout) : layout_(std::move(layout)), padded_(storage) {
+  const Shape& sizes = layout_.box().sizes;
+  if (storage.sizes() != layout_.padded_shape() && storage.sizes() != sizes) {
+    throw Error("a shard of shape ", storage.sizes(), " is not this rank's part, ", at::IntArrayRef(sizes),
+                ", of the global shape ", at::IntArrayRef(layout_.global_shape()));
+  }
+  local_ = Box{Shape(sizes.size(), 0), sizes}.of(storage);
+}
+
+ShardedTensor ShardedTensor::zeros(const Layout& layout, const at::TensorOptions& options) {
+  return {at::zeros(layout.padded_shape(), options), layout};
+}
+
+Tensor ShardedTensor::gather() const {
+  Tensor part = local_;
+  for (Layout layout = layout_; !layout.cuts().empty(); layout = layout.outer()) {
+    const Cut& cut = layout.cuts().back();
+    if (cut.mesh.size() == 1) continue;
+    const ShardedTensor piece = zeros(layout, part.options());
+    piece.local().copy_(part);
+    const Tensor joined = cut.mesh.all_gather(piece.padded().movedim(cut.axis, 0)).movedim(0, cut.axis);
+    part = joined.narrow(cut.axis, 0, layout.outer().box().sizes[cut.axis]);
+  }
+  return part.is_same(local_) ? part.clone(at::MemoryFormat::Contiguous) : part.contiguous();
+}
+
+void ShardedTensor::assign(const Tensor& whole) const {
+  if (whole.sizes() != global_shape()) {
+    throw Error("cannot assign shape ", whole.sizes(), " to a tensor of global shape ",
+                at::IntArrayRef(global_shape()));
+  }
+  local_.copy_(layout_.box().of(whole));
+}
+
+}  // namespace rhea

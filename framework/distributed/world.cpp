@@ -1,0 +1,181 @@
+#include "rhea/framework/distributed/world.h"
+
+#include <unistd.h>
+
+#include <set>
+#include <thread>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/distributed/backends.h"
+#include "rhea/framework/distributed/device.h"
+#include "rhea/framework/distributed/rendezvous.h"
+#include "rhea/kernels/random/counter.h"
+
+namespace rhea {
+namespace {
+
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+
+class BackendCommunicator final : public Communicator {
+ public:
+  explicit BackendCommunicator(Backend backend) : backend_(std::move(backend)) {}
+
+  Pending all_gather(Tensors wholes, Tensors pieces) override {
+    return pending(backend_->allgather_into_tensor_coalesced(flat(wholes), flat(pieces)));
+  }
+  Pending reduce_scatter(Tensors pieces, Tensors wholes) override {
+    return pending(backend_->reduce_scatter_tensor_coalesced(flat(pieces), flat(wholes)));
+  }
+  Pending all_reduce(Tensors tensors) override {
+    return pending(tensors.size() == 1 ? backend_->allreduce(tensors) : backend_->allreduce_coalesced(tensors));
+  }
+  Pending all_to_all(Tensor received, Tensor sent, Shape receive_counts, Shape send_counts) override {
+    return pending(backend_->alltoall_base(received, sent, receive_counts, send_counts));
+  }
+
+ private:
+  /// Aliases outside autograd: Gloo's copies would otherwise count as changes to tensors saved for the backward pass.
+  static Tensors& flat(Tensors& tensors) {
+    for (Tensor& tensor : tensors) tensor = tensor.variable_data().view(-1);
+    return tensors;
+  }
+
+  static Pending pending(const c10::intrusive_ptr<c10d::Work>& work) {
+    return Pending([work] {
+      try {
+        work->wait();
+      } catch (const std::exception& error) {
+        throw Error("a collective failed, most likely because a rank has died or stalled: ",
+                    split(error.what(), '\n')[0]);
+      }
+    });
+  }
+
+  Backend backend_;
+};
+
+std::chrono::milliseconds as_timeout(double seconds) { return std::chrono::milliseconds(std::llround(seconds * 1000)); }
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+size_t count_distinct(const Strings& texts) { return std::set(texts.begin(), texts.end()).size(); }
+
+}  // namespace
+
+struct World::Connections {
+  StorePtr store;
+  std::chrono::milliseconds timeout{};
+  bool one_host = false;
+  int exchanges = 0;
+  std::mutex mutex;  // Guards the rest.
+  std::map<std::string, Backend> backends;
+  bool abandoned = false;
+};
+
+void CommOptions::describe(Schema& s) {
+  constexpr double kYear = 365 * 86400;
+  s.field("init_timeout_seconds", init_timeout_seconds,
+          "How long ranks may take to meet, and for each of the first two steps")
+      .above(0)
+      .at_most(kYear);
+  s.field("train_timeout_seconds", train_timeout_seconds,
+          "How long a later step may take before a multi-rank job is ended")
+      .above(0)
+      .at_most(kYear);
+}
+
+World::World(Launch launch) : launch_(std::move(launch)), connections_(std::make_shared<Connections>()) {}
+
+World::~World() {
+  if (std::uncaught_exceptions() > 0) abandon();
+  if (!connections_->store || connections_->abandoned) return;
+  try {
+    for (const auto& entry : connections_->backends) entry.second->shutdown();
+    exchange("done");
+  } catch (const std::exception&) {
+    abandon();  // A peer is gone, and has reported why.
+  }
+}
+
+void World::join(const CommOptions& options, at::Device device, Logger& logger) {
+  if (launch_.world_size == 1) return;
+  if (!connections_->store) {
+    // The trainer's watchdog speaks first; the back ends' own limit only catches what it cannot interrupt.
+    constexpr double kGrace = 10;
+    connections_->timeout = as_timeout(std::max(options.init_timeout_seconds, options.train_timeout_seconds) + kGrace);
+    connections_->store = isolate_attempt(open_store(launch_, as_timeout(options.init_timeout_seconds)), launch_.rank,
+                                          launch_.world_size);
+    connections_->one_host = count_distinct(exchange(host_name())) == 1;
+  }
+  require_same("devices", device.is_cuda() ? "cuda" : "cpu");
+  if (device.is_cuda()) share_gpus_if_needed(device, logger);
+}
+
+void World::share_gpus_if_needed(at::Device device, Logger& logger) {
+  const size_t gpus = count_distinct(exchange(device_info(device).identity));
+  if (std::cmp_equal(gpus, launch_.world_size)) return;
+  logger.warn(launch_.world_size, " ranks share ", gpus, gpus == 1 ? " GPU" : " GPUs",
+              ". This is for debugging: results hold, but speed does not.");
+  // NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own.
+  setenv("NCCL_HOSTID", str("rhea-rank-", launch_.rank).c_str(), 1);
+  setenv("NCCL_IB_DISABLE", "1", 0);
+  if (connections_->one_host) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+}
+
+Strings World::exchange(const std::string& text) {
+  return rhea::exchange(*connections_->store, str("exchange", connections_->exchanges++), launch_.rank,
+                        launch_.world_size, text);
+}
+
+void World::require_same(std::string_view what, const std::string& text) {
+  if (launch_.world_size == 1) return;
+  const Strings digests = exchange(std::to_string(random_key(0, text)));
+  const auto odd =
+      std::ranges::find_if(digests, [&](const std::string& digest) { return digest != digests[0]; }) - digests.begin();
+  if (odd == launch_.world_size) return;
+
+  const Strings texts = exchange(launch_.rank == 0 || launch_.rank == odd ? text : "");
+  const Strings first = split(texts[0] + '\n', '\n');
+  const Strings other = split(texts[odd] + '\n', '\n');
+  const auto [a, b] = std::ranges::mismatch(first, other);
+  const auto shown = [](const std::string& line) {
+    return quote(line.substr(std::min(line.find_first_not_of(' '), line.size())));
+  };
+  throw InputError("the ranks were started with different ", what, ": rank 0 has ", shown(a == first.end() ? "" : *a),
+                   " where rank ", odd, " has ", shown(b == other.end() ? "" : *b));
+}
+
+std::shared_ptr<Communicator> World::communicator(const Mesh& mesh, at::Device device) {
+  const std::string name = str(device.type(), "/", mesh.size(), "x", mesh.stride(), "+", mesh.world_rank_of(0));
+  if (!connections_->backends.contains(name)) {
+    const GroupSpec group{c10::make_intrusive<c10d::PrefixStore>(name, connections_->store), mesh.rank(), mesh.size(),
+                          connections_->timeout, name};
+    Backend backend = device.is_cuda() ? connect_nccl(group, device) : connect_gloo(group, connections_->one_host);
+    const std::scoped_lock lock(connections_->mutex);
+    connections_->backends[name] = std::move(backend);
+  }
+  return std::make_shared<BackendCommunicator>(connections_->backends.at(name));
+}
+
+void World::abandon() {
+  const std::scoped_lock lock(connections_->mutex);
+  if (std::exchange(connections_->abandoned, true)) return;
+  // Aborting blocks while a graph holds the communicator, and so does destroying a group with work in flight.
+  for (auto& entry : connections_->backends) {
+    std::thread([backend = entry.second] {
+      try {
+        backend->abort();
+      } catch (
+          const std::exception&) {  // NOLINT(bugprone-empty-catch): the job is already failing for a better reason.
+      }
+    }).detach();
+    c10::raw::intrusive_ptr::incref(entry.second.get());
+  }
+}
+
+}  // namespace rhea

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "rhea/framework/base/log.h"
+#include "rhea/framework/config/schema.h"
+#include "rhea/framework/distributed/launch.h"
+#include "rhea/framework/distributed/mesh.h"
+
+namespace rhea {
+
+struct CommOptions {
+  double init_timeout_seconds = 300, train_timeout_seconds = 100;
+
+  void describe(Schema& s);
+};
+
+/// The job's processes and the connections between them. It can serve several trainers, one after another, and must
+/// outlive their graphs. Every rank makes the same calls in the same order.
+class World {
+ public:
+  explicit World(Launch launch = Launch::detect());
+  ~World();
+  World(const World&) = delete;
+  World& operator=(const World&) = delete;
+
+  const Launch& launch() const { return launch_; }
+
+  /// Meets the other ranks, unless it already has.
+  void join(const CommOptions& options, at::Device device, Logger& logger);
+
+  /// Throws InputError on every rank, showing the first line that differs, unless all pass the same text.
+  void require_same(std::string_view what, const std::string& text);
+
+  /// NCCL on a GPU and Gloo on the CPU. Meshes with the same members share one.
+  std::shared_ptr<Communicator> communicator(const Mesh& mesh, at::Device device);
+
+  /// After a failure: ends the collectives in flight, and never again waits for a peer. Any thread may call it.
+  void abandon();
+
+ private:
+  struct Connections;
+
+  Strings exchange(const std::string& text);
+  void share_gpus_if_needed(at::Device device, Logger& logger);
+
+  Launch launch_;
+  std::shared_ptr<Connections> connections_;
+};
+
+}  // namespace rhea

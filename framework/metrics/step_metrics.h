@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace rhea {
+
+/// A value that is not known is NaN.
+struct StepMetrics {
+  int64_t step = 0;
+  double loss = NAN;       ///< The mean over the step's valid tokens, on all ranks.
+  double grad_norm = NAN;  ///< Unscaled, and before clipping.
+  double lr = NAN;
+  double loss_scale = NAN;  ///< As used in this step.
+  int64_t skipped = 0, consecutive_skips = 0;
+  int64_t tokens = 0;         ///< So far, on all ranks.
+  double step_ms = NAN;       ///< The mean since the last logged step, as are the next two.
+  double tokens_per_s = NAN;  ///< Of all ranks together.
+  double mfu = NAN;           ///< As a fraction of the GPUs' dense 16-bit peak.
+  double peak_gib = NAN;      ///< This rank's.
+  std::vector<std::pair<std::string, double>> extra;
+};
+
+}  // namespace rhea

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "rhea/framework/nn/linear.h"
+
+namespace rhea {
+
+struct AttentionShape {
+  int64_t dim, heads, kv_heads, head_size;
+  bool qkv_bias = false;
+  bool qk_norm = false;  ///< An RMS norm on each query and key head, before the rotation.
+  double norm_eps = 1e-5;
+};
+
+/// Causal self-attention with rotary positions and grouped key/value heads. TP ranks share the heads.
+class Attention : public Module {
+ public:
+  Attention(const Scope& scope, const AttentionShape& shape, Tensor rope_table, Init input_init, Init output_init);
+
+  Tensor operator()(const Tensor& x, const Batch& batch);
+
+  double flops_per_token(int64_t length) const override;
+
+ private:
+  Tensor attend(const Tensor& qkv, const Batch& batch);
+  Tensors split_heads(const Tensor& qkv) const;
+  OptionalTensor norm_weight() const;
+
+  AttentionShape shape_;
+  Tensor rope_table_;
+  Linear &qkv_, &output_;
+  Weight* qk_norm_ = nullptr;
+};
+
+}  // namespace rhea

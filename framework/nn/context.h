@@ -1,0 +1,42 @@
+#pragma once
+
+#include "rhea/framework/distributed/parallel_dims.h"
+
+namespace rhea {
+
+class BlockRunner;
+class Recomputer;
+
+/// What all layers of a model share. It outlives the model.
+struct Context {
+  ParallelDims dims;
+  at::Device device = at::kCPU;
+  at::ScalarType dtype = at::kFloat;  ///< Of activations and of the weights' compute copies.
+  uint64_t seed = 0;
+  int64_t max_length = 0;  ///< Of a sequence.
+
+  BlockRunner* block_runner = nullptr;  ///< Attaches sharding and recomputation at block boundaries.
+  Recomputer* recomputer = nullptr;     ///< Set while a block runs whose cheap activations are to be dropped.
+
+  at::TensorOptions options() const { return at::TensorOptions(device).dtype(dtype); }
+};
+
+/// A module's place in its model: the first argument of every module's constructor.
+struct Scope {
+  Context* context;
+  std::string path;  ///< Such as "layers.0.attention"; empty for the model.
+
+  std::string path_of(std::string_view name) const { return str(path, path.empty() ? "" : ".", name); }
+  Scope child(std::string_view name) const { return {context, path_of(name)}; }
+};
+
+/// Sequences of one length. Activations have one row for each token: [batch * length, dim], or this rank's share of
+/// those rows under tensor parallelism.
+struct Batch {
+  Tensor tokens;  ///< int64 [batch, length].
+
+  int64_t size() const { return tokens.size(0); }
+  int64_t length() const { return tokens.size(1); }
+};
+
+}  // namespace rhea

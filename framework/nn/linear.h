@@ -1,0 +1,42 @@
+#pragma once
+
+#include "rhea/framework/nn/module.h"
+
+namespace rhea {
+
+/// One logical matrix of a Linear, named `<name>.weight` beside the Linear itself.
+struct Projection {
+  std::string name;
+  int64_t outputs;
+  Init init;
+};
+
+/// x @ W^T + b, for one or several projections of one input. The result has their outputs side by side.
+class Linear : public Module {
+ public:
+  /// How tensor parallelism shares the product.
+  enum class Split : uint8_t {
+    kNone,     ///< Each rank applies the whole matrix to its share of the tokens.
+    kColumns,  ///< From a share of the tokens to all tokens and a share of each projection's outputs.
+    kRows,     ///< From all tokens and a share of the inputs to a share of the tokens.
+  };
+
+  /// One matrix, named `<this module>.weight`.
+  Linear(const Scope& scope, int64_t inputs, int64_t outputs, Init init, Split split = Split::kNone, bool bias = false);
+  Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>& projections, Split split,
+         bool bias = false);
+
+  Tensor operator()(const Tensor& x);
+
+  double flops_per_token(int64_t /*length*/) const override { return flops_; }
+
+ private:
+  Tensor product(const Tensor& x, Weight* bias);
+
+  Split split_;
+  Weight* weight_ = nullptr;
+  Weight* bias_ = nullptr;
+  double flops_ = 0;
+};
+
+}  // namespace rhea

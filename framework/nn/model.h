@@ -1,0 +1,59 @@
+#pragma once
+
+#include "rhea/framework/base/registry.h"
+#include "rhea/framework/nn/blocks.h"
+#include "rhea/framework/nn/head.h"
+
+namespace rhea {
+
+class Model : public Module {
+ public:
+  using Module::Module;
+
+  /// From tokens to the hidden states that the head takes.
+  virtual Tensor forward(const Batch& batch) = 0;
+  virtual Head& head() = 0;
+};
+
+/// A registered model together with its options.
+class ModelFactory {
+ public:
+  virtual ~ModelFactory() = default;
+  virtual void describe(Schema& s) = 0;
+  virtual std::unique_ptr<Model> build(Context& context) const = 0;
+};
+
+Registry<ModelFactory>& model_registry();
+
+/// M has a constructor (Scope, M::Options) and `static Schema::Choices<Options> flavors()`; the first is the default.
+template <class M>
+class FactoryOf final : public ModelFactory {
+ public:
+  void describe(Schema& s) override {
+    const auto flavors = M::flavors();
+    Schema::Choices<size_t> names;
+    for (const auto& flavor : flavors) names.emplace_back(flavor.first, names.size());
+    size_t chosen = 0;
+    s.choice("flavor", chosen, names, "Preset sizes, which the keys below override");
+    options_ = flavors[chosen].second;
+    options_.describe(s);
+  }
+
+  std::unique_ptr<Model> build(Context& context) const override {
+    return std::make_unique<M>(Scope{&context, ""}, options_);
+  }
+
+ private:
+  typename M::Options options_;
+};
+
+struct ModelOptions {
+  std::string name = "llama3";
+  std::shared_ptr<ModelFactory> factory;
+
+  void describe(Schema& s);
+};
+
+}  // namespace rhea
+
+#define RHEA_REGISTER_MODEL(name, Type) RHEA_REGISTER(::rhea::model_registry(), name, ::rhea::FactoryOf<Type>)

@@ -1,0 +1,38 @@
+#include "rhea/framework/nn/module.h"
+
+namespace rhea {
+
+std::vector<const Module*> Module::modules() const {
+  std::vector<const Module*> all{this};
+  for (const auto& child : children_) std::ranges::copy(child->modules(), std::back_inserter(all));
+  return all;
+}
+
+Weights Module::weights() const {
+  Weights all;
+  for (const Module* module : modules()) {
+    for (const auto& weight : module->weights_) all.push_back(weight.get());
+  }
+  return all;
+}
+
+Parameters Module::parameters() const {
+  Parameters all;
+  for (Weight* weight : weights()) {
+    for (Parameter& parameter : weight->parameters()) all.push_back(&parameter);
+  }
+  return all;
+}
+
+double Module::flops_per_token(int64_t length) const {
+  double flops = 0;
+  for (const auto& child : children_) flops += child->flops_per_token(length);
+  return flops;
+}
+
+Weight& Module::add_weight(std::vector<ParameterSpec> specs) {
+  for (ParameterSpec& spec : specs) spec.name = scope_.path_of(spec.name);
+  return *weights_.emplace_back(std::make_unique<Weight>(context(), specs));
+}
+
+}  // namespace rhea

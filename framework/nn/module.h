@@ -1,0 +1,46 @@
+#pragma once
+
+#include "rhea/framework/nn/weight.h"
+
+namespace rhea {
+
+/// A part of a model, which owns its weights and submodules and names them by their path.
+class Module {
+ public:
+  explicit Module(Scope scope) : scope_(std::move(scope)) {}
+  virtual ~Module() = default;
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+
+  const std::string& path() const { return scope_.path; }
+  Context& context() const { return *scope_.context; }
+
+  /// This module and all below it, parents first.
+  std::vector<const Module*> modules() const;
+
+  /// Its own and its submodules'.
+  Weights weights() const;
+  Parameters parameters() const;
+
+  /// Of the forward and backward pass together, over all ranks, as MFU counts them. By default, the submodules' sum.
+  virtual double flops_per_token(int64_t length) const;
+
+ protected:
+  template <class M, class... Args>
+  M& add(std::string_view name, Args&&... args) {
+    auto module = std::make_unique<M>(scope_.child(name), std::forward<Args>(args)...);
+    return static_cast<M&>(*children_.emplace_back(std::move(module)));
+  }
+
+  /// The specs' names are relative to this module.
+  Weight& add_weight(std::vector<ParameterSpec> specs);
+
+  const Mesh& tp() const { return context().dims.tp; }
+
+ private:
+  Scope scope_;
+  std::vector<std::unique_ptr<Weight>> weights_;
+  std::vector<std::unique_ptr<Module>> children_;
+};
+
+}  // namespace rhea

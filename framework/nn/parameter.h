@@ -1,0 +1,37 @@
+#pragma once
+
+#include "rhea/framework/distributed/sharded_tensor.h"
+#include "rhea/framework/nn/role.h"
+
+namespace rhea {
+
+/// Normal numbers; a constant when the deviation is zero.
+struct Init {
+  float mean = 0, deviation = 0;
+
+  static Init normal(double deviation) { return {0, static_cast<float>(deviation)}; }
+  static Init constant(float value) { return {value, 0}; }
+};
+
+/// One logical tensor of a model, such as a query projection: what init, optimizers and checkpoints address.
+/// Layers compute with a Weight, which may stack several.
+struct Parameter {
+  std::string name;
+  Role role;
+  ShardedTensor master;   ///< fp32.
+  ShardedTensor grad;     ///< fp32, times the loss scale. Valid only while has_grad.
+  ShardedTensor compute;  ///< The master in the compute dtype, or the master itself.
+  bool has_grad = false;  ///< Whether this step's backward pass has reached it.
+
+  const Layout& layout() const { return master.layout(); }
+  bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
+
+  /// Call after changing the master from outside the optimizer.
+  void refresh() const {
+    if (has_compute_copy()) compute.local().copy_(master.local());
+  }
+};
+
+using Parameters = std::vector<Parameter*>;
+
+}  // namespace rhea

@@ -1,0 +1,14 @@
+// Between matrix products, each TP rank holds its share of the tokens. These two move between that and all tokens;
+// each is the other's derivative.
+#pragma once
+
+#include "rhea/framework/distributed/mesh.h"
+
+namespace rhea {
+
+Tensor gather_tokens(const Tensor& share, const Mesh& tp);
+
+/// Sums the ranks' partial results, and keeps this rank's share of the tokens.
+Tensor scatter_tokens(const Tensor& partial, const Mesh& tp);
+
+}  // namespace rhea

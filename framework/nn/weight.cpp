@@ -1,0 +1,112 @@
+#include "rhea/framework/nn/weight.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/kernels/random/counter.h"
+#include "rhea/kernels/random/random.h"
+
+namespace rhea {
+namespace {
+
+Layout layout_of(const ParameterSpec& spec, const ParallelDims& dims) {
+  std::vector<Cut> cuts;
+  if (spec.tp_axis) cuts.push_back({*spec.tp_axis, dims.tp});
+  cuts.push_back({0, dims.dp_shard});
+  return {spec.shape, cuts};
+}
+
+Shape with_rows(Shape shape, int64_t rows) {
+  shape[0] = rows;
+  return shape;
+}
+
+void initialise(const Parameter& parameter, const Init& init, uint64_t seed) {
+  const Layout& layout = parameter.layout();
+  kernels::fill_normal(parameter.master.local(), layout.box().offsets, layout.global_shape(),
+                       random_key(seed, parameter.name), init.mean, init.deviation);
+  parameter.refresh();
+}
+
+}  // namespace
+
+Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) : shard_mesh_(context.dims.dp_shard) {
+  if (specs.empty()) throw Error("a weight needs at least one parameter");
+  std::vector<Layout> layouts;
+  Shape shard_rows;
+  shape_ = with_rows(layout_of(specs[0], context.dims).outer().box().sizes, 0);
+  for (const ParameterSpec& spec : specs) {
+    const Layout& layout = layouts.emplace_back(layout_of(spec, context.dims));
+    const Shape sizes = layout.outer().box().sizes;
+    if (with_rows(sizes, shape_[0]) != shape_) throw Error(spec.name, " cannot be stacked on ", specs[0].name);
+    shape_[0] += sizes[0];
+    shard_rows.push_back(layout.padded_shape()[0]);
+  }
+
+  const Shape shard_shape = with_rows(shape_, c10::sum_integers(shard_rows));
+  const Tensor master = at::zeros(shard_shape, context.options().dtype(at::kFloat));
+  shard_value_ = context.dtype == at::kFloat ? master : at::zeros(shard_shape, context.options());
+  shard_grad_ = at::zeros(shard_shape, master.options());
+  for (int64_t i = 0, row = 0; i < std::ssize(specs); row += shard_rows[i++]) {
+    const auto part = [&](const Tensor& all) { return ShardedTensor(all.narrow(0, row, shard_rows[i]), layouts[i]); };
+    parameters_.push_back({specs[i].name, specs[i].role, part(master), part(shard_grad_), part(shard_value_)});
+    initialise(parameters_.back(), specs[i].init, context.seed);
+  }
+
+  gathered_ = !is_sharded();
+  value_ = shard_value_;
+  if (is_sharded()) {
+    whole_ = shard_value_.new_empty(with_rows(shape_, shard_shape[0] * shard_mesh_.size()));
+    value_ = whole_.narrow(0, 0, shape_[0]).variable_data();  // Autograd must not take a new gather for a change.
+    free_storage(whole_);
+  }
+}
+
+const Tensor& Weight::value() const {
+  if (!gathered_) {
+    throw Error(parameters_[0].name, " is used while it is not gathered. Use a block's weights only inside that ",
+                "block, and give weights that several blocks share to the model.");
+  }
+  return value_;
+}
+
+Tensor Weight::tensor() {
+  return differentiable(
+      {}, [&] { return Forward{{value().variable_data()}}; },
+      [this](const Tensors& grads, const Tensors& /*saved*/) {
+        if (grads[0].defined()) add_gradient(grads[0]);
+        return Tensors{};
+      })[0];
+}
+
+Weight::GradientTarget Weight::claim_gradient() {
+  if (!is_sharded()) {
+    const bool accumulate = has_grad();
+    set_has_grad(true);
+    return {shard_grad_, accumulate};
+  }
+  const bool accumulate = whole_grad_.defined();
+  if (!accumulate) whole_grad_ = shard_grad_.new_empty(whole_.sizes());
+  return {whole_grad_.narrow(0, 0, shape_[0]), accumulate};
+}
+
+void Weight::add_gradient(const Tensor& gradient) {
+  const auto [buffer, accumulate] = claim_gradient();
+  if (accumulate) {
+    buffer.add_(gradient.view(shape_));
+  } else {
+    buffer.copy_(gradient.view(shape_));
+  }
+}
+
+void Weight::forget_gradient() {
+  set_has_grad(false);
+  whole_grad_.reset();
+}
+
+void Weight::set_has_grad(bool has_grad) {
+  for (Parameter& parameter : parameters_) parameter.has_grad = has_grad;
+}
+
+}  // namespace rhea

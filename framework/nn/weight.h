@@ -1,0 +1,67 @@
+#pragma once
+
+#include <deque>
+
+#include "rhea/framework/nn/context.h"
+#include "rhea/framework/nn/parameter.h"
+
+namespace rhea {
+
+struct ParameterSpec {
+  std::string name;
+  Shape shape;  ///< Global.
+  Role role = Role::kMatrix;
+  Init init;
+  std::optional<int64_t> tp_axis;  ///< The axis that tensor parallelism cuts. Without one, each TP rank has a copy.
+};
+
+/// What a layer computes with: one or more parameters stacked along axis 0, such as q, k and v, so that one matrix
+/// product serves them all. Each is cut by TP and then by dp_shard; a layer sees only the TP cut.
+class Weight {
+ public:
+  Weight(const Context& context, const std::vector<ParameterSpec>& specs);
+  Weight(const Weight&) = delete;
+  Weight& operator=(const Weight&) = delete;
+
+  std::deque<Parameter>& parameters() { return parameters_; }
+
+  /// In the compute dtype, and outside autograd.
+  const Tensor& value() const;
+
+  /// The value for use in any ATen expression: its gradient flows into this weight.
+  Tensor tensor();
+
+  struct GradientTarget {
+    Tensor buffer;    ///< fp32, shaped like value().
+    bool accumulate;  ///< If false the buffer holds nothing yet, and all of it must be written.
+  };
+
+  /// For kernels that write a gradient in place.
+  GradientTarget claim_gradient();
+  void add_gradient(const Tensor& gradient);
+
+  /// Starts a new step. No memory is cleared: the first gradient overwrites.
+  void forget_gradient();
+
+ private:
+  friend class Bucket;
+
+  bool is_sharded() const { return shard_mesh_.size() > 1; }
+  bool has_grad() const { return parameters_[0].has_grad; }
+  void set_has_grad(bool has_grad);
+
+  Mesh shard_mesh_;
+  std::deque<Parameter> parameters_;
+  Shape shape_;  // Of value().
+  Tensor value_;
+  Tensor shard_value_, shard_grad_;  // All parameters' padded shards.
+
+  // When sharded: the value's memory, held only while gathered, and the gradient that awaits its reduce-scatter.
+  // Both have room for the shards' padding.
+  Tensor whole_, whole_grad_;
+  bool gathered_ = false;
+};
+
+using Weights = std::vector<Weight*>;
+
+}  // namespace rhea

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "rhea/framework/nn/weight.h"
+
+namespace rhea {
+
+/// Weights that are gathered together over dp_shard, and whose gradients are reduced together.
+/// Collectives read and write the weights' own memory, except where uneven shards leave padding inside a stack.
+class Bucket {
+ public:
+  /// With `coalesce`, all weights share one launch of each collective.
+  Bucket(Weights weights, const ParallelDims& dims, bool coalesce);
+
+  /// Both do nothing for weights that are already there, or on their way.
+  void start_gather();
+  void gather();
+  void release();
+
+  /// Reduce-scatters the gradients that have arrived, into the shards or on top of them.
+  void start_reduce();
+  void finish_reduce();
+
+  /// Sums the gradient shards over the replicas.
+  [[nodiscard]] std::vector<Pending> start_replica_sum() const;
+
+ private:
+  struct Transfer {
+    Weight* weight;
+    Tensor whole;  // Each parameter's shards in rank order, padding included.
+    Tensor shard;
+    Tensors wholes() const;
+    Tensors shards() const;
+  };
+
+  template <class Start>
+  std::vector<Pending> launch(const std::vector<Transfer>& transfers, const Start& start) const;
+
+  Weights weights_;
+  Mesh replicas_;
+  bool coalesce_;
+  std::vector<Transfer> gathering_, reducing_;
+  std::vector<Pending> gathers_, reductions_;
+};
+
+}  // namespace rhea

@@ -1,0 +1,75 @@
+#pragma once
+
+#include "rhea/framework/amp/grad_scaler.h"
+#include "rhea/framework/compile/step_graph.h"
+#include "rhea/framework/config/config.h"
+#include "rhea/framework/data/loader.h"
+#include "rhea/framework/distributed/device.h"
+#include "rhea/framework/distributed/world.h"
+#include "rhea/framework/metrics/profiler.h"
+#include "rhea/framework/optim/options.h"
+#include "rhea/framework/optim/schedule.h"
+#include "rhea/framework/parallel/executor.h"
+
+namespace rhea {
+
+struct JobOptions {
+  std::string dump_folder = "outputs", description;
+  bool print_config = false;
+  DeviceChoice device = DeviceChoice::kAuto;
+
+  void describe(Schema& s);
+};
+
+struct TrainingOptions {
+  DataOptions data;
+  int64_t local_batch_size = 8, global_batch_size = -1, seq_len = 2048, steps = 10'000;
+  double max_norm = 1;
+  std::optional<at::ScalarType> precision;
+  int64_t loss_chunk_tokens = 0;
+
+  void describe(Schema& s);
+
+  at::ScalarType compute_dtype(bool on_gpu) const { return precision.value_or(on_gpu ? at::kBFloat16 : at::kFloat); }
+
+  /// Throws InputError if the batch does not fit the mesh.
+  BatchPlan batch_plan(const ParallelDims& dims) const;
+};
+
+struct MetricsOptions {
+  int64_t log_freq = 1;
+
+  void describe(Schema& s);
+};
+
+struct DebugOptions {
+  int64_t seed = 0;
+  bool deterministic = false;
+
+  void describe(Schema& s);
+};
+
+/// A whole config, typed and checked.
+struct Options {
+  /// Throws InputError, naming the key and where it was set.
+  explicit Options(const Config& config);
+
+  JobOptions job;
+  ModelOptions model;
+  TrainingOptions training;
+  OptimizerOptions optimizer;
+  Schedule lr_scheduler;
+  GradScalerOptions grad_scaler;
+  ParallelismOptions parallelism;
+  RecomputeOptions activation_checkpoint;
+  CompileOptions compile;
+  MetricsOptions metrics;
+  ProfilingOptions profiling;
+  CommOptions comm;
+  DebugOptions debug;
+
+  std::string resolved;  ///< YAML with every option's value, which reproduces the run.
+  std::vector<OptionDoc> docs;
+};
+
+}  // namespace rhea

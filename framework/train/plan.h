@@ -1,0 +1,33 @@
+#pragma once
+
+#include "rhea/framework/train/options.h"
+
+namespace rhea {
+
+/// What rank 0 of a job would hold and send. No rank's shards are larger.
+struct Plan {
+  struct Traffic {
+    std::string mesh, collective;
+    int ranks;
+    int64_t launches = 0;
+    double bytes = 0;  ///< That the rank sends in a step, by the ring algorithm.
+  };
+
+  ParallelDims dims;
+  BatchPlan batch{};
+  int64_t parameters = 0, vocab_size = 0;
+  double flops_per_token = 0;
+  double master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
+  double peak_bytes = 0;  ///< Those four, with activations, gathered weights and unreduced gradients at their highest.
+  std::vector<Traffic> traffic;
+
+  double persistent_bytes() const { return master_bytes + gradient_bytes + compute_copy_bytes + optimizer_bytes; }
+  std::string to_string() const;
+};
+
+/// Builds the real model on meta tensors and runs its passes there, so it needs no GPU and also serves plugins.
+/// Throws InputError if the mesh, the model and the batch do not fit together.
+/// Without `with_passes`, peak_bytes is only what persists, and there is no traffic.
+Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, bool with_passes = true);
+
+}  // namespace rhea

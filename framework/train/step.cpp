@@ -1,0 +1,86 @@
+#include "rhea/framework/train/step.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/activity.h"
+#include "rhea/framework/metrics/readback.h"
+#include "rhea/kernels/multi_tensor/multi_tensor.h"
+
+namespace rhea {
+
+TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype)
+    : model_name_(options.model.name),
+      max_norm_(options.training.max_norm),
+      plan_(options.training.batch_plan(dims)),
+      context_{dims, device, dtype, static_cast<uint64_t>(options.debug.seed), options.training.seq_len},
+      model_(options.model.factory->build(context_)),
+      executor_(*model_, {options.activation_checkpoint, options.parallelism.reshard_after_forward,
+                          options.compile.buckets_blocks(), options.training.loss_chunk_tokens}),
+      optimizer_(model_->parameters(), options.optimizer),
+      scaler_(options.grad_scaler, dtype, device),
+      batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))),
+      schedule_(batch_.new_empty({2}, at::kFloat)),
+      results_(batch_.new_empty({kStepResults}, at::kDouble)) {}
+
+void TrainStep::set_inputs(const Tensor& batch, const ScheduleFactors& factors) {
+  const Tensor schedule = at::empty({2}, at::TensorOptions(at::kFloat).pinned_memory(schedule_.is_cuda()));
+  schedule.data_ptr<float>()[0] = static_cast<float>(factors.lr);
+  schedule.data_ptr<float>()[1] = static_cast<float>(factors.weight_decay);
+  schedule_.copy_(schedule, /*non_blocking=*/true);
+  batch_.copy_(batch, /*non_blocking=*/true);
+}
+
+Tensor TrainStep::compute_gradients() {
+  const Activity activity("the model " + model_name_);
+  const Tensor tokens = batch_[0];
+  const Tensor labels = batch_[1];
+  const Tensor valid = (labels >= 0).sum().view({1});
+  context_.dims.batch.all_reduce(valid);
+  const Tensor per_token = valid.clamp_min(1).to(at::kFloat).reciprocal();
+  const Tensor grad_scale = scaler_.scale() * per_token;
+
+  for (Weight* weight : model_->weights()) weight->forget_gradient();
+  Tensor loss = per_token.new_zeros({1});
+  for (int64_t i = 0; i < plan_.micro_batches; ++i) {
+    loss += executor_.forward_backward({tokens[i]}, labels[i], grad_scale, /*last=*/i + 1 == plan_.micro_batches);
+  }
+  return loss * per_token;
+}
+
+/// Every copy of a shard is read, so that a non-finite value on any rank is seen, and each counts for its fraction.
+Tensor TrainStep::share_of_squared_norm(const Tensor& inverse_scale) {
+  std::map<int, Tensors> by_copies;
+  for (const Parameter* parameter : model_->parameters()) {
+    if (parameter->has_grad)
+      by_copies[context_.dims.world.size() / parameter->layout().shards()].push_back(parameter->grad.local());
+  }
+  Tensor share = at::zeros_like(inverse_scale);
+  for (const auto& [copies, grads] : by_copies) {
+    share.add_(multi_tensor_l2_norm(grads, inverse_scale, scaler_.found_inf()).total.square(), 1.0 / copies);
+  }
+  return share;
+}
+
+void TrainStep::update(const Tensor& loss) {
+  constexpr double kClipEps = 1e-6;
+  const at::NoGradGuard no_grad;
+  const Tensor inverse_scale = scaler_.inverse_scale();
+  const Tensor squares = share_of_squared_norm(inverse_scale);
+  const Tensor totals = at::cat({loss, squares, scaler_.found_inf().to(at::kFloat)});
+  context_.dims.world.all_reduce(totals);
+  const Tensors total = totals.split(1);
+  const Tensor grad_norm = total[1].sqrt();
+  scaler_.found_inf().copy_((total[2] != 0) | ~(total[0] + grad_norm).isfinite());
+
+  // Clipping compares the unscaled norm; the optimizer applies both factors as it reads the gradient.
+  const Tensor grad_factor =
+      max_norm_ > 0 ? inverse_scale * (max_norm_ / (grad_norm + kClipEps)).clamp_max(1) : inverse_scale;
+  const Tensors schedule = schedule_.split(1);
+  optimizer_.step({grad_factor, scaler_.found_inf(), schedule[0], schedule[1]});
+
+  results_.slice(0, kLoss, kSkipped).copy_(at::cat({total[0], grad_norm, scaler_.scale()}));
+  scaler_.update();
+  results_.slice(0, kSkipped).copy_(at::cat({scaler_.skipped(), scaler_.consecutive_skips()}));
+}
+
+}  // namespace rhea

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "rhea/framework/optim/optimizer.h"
+#include "rhea/framework/train/options.h"
+
+namespace rhea {
+
+/// A model, its optimizer, and one training step on them. run() never waits for the device and reads whatever varies
+/// from fixed tensors, so it can be captured.
+class TrainStep {
+ public:
+  TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype);
+
+  /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan.
+  void set_inputs(const Tensor& batch, const ScheduleFactors& factors);
+
+  void run() { update(compute_gradients()); }
+
+  /// Returns this rank's part of the mean loss.
+  Tensor compute_gradients();
+  void update(const Tensor& loss);
+
+  /// Indexed by StepResult.
+  const Tensor& results() const { return results_; }
+
+  const BatchPlan& batch_plan() const { return plan_; }
+  Model& model() const { return *model_; }
+  Optimizer& optimizer() { return optimizer_; }
+  GradScaler& scaler() { return scaler_; }
+
+ private:
+  Tensor share_of_squared_norm(const Tensor& inverse_scale);
+
+  std::string model_name_;
+  double max_norm_;
+  BatchPlan plan_;
+  Context context_;
+  std::unique_ptr<Model> model_;
+  Executor executor_;
+  Optimizer optimizer_;
+  GradScaler scaler_;
+  Tensor batch_, schedule_, results_;
+};
+
+}  // namespace rhea

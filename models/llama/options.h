@@ -1,0 +1,25 @@
+#pragma once
+
+#include "rhea/framework/nn/attention.h"
+#include "rhea/framework/nn/rope.h"
+
+namespace rhea::llama {
+
+struct Options {
+  int64_t dim = 0, n_layers = 0, n_heads = 0, vocab_size = 0;
+  std::optional<int64_t> n_kv_heads, head_dim, ffn_dim;
+  double ffn_dim_multiplier = 1;
+  int64_t multiple_of = 256;
+  double norm_eps = 1e-5;
+  RopeOptions rope;
+  bool tie_embeddings = false, qkv_bias = false, qk_norm = false;
+
+  void describe(Schema& s);
+
+  AttentionShape attention() const;
+  int64_t hidden_dim() const;
+};
+
+Schema::Choices<Options> flavors();
+
+}  // namespace rhea::llama

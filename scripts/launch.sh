@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Runs a command once for each of this node's ranks, with the variables that torchrun would set.
+# When one rank fails the others are stopped, and its exit status is this script's.
+#   NGPU (ranks on this node), NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT
+set -uo pipefail
+
+refuse() {
+  printf 'rhea: %s\n' "$1" >&2
+  exit 2
+}
+
+NGPU=${NGPU:-1} NNODES=${NNODES:-1} NODE_RANK=${NODE_RANK:-0}
+[[ $NGPU =~ ^[1-9][0-9]{0,3}$ ]] || refuse "NGPU must be a number of ranks, but is \"$NGPU\""
+[[ $NNODES =~ ^[1-9][0-9]{0,5}$ ]] || refuse "NNODES must be a number of nodes, but is \"$NNODES\""
+if [[ ! $NODE_RANK =~ ^(0|[1-9][0-9]{0,5})$ ]] || ((NODE_RANK >= NNODES)); then
+  refuse "NODE_RANK must be from 0 to $((NNODES - 1)), but is \"$NODE_RANK\""
+fi
+((NGPU * NNODES > 1)) || exec "$@"
+
+if ((NNODES > 1)); then
+  [[ -n ${MASTER_ADDR:-} ]] || refuse "NNODES is $NNODES, so MASTER_ADDR must name node 0"
+  MASTER_PORT=${MASTER_PORT:-29500}
+fi
+while [[ -z ${MASTER_PORT:-} ]]; do
+  MASTER_PORT=$((20000 + RANDOM % 10000))
+  if grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; then MASTER_PORT=; fi
+done
+cores=$(nproc)
+export MASTER_ADDR=${MASTER_ADDR:-127.0.0.1} MASTER_PORT WORLD_SIZE=$((NGPU * NNODES)) LOCAL_WORLD_SIZE=$NGPU
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > NGPU ? cores / NGPU : 1))}
+
+# Even if this script is killed outright, no rank outlives it.
+tether=()
+if setpriv --pdeathsig KILL true 2>/dev/null; then tether=(setpriv --pdeathsig KILL); fi
+
+declare -A ranks
+for ((local_rank = 0; local_rank < NGPU; local_rank++)); do
+  RANK=$((NODE_RANK * NGPU + local_rank)) LOCAL_RANK=$local_rank "${tether[@]}" "$@" &
+  ranks[$!]=$((NODE_RANK * NGPU + local_rank))
+done
+
+status=0
+deadline=
+stop_ranks() {
+  kill -TERM "${!ranks[@]}" 2>/dev/null
+  kill -CONT "${!ranks[@]}" 2>/dev/null
+  deadline=${deadline:-$((SECONDS + 30))}
+}
+trap 'status=130; stop_ranks' INT
+trap 'status=143; stop_ranks' TERM HUP
+
+while ((${#ranks[@]})); do
+  sleep 0.1
+  for pid in "${!ranks[@]}"; do
+    kill -0 "$pid" 2>/dev/null && continue
+    wait "$pid"
+    result=$?
+    if ((result > 128)) && [[ -z $deadline ]]; then
+      echo "rhea: rank ${ranks[$pid]} was ended by SIG$(kill -l "$result")" >&2
+    fi
+    # A rank that was given bad input explains the others' failures.
+    if ((result == 2 || (result != 0 && status == 0))); then status=$((result > 128 ? 1 : result)); fi
+    unset "ranks[$pid]"
+  done
+  if ((status != 0 && ${#ranks[@]})) && [[ -z $deadline ]]; then
+    sleep 0.5 # Ranks that are failing for the same reason get to say so.
+    stop_ranks
+  fi
+  if [[ -n $deadline ]] && ((SECONDS >= deadline)); then kill -KILL "${!ranks[@]}" 2>/dev/null; fi
+done
+exit "$status"

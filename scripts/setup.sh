@@ -1,0 +1,109 @@
+# shellcheck shell=bash
+# Functions that install what rhea needs and build it. With everything present they use no network.
+#   LIBTORCH        a LibTorch folder to use           RHEA_BUILD_DIR  where to build (default: build)
+#   RHEA_CUDA       auto, ON or OFF                    RHEA_CUDA_ARCH  compute capabilities, such as "80;90"
+#   RHEA_CMAKE_ARGS further arguments for CMake
+
+RHEA_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+RHEA_BUILD_DIR=${RHEA_BUILD_DIR:-$RHEA_ROOT/build}
+readonly TORCH_VERSION=2.11.0
+
+say() { printf 'rhea: %s\n' "$*" >&2; }
+die() {
+  say "$1"
+  exit "${2:-1}"
+}
+have() { command -v "$1" >/dev/null; }
+
+have_header() {
+  local folders folder
+  IFS=: read -ra folders <<<"/usr:/usr/local:${CONDA_PREFIX:-}:${CMAKE_PREFIX_PATH:-}"
+  for folder in "${folders[@]}"; do
+    [[ -f $folder/include/$1 ]] && return
+  done
+  return 1
+}
+
+# Installs Debian packages, or prints the one command that would.
+install_packages() {
+  (($#)) || return 0
+  have apt-get || die "install your distribution's equivalents of these Debian packages, and run this again: $*"
+  local as_root=()
+  if (($(id -u) != 0)); then
+    sudo -n true 2>/dev/null || die "some packages are missing. Run this, and then try again:"$'\n'"  sudo apt-get install -y $*"
+    as_root=(sudo -n)
+  fi
+  say "installing $*"
+  "${as_root[@]}" apt-get update -qq || say "could not refresh the package lists; trying the ones at hand"
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+install_build_packages() {
+  local missing=()
+  have "${CXX:-c++}" || missing+=(g++)
+  have cmake || missing+=(cmake)
+  have ninja || missing+=(ninja-build)
+  have_header yaml-cpp/yaml.h || missing+=(libyaml-cpp-dev)
+  have_header spdlog/spdlog.h || missing+=(libspdlog-dev)
+  have_header nlohmann/json.hpp || missing+=(nlohmann-json3-dev)
+  have_header gtest/gtest.h || missing+=(libgtest-dev)
+  find_torch >/dev/null || python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+  # ccache only saves time, so its absence alone installs nothing.
+  ((${#missing[@]} == 0)) || have ccache || missing+=(ccache)
+  install_packages "${missing[@]}"
+}
+
+is_usable_torch() {
+  local version
+  version=$(sed -n 's/^set(PACKAGE_VERSION "\(.*\)")/\1/p' "$1/share/cmake/Torch/TorchConfigVersion.cmake" 2>/dev/null)
+  [[ -n $version ]] && printf '%s\n' "$TORCH_VERSION" "$version" | sort --version-sort --check=quiet
+}
+
+# Locates the package without importing it, which would take seconds.
+torch_of_python() {
+  "$1" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])' 2>/dev/null || true
+}
+
+find_torch() {
+  local folder prefixes
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
+  for folder in "${LIBTORCH:-}" "$RHEA_ROOT"/.venv/lib/python*/site-packages/torch "$(torch_of_python python3)" \
+    "${prefixes[@]}" /opt/libtorch /usr/local/libtorch /usr/local; do
+    if [[ -n $folder ]] && is_usable_torch "$folder"; then
+      (cd "$folder" && pwd)
+      return
+    fi
+  done
+  return 1
+}
+
+install_torch() {
+  say "installing torch $TORCH_VERSION into $RHEA_ROOT/.venv (about 3 GB to download)"
+  python3 -m venv "$RHEA_ROOT/.venv"
+  local wanted
+  for wanted in "==$TORCH_VERSION" "==2.11.*" "==2.12.*" "==2.13.*" ">=$TORCH_VERSION"; do
+    "$RHEA_ROOT/.venv/bin/pip" install --quiet "torch$wanted" >&2 && return
+    say "torch$wanted could not be installed; trying the next nearest"
+  done
+  die "could not install torch. Set LIBTORCH to a LibTorch of $TORCH_VERSION or newer."
+}
+
+# Builds the named targets if they are stale. A lock keeps the nodes of one job from building in one folder at once.
+build() (
+  [[ -z ${LIBTORCH:-} ]] || is_usable_torch "$LIBTORCH" || die "LIBTORCH=$LIBTORCH is not a LibTorch of 2.11 or newer" 2
+  mkdir -p "$RHEA_BUILD_DIR"
+  exec 9>"$RHEA_BUILD_DIR/.lock"
+  flock 9 2>/dev/null || true
+  install_build_packages
+  find_torch >/dev/null || install_torch
+
+  local extra arguments stamp=$RHEA_BUILD_DIR/.arguments
+  read -ra extra <<<"${RHEA_CMAKE_ARGS:-}"
+  arguments=("-DRHEA_TORCH_ROOT=$(find_torch)" "-DRHEA_CUDA=${RHEA_CUDA:-auto}" "-DRHEA_CUDA_ARCH=${RHEA_CUDA_ARCH:-}" "${extra[@]}")
+  if [[ ! -f $stamp || $(<"$stamp") != "${arguments[*]}" ]]; then
+    cmake -S "$RHEA_ROOT" -B "$RHEA_BUILD_DIR" -G Ninja --log-level=NOTICE "${arguments[@]}" >&2
+    echo "${arguments[*]}" >"$stamp"
+  fi
+  cmake --build "$RHEA_BUILD_DIR" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" |
+    { grep --line-buffered -vE '^ninja: no work|Re-checking globbed' || true; } >&2
+)

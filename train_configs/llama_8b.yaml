@@ -1,0 +1,30 @@
+# Llama 3 8B on one node of eight 80 GB GPUs. Set training.dataset_path to files of Llama 3 tokens.
+job:
+  description: Llama 3 8B
+  dump_folder: outputs/llama_8b
+
+model:
+  name: llama3
+  flavor: 8b
+
+training:
+  dataset_path: data/train
+  local_batch_size: 1
+  global_batch_size: 64
+  seq_len: 8192
+  steps: 100_000
+
+optimizer:
+  name: adamw
+  lr: 3e-4
+
+lr_scheduler:
+  warmup_steps: 2000
+  decay_type: cosine
+  min_lr_factor: 0.1
+
+parallelism:
+  data_parallel_shard_degree: -1
+
+metrics:
+  log_freq: 10

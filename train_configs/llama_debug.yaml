@@ -1,0 +1,25 @@
+# A small Llama that reads rhea's own sources as bytes. It needs no download, and takes under a minute on two cores.
+job:
+  description: Llama debug model
+  dump_folder: outputs/llama_debug
+
+model:
+  name: llama3
+  flavor: debugmodel
+
+training:
+  dataset_path:
+    - $CONFIG_DIR/../README.md
+    - $CONFIG_DIR/../docs/*.md
+    - $CONFIG_DIR/../{framework,kernels,models}/*/*.{h,cpp,cu}
+  local_batch_size: 4
+  seq_len: 128
+  steps: 60
+
+optimizer:
+  name: adamw
+  lr: 2e-3
+
+lr_scheduler:
+  warmup_steps: 5
+  decay_ratio: 0.5
