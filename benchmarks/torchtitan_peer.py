@@ -1,0 +1,92 @@
+"""Times torchtitan 0.2.2's own Trainer on one workload, and prints the result as JSON. train_step.py runs this.
+
+torchtitan is set up as it is for multi-GPU runs: FSDP keeps fp32 masters and computes in bf16. Its batches wait in
+pinned memory, so that it pays nothing for data.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any
+from unittest import mock
+
+import torch
+
+LLAMA_3 = {"n_heads": 32, "n_kv_heads": 8, "vocab_size": 128_256}
+MODELS: dict[str, dict[str, Any]] = {
+    "debug": {"dim": 256, "n_layers": 6, "n_heads": 16, "vocab_size": 2048},
+    "160m": {"dim": 768, "n_layers": 12, "n_heads": 12, "vocab_size": 50_304},
+    "1b": {**LLAMA_3, "dim": 2048, "n_layers": 16, "ffn_dim_multiplier": 1.5},
+    "8b-slice": {**LLAMA_3, "dim": 4096, "n_layers": 8, "ffn_dim_multiplier": 1.3, "multiple_of": 1024},
+}
+UNTIMED_STEPS, WINDOW, WINDOWS = 7, 4, 5
+
+
+def build_trainer(args: argparse.Namespace, folder: str) -> Any:
+    if importlib.util.find_spec("datasets") is None:  # torchtitan imports it, but this benchmark never calls it.
+        sys.modules["datasets"] = sys.modules["datasets.distributed"] = mock.MagicMock()
+    from torchtitan.config import ConfigManager
+    from torchtitan.distributed import ParallelDims
+    from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
+    from torchtitan.train import Trainer
+
+    class AlwaysSharded(ParallelDims):  # type: ignore[misc]
+        """On one rank, torchtitan would otherwise drop FSDP for autocast."""
+
+        fsdp_enabled = True
+
+        def _mesh_exist(self, name: str, degree: int) -> bool:
+            return name == "fsdp" or bool(super()._mesh_exist(name, degree))
+
+    spec = get_train_spec("llama3")
+    arguments_type = type(spec.model_args["debugmodel"])
+    spec.model_args = {"workload": arguments_type(**MODELS[args.workload])}
+    spec.build_dataloader_fn = None
+    spec.build_tokenizer_fn = None
+    register_train_spec("benchmark", spec)
+    settings = {
+        "job.dump_folder": folder,
+        "model.name": "benchmark",
+        "model.flavor": "workload",
+        "training.local_batch_size": args.batch,
+        "training.seq_len": args.length,
+        "metrics.log_freq": 10_000,
+        "activation_checkpoint.mode": "none",
+    }
+    flags = [f"--{key}={value}" for key, value in settings.items()] + (["--compile.enable"] if args.compile else [])
+    with mock.patch("torchtitan.train.ParallelDims", AlwaysSharded):
+        return Trainer(ConfigManager().parse_args(flags))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=MODELS)
+    parser.add_argument("batch", type=int)
+    parser.add_argument("length", type=int)
+    parser.add_argument("--compile", action="store_true")
+    args = parser.parse_args()
+
+    rows = torch.randint(MODELS[args.workload]["vocab_size"], (32, args.batch, args.length + 1))
+    inputs, labels = rows[..., :-1].contiguous().pin_memory(), rows[..., 1:].contiguous().pin_memory()
+    batches = (({"input": inputs[i]}, labels[i]) for i in itertools.cycle(range(len(rows))))
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = build_trainer(args, folder)
+        numbers = itertools.count(2)  # Step 1 would log, and that needs torchtitan's own data loader.
+        marks = []
+        for steps in [UNTIMED_STEPS] + [WINDOW] * WINDOWS:
+            for trainer.step in itertools.islice(numbers, steps):
+                trainer.train_step(batches)
+            torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+    step_ms = statistics.median(1000 * (end - start) / WINDOW for start, end in itertools.pairwise(marks))
+    print(json.dumps({"step_ms": step_ms, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}), flush=True)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

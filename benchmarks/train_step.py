@@ -1,0 +1,100 @@
+#!/usr/bin/env python3
+"""Times the workloads in train_configs/bench through `rhea train`, beside torchtitan 0.2.2 if it is installed.
+
+A step's time is the median over windows of four steps, after seven untimed ones. Arguments that this script does
+not know go to rhea as overrides.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# Steps enough for seconds of load, since a GPU runs faster until its power limit takes hold.
+STEPS = {"debug": 407, "160m": 67, "1b": 27, "8b-slice": 27}
+UNTIMED_STEPS, WINDOW = 7, 4
+
+
+@dataclass(order=True)
+class Timing:
+    step_ms: float
+    peak_gib: float
+    note: str
+
+
+def config_of(workload: str) -> Path:
+    return ROOT / "train_configs" / "bench" / f"{workload}.yaml"
+
+
+def time_rhea(program: Path, workload: str, overrides: list[str]) -> Timing:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(program), "train", f"--job.config_file={config_of(workload)}", f"--job.dump_folder={folder}"]
+        command += [f"--training.steps={STEPS[workload]}", *overrides]
+        started, first_step = time.perf_counter(), 0.0
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            for line in process.stdout or []:
+                if re.search(r"step +1/", line):
+                    first_step = time.perf_counter() - started
+        if process.returncode != 0:
+            sys.exit(f"rhea failed on {workload}")
+        steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    if steps[-1]["skipped"] or len(steps) < UNTIMED_STEPS + WINDOW:
+        sys.exit(f"{workload} skipped updates or logged too few steps, so its time means nothing")
+    times = [step["step_ms"] for step in steps[UNTIMED_STEPS:]]
+    step_ms = statistics.median(statistics.mean(times[i : i + WINDOW]) for i in range(0, len(times), WINDOW))
+    return Timing(step_ms, steps[-1]["peak_gib"], f"{first_step:.1f}")
+
+
+def time_torchtitan(workload: str, mode: str) -> Timing:
+    config = dict(re.findall(r"(\w+): (\d+)$", config_of(workload).read_text(), re.MULTILINE))
+    command = [sys.executable, str(ROOT / "benchmarks" / "torchtitan_peer.py"), workload]
+    command += [config["local_batch_size"], config["seq_len"], *(["--compile"] if mode == "compiled" else [])]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    result = subprocess.run(command, env=os.environ | alone, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(f"torchtitan failed on {workload}:\n{result.stderr[-3000:]}")
+    return Timing(**json.loads(re.findall(r'^\{"step_ms.*', result.stdout, re.MULTILINE)[-1]), note=mode)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument(
+        "--peer",
+        nargs="*",
+        choices=["eager", "compiled"],
+        default=["eager", "compiled"],
+        help="torchtitan's modes to time; the fastest is shown",
+    )
+    parser.add_argument("--rhea", type=Path, default=ROOT / "build" / "rhea", help="the program")
+    args, overrides = parser.parse_known_args()
+    if not args.rhea.exists():
+        sys.exit(f"{args.rhea} is not built yet: run ./run_train.sh first")
+    if args.peer and importlib.util.find_spec("torchtitan") is None:
+        print("torchtitan is not installed, so rhea runs alone", file=sys.stderr)
+        args.peer = []
+
+    print("| Workload | rhea, ms | GiB | To end of step 1, s | torchtitan, ms | GiB | Speed-up |")
+    print("|---" * 7 + "|")
+    for workload in args.workloads:
+        ours = time_rhea(args.rhea, workload, overrides)
+        row = f"| `{workload}` | {ours.step_ms:.1f} | {ours.peak_gib:.1f} | {ours.note} |"
+        if peer := min((time_torchtitan(workload, mode) for mode in args.peer), default=None):
+            row += f" {peer.step_ms:.1f} ({peer.note}) | {peer.peak_gib:.1f} | {peer.step_ms / ours.step_ms:.2f}x |"
+        print(row if peer else row + " | | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+rhea_add_program(rhea_tests ${test_sources})
+target_include_directories(rhea_tests_objects PRIVATE .)
+set_source_files_properties(support/support.cpp PROPERTIES COMPILE_DEFINITIONS RHEA_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(rhea_tests PRIVATE GTest::gtest_main)
+add_dependencies(rhea_tests rhea_cli)
+gtest_discover_tests(rhea_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)

@@ -1,0 +1,124 @@
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+DOCUMENTS = ["the café is open\n", "it mentions <|endoftext|> in passing", "last"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer_file(tmp_path_factory):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.train_from_iterator(
+        DOCUMENTS, trainers.BpeTrainer(special_tokens=["<|endoftext|>"], initial_alphabet=alphabet)
+    )
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    tokenizer.save(str(path))
+    return path
+
+
+def run(script, *arguments):
+    return subprocess.run([sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True, check=False)
+
+
+def prepare(source, tokenizer_file, *options):
+    output = source.parent / "out"
+    return run(
+        "prepare_data.py", source, "--output", output, "--tokenizer", tokenizer_file, "--val-fraction=0", *options
+    )
+
+
+def read_tokens(folder):
+    shards = []
+    for path in sorted(folder.iterdir()):
+        magic, version, count = np.fromfile(path, "<i4", 3)
+        shards.append(np.fromfile(path, {(20240520, 1): "<u2", (20240801, 7): "<u4"}[magic, version], offset=1024))
+        assert len(shards[-1]) == count
+    return np.concatenate(shards)
+
+
+def read_documents(folder, tokenizer_file):
+    tokens = read_tokens(folder)
+    assert tokens[-1] == 0
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    return [tokenizer.decode(part[:-1].tolist()) for part in np.split(tokens, np.flatnonzero(tokens == 0)[:-1] + 1)]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "windows.jsonl", "wide.jsonl", "a.parquet"])
+def test_every_format_gives_the_same_documents(tmp_path, tokenizer_file, name):
+    source = tmp_path / name
+    lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n\n" for text in [*DOCUMENTS, None])
+    if name == "a.parquet":
+        pq.write_table(pa.table({"text": [*DOCUMENTS, None]}), source)
+    elif name == "windows.jsonl":
+        source.write_bytes(lines.replace("\n", "\r\n").encode("utf-8-sig"))
+    else:
+        data = lines.encode("utf-16" if name == "wide.jsonl" else "utf-8")
+        source.write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    assert prepare(source, tokenizer_file, "--shard-tokens=7").returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == DOCUMENTS
+
+
+def test_stray_bytes_are_counted_and_long_text_is_tokenized_as_a_whole(tmp_path, tokenizer_file):
+    data = b"the \xe9 is  \x92open\n" + b"the cafe is open " * 20_000
+    (tmp_path / "a.dz").write_bytes(gzip.compress(data))
+    assert "2 bytes are not UTF-8" in prepare(tmp_path / "a.dz", tokenizer_file).stderr
+    expected = Tokenizer.from_file(str(tokenizer_file)).encode(data.decode(errors="replace")).ids
+    assert read_tokens(tmp_path / "out/train").tolist() == [*expected, 0]
+
+
+@pytest.mark.parametrize("words", [999, 199_999])
+def test_the_validation_split_takes_its_share(tmp_path, tokenizer_file, words):
+    (tmp_path / "a.txt").write_text(" is" * words)
+    assert prepare(tmp_path / "a.txt", tokenizer_file, "--val-fraction=0.1").returncode == 0
+    train, val = (len(read_tokens(tmp_path / "out" / name)) for name in ("train", "val"))
+    assert train + val == words + 1
+    assert val == pytest.approx(0.1 * words, rel=0.2)
+
+
+def test_a_large_vocabulary_gets_wide_tokens(tmp_path):
+    vocabulary = {"</s>": 0} | {f"w{i}": i for i in range(1, 70_000)}
+    Tokenizer(models.WordLevel(vocabulary, unk_token="w1")).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "a.txt").write_text("w69999")
+    assert prepare(tmp_path / "a.txt", tmp_path).returncode == 0
+    assert read_tokens(tmp_path / "out/train").tolist() == [69_999, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2 has no text"),
+        ("a.jsonl", b'{"text": "a', "line 1 is not JSON"),
+        ("a.gz", gzip.compress(b"words " * 100)[:-9], "a.gz"),
+        ("a.parquet", b"junk", "a.parquet"),
+        ("a.txt", b"", "no text"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(tmp_path, tokenizer_file, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    result = prepare(tmp_path / name, tokenizer_file)
+    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_earlier_output_is_never_overwritten(tmp_path, tokenizer_file):
+    (tmp_path / "a.txt").write_text("last")
+    assert [prepare(tmp_path / "a.txt", tokenizer_file).returncode for _ in range(2)] == [0, 2]
+
+
+def test_plot_prints_the_final_mean(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("".join(f'{{"step": {n}, "loss": {n}}}\n' for n in range(1, 5)) + '{"st')
+    assert run("plot.py", tmp_path, "--window=2", "--output", tmp_path / "a.png").stdout.endswith("3.5000\n")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert "it has step, loss" in run("plot.py", tmp_path, "--metric=mfu").stderr

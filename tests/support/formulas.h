@@ -1,0 +1,24 @@
+// Textbook formulas in plain ATen, differentiated by autograd. They share no code with rhea's kernels or their twins.
+#pragma once
+
+#include "rhea/models/llama/options.h"
+#include "support/training.h"
+
+namespace rhea::test::formula {
+
+/// A copy in double precision on the CPU that collects a gradient.
+Tensor leaf(const Tensor& tensor);
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps);
+
+/// [length, size / 2] angles.
+Tensor rope_angles(int64_t length, int64_t size, const RopeOptions& options);
+
+/// x, q, k, v: [batch, length, heads, size].
+Tensor rotate(const Tensor& x, const Tensor& angles);
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v);
+
+/// The mean loss over the labels that are not ignored.
+Tensor llama_loss(const Named& weights, const llama::Options& options, const Tensor& tokens, const Tensor& labels);
+
+}  // namespace rhea::test::formula

@@ -1,0 +1,92 @@
+#include "support/process.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <thread>
+
+namespace rhea::test {
+
+Process::Process(const Strings& command) {
+  Strings words = Strings{"env"} + command;
+  std::vector<char*> arguments;
+  for (std::string& word : words) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, folder_.write("output", "").c_str(), O_WRONLY | O_APPEND,
+                                   0);
+  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  const int error = posix_spawnp(&pid_, "env", &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) throw Error("cannot start ", join(command, " "));
+}
+
+Process::~Process() {
+  if (!status_) signal(SIGKILL);
+  wait();
+}
+
+int Process::wait() {
+  if (!status_) {
+    int status = 0;
+    waitpid(pid_, &status, 0);
+    status_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  }
+  return *status_;
+}
+
+void Process::signal(int number) const { kill(pid_, number); }
+
+std::string Process::output() const { return read_file(folder_.path() / "output"); }
+
+bool Process::wait_for_output(const std::string& text) const {
+  for (int attempt = 0; attempt < 2400; ++attempt) {
+    if (output().find(text) != std::string::npos) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  return false;
+}
+
+Strings operator+(Strings first, const Strings& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+std::string rhea_program() { return build_dir() / "rhea"; }
+std::string launch_script() { return source_dir() / "scripts/launch.sh"; }
+
+int free_port() {
+  const int descriptor = socket(AF_INET, SOCK_STREAM, 0);
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof(address);
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  const bool found =
+      descriptor >= 0 && bind(descriptor, generic, size) == 0 && getsockname(descriptor, generic, &size) == 0;
+  if (descriptor >= 0) close(descriptor);
+  if (!found) throw Error("no port is free");
+  return ntohs(address.sin_port);
+}
+
+std::vector<nlohmann::json> read_metrics(const fs::path& folder) {
+  std::vector<nlohmann::json> lines;
+  for (const std::string& line : split(read_file(folder / "metrics.jsonl"), '\n')) {
+    if (!line.empty()) lines.push_back(nlohmann::json::parse(line));
+  }
+  return lines;
+}
+
+void on_ranks(int ranks, const std::function<void(const std::shared_ptr<World>&)>& body) {
+  if (std::getenv("RHEA_TEST_IS_RANK") != nullptr) return body(std::make_shared<World>());
+  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  Process job({"-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "RHEA_TEST_IS_RANK=1", str("NGPU=", ranks),
+               launch_script(), fs::read_symlink("/proc/self/exe"),
+               str("--gtest_filter=", test.test_suite_name(), ".", test.name())});
+  EXPECT_EQ(job.wait(), 0) << job.output();
+  EXPECT_TRUE(mentions(job.output(), {"[  PASSED  ] 1 test"}));
+}
+
+}  // namespace rhea::test

@@ -1,0 +1,184 @@
+#include "support/training.h"
+
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/gated_mlp.h"
+#include "rhea/framework/nn/norm.h"
+
+namespace rhea::test {
+namespace {
+
+constexpr std::string_view kTinyTraining = R"(
+training: {dataset: random, local_batch_size: 4, seq_len: 12, steps: 20, mixed_precision_param: float32}
+optimizer: {lr: 3e-3}
+lr_scheduler: {warmup_steps: 3}
+comm: {init_timeout_seconds: 120, train_timeout_seconds: 120}
+)";
+
+Config with_overrides(std::string_view model, const std::string& device, const Strings& overrides) {
+  Config config = Config::from_yaml(str(model, kTinyTraining)).set("job.device", device);
+  for (const std::string& entry : overrides)
+    config.set(entry.substr(0, entry.find('=')), entry.substr(entry.find('=') + 1));
+  return config;
+}
+
+ProbeHook::Function& probe_hook() {
+  static ProbeHook::Function hook;
+  return hook;
+}
+
+class ProbeBlock final : public Block {
+ public:
+  ProbeBlock(const Scope& scope, int64_t dim)
+      : Block(scope),
+        norm_(add<RmsNorm>("norm", dim, 1e-5)),
+        mlp_(add<GatedMlp>("mlp", dim, 18, Init::normal(0.2), Init::normal(0.2))),
+        mix_(add<Linear>("mix", dim, dim, Init::normal(0.2), Linear::Split::kRows, /*bias=*/true)),
+        spread_(add<Linear>("spread", dim, dim, Init::normal(0.2), Linear::Split::kColumns, /*bias=*/true)),
+        gain_(add_weight({{"gain", {dim}, Role::kVector, Init::normal(1)}})) {}
+
+  void forward(Residual& x, const Batch& /*batch*/) override {
+    x += mlp_(norm_(x)) * gain_.tensor();
+    x += mix_(spread_(x.value()).tanh());
+  }
+
+ private:
+  RmsNorm& norm_;
+  GatedMlp& mlp_;
+  Linear &mix_, &spread_;
+  Weight& gain_;
+};
+
+/// A model written as a plugin would be, with plain ATen among the layers.
+class Probe final : public Model {
+ public:
+  struct Options {
+    int64_t width = 18;
+    void describe(Schema& s) { s.field("width", width, "Of the residual stream").at_least(1); }
+  };
+  static Schema::Choices<Options> flavors() { return {{"small", {}}}; }
+
+  Probe(const Scope& scope, const Options& o)
+      : Model(scope),
+        embedding_(add<Embedding>("tok_embeddings", 67, o.width, Init::normal(1))),
+        layers_(add<Blocks>("layers")),
+        head_(add<Head>("output", 67, o.width, Init::normal(0.2))),
+        spare_(add_weight({{"spare", {o.width}, Role::kVector, Init::constant(1)}})) {
+    layers_.append<ProbeBlock>(o.width);
+    layers_.append<ProbeBlock>(o.width);
+  }
+
+  Tensor forward(const Batch& batch) override {
+    Residual x(embedding_(batch.tokens));
+    layers_(x, batch);
+    return probe_hook() && !x.value().is_meta() ? probe_hook()(x.value(), spare_) : x.value();
+  }
+  Head& head() override { return head_; }
+
+ private:
+  Embedding& embedding_;
+  Blocks& layers_;
+  Head& head_;
+  Weight& spare_;
+};
+
+RHEA_REGISTER_MODEL("probe", Probe);
+
+struct Recorder final : Callback {
+  explicit Recorder(std::vector<StepMetrics>& target) : all(target) {}
+  void on_metrics(const StepMetrics& metrics) override { all.push_back(metrics); }
+  std::vector<StepMetrics>& all;
+};
+
+struct MaskedSource final : DataSource {
+  void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
+    random->read(sample, tokens, labels);
+    std::ranges::fill(labels.subspan(valid(sample)), kIgnoredLabel);
+  }
+  std::shared_ptr<DataSource> random;
+  std::function<int64_t(int64_t)> valid;
+};
+
+}  // namespace
+
+Config tiny_config(const std::string& device, const Strings& overrides) {
+  return with_overrides(
+      "model: {dim: 40, n_layers: 2, n_heads: 4, n_kv_heads: 2, head_dim: 16, ffn_dim: 50, vocab_size: 67}", device,
+      overrides);
+}
+
+Config probe_config(const std::string& device, const Strings& overrides) {
+  return with_overrides("model: {name: probe}", device, overrides);
+}
+
+TestRun::TestRun(Config config, TrainerParts parts) {
+  if (!parts.world) parts.world = std::make_shared<World>(Launch{});
+  parts.logger = log;
+  // The ranks' configs must agree, and only rank 0 writes.
+  const bool shared = parts.world->launch().world_size > 1;
+  if (shared) fs::current_path(folder.path());
+  config.set("job.dump_folder", shared ? fs::path(".") : folder.path());
+  trainer = std::make_unique<Trainer>(config, std::move(parts));
+  trainer->add(std::make_shared<Recorder>(metrics));
+  if (shared) fs::current_path(fs::temp_directory_path());
+}
+
+TestRun& TestRun::steps(int count) {
+  for (int i = 0; i < count; ++i) trainer->step();
+  trainer->flush();
+  return *this;
+}
+
+Named TestRun::weights() const {
+  Named all;
+  for (const Parameter* parameter : trainer->model().parameters())
+    all[parameter->name] = parameter->master.gather().cpu();
+  return all;
+}
+
+Named TestRun::gradients() const {
+  Named all;
+  for (const Parameter* parameter : trainer->model().parameters()) {
+    if (parameter->has_grad) all[parameter->name] = parameter->grad.gather().cpu() / metrics.back().loss_scale;
+  }
+  return all;
+}
+
+Named TestRun::optimizer_state() const {
+  Named all;
+  for (const StateTensor& state : trainer->optimizer().state()) all[state.name] = state.value.gather().cpu();
+  return all;
+}
+
+testing::AssertionResult all_close(const Named& actual, const Named& expected, double tolerance) {
+  if (actual.size() != expected.size() || expected.empty()) {
+    return testing::AssertionFailure() << actual.size() << " tensors, where " << expected.size() << " were expected";
+  }
+  for (const auto& [name, tensor] : expected) {
+    if (auto result = is_close(actual.at(name), tensor, tolerance); !result) return result << " in " << name;
+  }
+  return testing::AssertionSuccess();
+}
+
+Named difference(const Named& a, const Named& b) {
+  Named result;
+  for (const auto& [name, tensor] : a) result[name] = tensor - b.at(name);
+  return result;
+}
+
+std::shared_ptr<DataSource> masked_source(int64_t vocab_size, std::function<int64_t(int64_t)> valid) {
+  auto source = std::make_shared<MaskedSource>();
+  source->random = open_data({.kind = DataOptions::Kind::kRandom}, 0, vocab_size, 0);
+  source->valid = std::move(valid);
+  return source;
+}
+
+ProbeHook::ProbeHook(Function function) { probe_hook() = std::move(function); }
+ProbeHook::~ProbeHook() { probe_hook() = nullptr; }
+
+Tensor scale_gradient(const Tensor& x, const Tensor& factor) {
+  return differentiable(
+      {x}, [&] { return Forward{{x}}; },
+      [factor](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{grads[0] * factor.squeeze()}; })[0];
+}
+
+}  // namespace rhea::test
