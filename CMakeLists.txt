@@ -47,7 +47,8 @@ target_compile_options(rhea_options INTERFACE
 
 # Code that never sees LibTorch's headers: it compiles quickly, and spdlog's fmt does not meet LibTorch's.
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS framework/base/*.cpp framework/config/*.cpp)
-file(GLOB_RECURSE launchers CONFIGURE_DEPENDS kernels/*.cu)
+file(GLOB_RECURSE launchers CONFIGURE_DEPENDS kernels/*/launch.cu)
+file(GLOB_RECURSE hopper_launchers CONFIGURE_DEPENDS kernels/*/hopper.cu)
 file(GLOB elementwise_rules CONFIGURE_DEPENDS optimizers/*.cu)
 add_library(rhea_plain OBJECT ${plain_sources} ${elementwise_rules})
 target_link_libraries(rhea_plain PRIVATE rhea_options spdlog::spdlog ${YAML_CPP_LIBRARIES})
@@ -76,6 +77,16 @@ add_library(rhea::rhea ALIAS rhea)
 target_link_libraries(rhea PRIVATE rhea_plain rhea_objects PUBLIC rhea_torch Threads::Threads)
 target_include_directories(rhea PUBLIC ${PROJECT_BINARY_DIR}/include)
 
+if(RHEA_WITH_HOPPER)
+  add_library(rhea_hopper OBJECT ${hopper_launchers})
+  set_target_properties(rhea_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(rhea_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_link_libraries(rhea_hopper PRIVATE rhea_options)
+  target_link_libraries(rhea PRIVATE rhea_hopper)
+endif()
+set_source_files_properties(kernels/batched_matmul/batched_matmul.cpp PROPERTIES
+  COMPILE_DEFINITIONS RHEA_WITH_HOPPER=$<BOOL:${RHEA_WITH_HOPPER}>)
+
 # Uses the library's precompiled header, which needs the same compiler flags.
 function(rhea_add_program name)
   add_library(${name}_objects OBJECT ${ARGN})
@@ -88,6 +99,8 @@ endfunction()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 rhea_add_program(rhea_cli ${cli_sources})
 set_target_properties(rhea_cli PROPERTIES OUTPUT_NAME rhea)
+
+rhea_add_program(rhea_bench benchmarks/optimizer_step.cpp)
 
 if(RHEA_BUILD_TESTS)
   enable_testing()

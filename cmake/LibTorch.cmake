@@ -1,4 +1,4 @@
-# Finds LibTorch and decides whether CUDA is compiled in. Defines the target rhea_torch and RHEA_WITH_CUDA.
+# Finds LibTorch and decides whether CUDA is compiled in. Defines the target rhea_torch, RHEA_WITH_CUDA and RHEA_WITH_HOPPER.
 # find_package(Torch) is not used: it fails on a CUDA wheel when there is no CUDA toolkit, and that must build for CPU.
 
 find_path(RHEA_TORCH_ROOT share/cmake/Torch/TorchConfigVersion.cmake
@@ -61,6 +61,9 @@ if(RHEA_WITH_CUDA)
       message(FATAL_ERROR "rhea needs Ampere (80) or newer, not ${architecture}. RHEA_CUDA=OFF builds for the CPU.")
     endif()
   endforeach()
+  if(90 IN_LIST architectures)
+    set(RHEA_WITH_HOPPER ON)
+  endif()
   set(CMAKE_CUDA_ARCHITECTURES ${architectures})
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
   enable_language(CUDA)

@@ -23,3 +23,6 @@ optimizer:
 lr_scheduler:
   warmup_steps: 5
   decay_ratio: 0.5
+
+metrics:
+  log_norm_freq: 20

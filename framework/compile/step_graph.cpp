@@ -37,7 +37,7 @@ class HostReadDetector final : public c10::WarningHandler {
     if (warning.msg().find("synchronizing CUDA operation") == std::string::npos) return outer_->process(warning);
     if (finding_.empty()) {
       finding_ = str("the step cannot be a CUDA graph, because the host waits for the device in ", Activity::current(),
-                     " (as item(), cpu(), nonzero() and copies of host tensors do)");
+                     " (as item(), cpu(), nonzero(), an SVD and copies of host tensors do)");
     }
     if (fatal_) throw InputError(finding_, ". Avoid that, or set compile.cuda_graph=false.");
   }

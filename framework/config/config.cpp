@@ -77,7 +77,7 @@ Config Config::from_arguments(const Strings& arguments) {
   const std::vector<Override> overrides = split_arguments(arguments);
   const auto is_file = [](const Override& entry) { return entry.key == "job.config_file"; };
   Config config;
-  if (const auto file = std::find_if(overrides.rbegin(), overrides.rend(), is_file); file != overrides.rend()) {
+  if (const auto file = std::ranges::find_if(overrides.rbegin(), overrides.rend(), is_file); file != overrides.rend()) {
     if (file->words.size() != 1) throw InputError("--job.config_file takes one file");
     config = from_file(file->words[0]);
   }

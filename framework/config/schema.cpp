@@ -127,7 +127,10 @@ std::string Schema::match(std::string_view name, std::string_view word, const St
 
 void Schema::choice(std::string_view name, std::string& value, const Strings& names, std::string_view help) {
   docs_.push_back({.key = path_of(name), .type = join(names), .default_value = value, .help = std::string(help)});
-  if (const Value* given = given_.find(name)) value = given->text;
+  if (const Value* given = given_.find(name)) {
+    value = given->text;
+    if (given->is_template) docs_.back().default_value = value;
+  }
   value = match(name, value, names);
   record(name, {.kind = Kind::kScalar, .text = value});
 }
@@ -167,6 +170,12 @@ void Schema::list(std::string_view name, std::string_view help, const Describe& 
     }
   }
   record(name, std::move(list));
+}
+
+void Schema::inherit(const Value& map) {
+  for (const Value& item : map.items) {
+    if (!is_set(item.key)) given_.items.emplace_back(item).is_template = true;
+  }
 }
 
 std::string Schema::path_of(std::string_view name) const { return str(path_, path_.empty() ? "" : ".", name); }

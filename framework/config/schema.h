@@ -89,6 +89,9 @@ class Schema {
     if (!holds && !failure_) failure_ = complaint(name, str(reason...));
   }
 
+  /// Takes, for keys that the user has not set here, the values in `map`. Those that are never declared are ignored.
+  void inherit(const Value& map);
+
   bool is_set(std::string_view name) const { return given_.find(name) != nullptr; }
   const std::string& origin() const { return given_.origin; }
   const Value& resolved() const { return resolved_; }

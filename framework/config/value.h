@@ -15,7 +15,7 @@ struct Value {
   std::string origin;        ///< "file:line", or the override.
   bool is_text = false;      ///< A scalar that must not be written as a bare number or word.
   bool is_override = false;  ///< Raw text, which may yet turn out to be a list.
-  bool is_template = false;  ///< It has an anchor that is used, so it need not be an option itself.
+  bool is_template = false;  ///< Inherited, or the anchor of an alias, so it need not be an option itself.
 
   const Value* find(std::string_view name) const {
     for (const Value& item : items) {

@@ -70,6 +70,13 @@ DeviceInfo device_info([[maybe_unused]] c10::Device device) {
           .memory_bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
 }
 
+std::optional<double> allocated_bytes([[maybe_unused]] c10::Device device) {
+#if RHEA_WITH_CUDA
+  if (device.is_cuda()) return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].current;
+#endif
+  return std::nullopt;
+}
+
 double peak_memory_bytes([[maybe_unused]] c10::Device device) {
 #if RHEA_WITH_CUDA
   if (device.is_cuda()) {

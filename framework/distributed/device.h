@@ -23,6 +23,9 @@ struct DeviceInfo {
 
 DeviceInfo device_info(c10::Device device);
 
+/// What LibTorch has allocated on a GPU.
+std::optional<double> allocated_bytes(c10::Device device);
+
 /// Allocated by LibTorch on a GPU; the process's resident memory on the CPU.
 double peak_memory_bytes(c10::Device device);
 

@@ -35,7 +35,7 @@ StepMetrics Readback::pop() {
   } else {
     metrics.step_ms = std::chrono::duration<double, std::milli>(entry.end.time - entry.begin.time).count();
   }
-  const double* results = entry.results.const_data_ptr<double>();
+  const auto* results = entry.results.const_data_ptr<double>();
   metrics.loss = results[kLoss];
   metrics.grad_norm = results[kGradNorm];
   metrics.loss_scale = results[kLossScale];

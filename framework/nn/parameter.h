@@ -18,10 +18,11 @@ struct Init {
 struct Parameter {
   std::string name;
   Role role;
-  ShardedTensor master;   ///< fp32.
-  ShardedTensor grad;     ///< fp32, times the loss scale. Valid only while has_grad.
-  ShardedTensor compute;  ///< The master in the compute dtype, or the master itself.
-  bool has_grad = false;  ///< Whether this step's backward pass has reached it.
+  ShardedTensor master;     ///< fp32.
+  ShardedTensor grad;       ///< fp32, times the loss scale. Valid only while has_grad.
+  ShardedTensor compute;    ///< The master in the compute dtype, or the master itself.
+  bool has_grad = false;    ///< Whether this step's backward pass has reached it.
+  bool is_tracked = false;  ///< On the steps when norms are due, its update then replaces its gradient.
 
   const Layout& layout() const { return master.layout(); }
   bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
@@ -33,5 +34,11 @@ struct Parameter {
 };
 
 using Parameters = std::vector<Parameter*>;
+
+inline std::vector<std::string> names_of(const Parameters& parameters) {
+  std::vector<std::string> names;
+  for (const Parameter* parameter : parameters) names.push_back(parameter->name);
+  return names;
+}
 
 }  // namespace rhea

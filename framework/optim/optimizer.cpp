@@ -1,64 +1,57 @@
 #include "rhea/framework/optim/optimizer.h"
 
-#include "rhea/kernels/common/op.h"
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/activity.h"
+#include "rhea/framework/optim/matrix_updater.h"
 
 namespace rhea {
 
-using kernels::address;
-
-Optimizer::Optimizer(Parameters parameters, OptimizerOptions options)
-    : parameters_(std::move(parameters)),
-      options_(std::move(options)),
-      rule_(dynamic_cast<ElementwiseRule&>(*options_.rule)) {
-  const at::TensorOptions fp32 = parameters_.at(0)->master.local().options();
-  steps_ = at::zeros({std::ssize(parameters_)}, fp32.dtype(at::kInt));
-  for (const Parameter* parameter : parameters_) {
-    auto& states = states_.emplace_back();
-    for (int s = 0; s < rule_.state_count(); ++s) states.push_back(ShardedTensor::zeros(parameter->layout(), fp32));
+Optimizer::Optimizer(Parameters parameters, const OptimizerOptions& options, const ParallelDims& dims)
+    : parameters_(std::move(parameters)) {
+  Parameters left = parameters_;
+  for (const GroupOptions& group : options.groups) {
+    if (group.pattern) group.pattern->require_a_match(names_of(parameters_));
+    const auto others =
+        std::ranges::stable_partition(left, [&](const Parameter* p) { return group.selects(p->name, p->role); });
+    const Parameters members(left.begin(), others.begin());
+    left.erase(left.begin(), others.begin());
+    if (members.empty()) {
+      if (group.must_be_used)
+        throw InputError(group.label,
+                         " gets no parameter: none has its roles and pattern, or earlier groups take them all");
+      continue;
+    }
+    const bool elementwise = dynamic_cast<ElementwiseRule*>(group.rule.get()) != nullptr;
+    updaters_.emplace_back(
+        group.name, elementwise ? make_elementwise_updater(members, group) : make_matrix_updater(members, group, dims));
+    grouping_.push_back(
+        str(group.name, " (", group.label, "; lr ", group.step.lr, ", weight decay ", group.step.weight_decay,
+            "): ", members.size() == parameters_.size() ? "all parameters" : summarise_names(names_of(members)), " (",
+            members.size(), members.size() == 1 ? " tensor)" : " tensors)"));
   }
 }
 
 void Optimizer::step(const StepControl& control) {
-  const bool on_gpu = steps_.is_cuda();
+  const at::NoGradGuard no_grad;
   const Tensor packed =
-      at::cat({control.grad_factor, control.skip.to(at::kFloat), control.lr_factor, control.decay_factor});
-  const Tensor applied = (control.skip == 0).to(at::kInt);
-  std::vector<kernels::UpdateSlot> slots;
-  for (int64_t i = 0, run = 0; i <= std::ssize(parameters_); ++i) {
-    if (i == std::ssize(parameters_) || !parameters_[i]->has_grad) {
-      steps_.slice(0, run, i) += applied;  // One launch for each run of parameters with a gradient.
-      run = i + 1;
-      continue;
-    }
-    const Parameter& parameter = *parameters_[i];
-    kernels::UpdateSlot slot{
-        .weight = address<float>(parameter.master.local()),
-        .grad = address<float>(parameter.grad.local()),
-        .copy = on_gpu && parameter.has_compute_copy() ? address(parameter.compute.local()) : nullptr,
-        .step = address<int32_t>(steps_) + i,
-        .size = parameter.master.local().numel()};
-    for (int s = 0; s < rule_.state_count(); ++s) slot.state[s] = address<float>(states_[i][s].local());
-    slots.push_back(slot);
+      at::cat({control.grad_factor, control.skip, control.lr_factor, control.decay_factor, control.keep_updates})
+          .to(at::kFloat);
+  for (const auto& [name, updater] : updaters_) {
+    const Activity activity("the optimizer " + name);
+    updater->step(packed);
   }
-  const kernels::UpdateArgs args{.control = address<kernels::UpdateControl>(packed),
-                                 .lr = static_cast<float>(options_.step.lr),
-                                 .weight_decay = static_cast<float>(options_.step.weight_decay),
-                                 .cautious = options_.step.cautious_wd,
-                                 .on_gpu = on_gpu,
-                                 .copy_dtype = kernels::dtype_of(parameters_[0]->compute.local()),
-                                 .stream = on_gpu ? kernels::stream_of(steps_) : nullptr};
-  if (!rule_.update(slots, args)) throw InputError("the optimizer ", options_.name, " was compiled without CUDA");
-  if (on_gpu) return;
+  if (packed.is_cuda()) return;  // There the kernels have written the compute copies.
   for (const Parameter* parameter : parameters_) parameter->refresh();
+}
+
+void Optimizer::rehearse() {
+  for (const auto& entry : updaters_) entry.second->rehearse();
 }
 
 std::vector<StateTensor> Optimizer::state() const {
   std::vector<StateTensor> all;
-  for (int64_t i = 0; i < std::ssize(parameters_); ++i) {
-    all.push_back({parameters_[i]->name + "/step", {steps_.narrow(0, i, 1), Layout({1}, {})}});
-    for (int s = 0; s < rule_.state_count(); ++s)
-      all.push_back({str(parameters_[i]->name, "/state", s), states_[i][s]});
-  }
+  for (const auto& entry : updaters_) std::ranges::move(entry.second->state(), std::back_inserter(all));
   return all;
 }
 

@@ -1,38 +1,36 @@
 #pragma once
 
-#include "rhea/framework/nn/parameter.h"
-#include "rhea/framework/optim/options.h"
+#include "rhea/framework/distributed/parallel_dims.h"
+#include "rhea/framework/optim/updater.h"
 
 namespace rhea {
 
-/// What a step reads from the device: one-element fp32 tensors, apart from the int32 flag.
+/// What a step reads from the device: tensors of one element each.
 struct StepControl {
   Tensor grad_factor;  ///< Unscaling and clipping together.
   Tensor skip;         ///< If not zero, no weight and no state changes.
   Tensor lr_factor, decay_factor;
-};
-
-struct StateTensor {
-  std::string name;  ///< "<parameter>/<state>".
-  ShardedTensor value;
+  Tensor keep_updates;  ///< If not zero, each tracked parameter's update replaces its gradient.
 };
 
 class Optimizer {
  public:
-  /// All state exists from here on, whether or not a parameter ever gets a gradient.
-  Optimizer(Parameters parameters, OptimizerOptions options);
+  /// Puts each parameter in exactly one group. Throws InputError if a group that the user wrote gets none.
+  Optimizer(Parameters parameters, const OptimizerOptions& options, const ParallelDims& dims);
 
-  /// Updates the parameters that have a gradient, and leaves the others alone. Never waits for the device.
+  /// Updates the parameters that have a gradient, and leaves the others alone.
   void step(const StepControl& control);
+  void rehearse();
 
   std::vector<StateTensor> state() const;
 
+  /// One line for each group.
+  const Strings& grouping() const { return grouping_; }
+
  private:
   Parameters parameters_;
-  OptimizerOptions options_;
-  const ElementwiseRule& rule_;
-  std::vector<std::vector<ShardedTensor>> states_;
-  Tensor steps_;  // int32, one for each parameter.
+  std::vector<std::pair<std::string, std::unique_ptr<Updater>>> updaters_;  // With their rules' names.
+  Strings grouping_;
 };
 
 }  // namespace rhea

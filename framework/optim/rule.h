@@ -3,6 +3,7 @@
 
 #include "rhea/framework/base/registry.h"
 #include "rhea/framework/config/schema.h"
+#include "rhea/framework/nn/role.h"
 #include "rhea/kernels/multi_tensor/update.h"
 
 namespace rhea {
@@ -13,12 +14,24 @@ struct StepOptions {
   bool cautious_wd = false;
 };
 
+/// Parameters that a rule hands to another rule, or to itself with other options.
+struct Companion {
+  std::string section;  ///< Users set its options under optimizer.<section>.
+  std::vector<Role> roles;
+  std::string defaults;  ///< A YAML map, such as "{name: adamw}".
+};
+
 /// Turns gradients into a direction U. The framework then sets P -= lr * (weight_decay * P + U).
 class Rule {
  public:
   virtual ~Rule() = default;
   virtual void describe(Schema& s) = 0;
   virtual StepOptions defaults() const { return {}; }
+
+  /// After describe: lets a rule's own options decide the common ones, or refuse them.
+  virtual void settle(Schema& /*s*/, StepOptions& /*step*/) const {}
+
+  virtual std::vector<Companion> companions() const { return {}; }
 };
 
 Registry<Rule>& optimizer_registry();

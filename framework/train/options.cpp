@@ -81,6 +81,7 @@ BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
 
 void MetricsOptions::describe(Schema& s) {
   s.field("log_freq", log_freq, "Log every this many steps, and the first and last").at_least(1);
+  norms.describe(s);
 }
 
 void DebugOptions::describe(Schema& s) {

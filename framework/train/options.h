@@ -6,6 +6,7 @@
 #include "rhea/framework/data/loader.h"
 #include "rhea/framework/distributed/device.h"
 #include "rhea/framework/distributed/world.h"
+#include "rhea/framework/metrics/norm_tracker.h"
 #include "rhea/framework/metrics/profiler.h"
 #include "rhea/framework/optim/options.h"
 #include "rhea/framework/optim/schedule.h"
@@ -38,6 +39,7 @@ struct TrainingOptions {
 
 struct MetricsOptions {
   int64_t log_freq = 1;
+  NormOptions norms;
 
   void describe(Schema& s);
 };

@@ -87,7 +87,11 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
     plan.compute_copy_bytes += parameter->has_compute_copy() ? bytes_of(parameter->compute.padded()) : 0;
   }
   for (const StateTensor& state : step.optimizer().state()) plan.optimizer_bytes += bytes_of(state.value.padded());
-  if (with_passes) step.compute_gradients();
+  plan.grouping = step.optimizer().grouping();
+  if (with_passes) {
+    step.compute_gradients();
+    step.optimizer().rehearse();
+  }
   plan.peak_bytes = std::max(plan.persistent_bytes(), static_cast<double>(MemoryCounter::peak));
   return plan;
 }

@@ -17,6 +17,7 @@ struct Plan {
   BatchPlan batch{};
   int64_t parameters = 0, vocab_size = 0;
   double flops_per_token = 0;
+  Strings grouping;
   double master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
   double peak_bytes = 0;  ///< Those four, with activations, gathered weights and unreduced gradients at their highest.
   std::vector<Traffic> traffic;

@@ -16,16 +16,17 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       model_(options.model.factory->build(context_)),
       executor_(*model_, {options.activation_checkpoint, options.parallelism.reshard_after_forward,
                           options.compile.buckets_blocks(), options.training.loss_chunk_tokens}),
-      optimizer_(model_->parameters(), options.optimizer),
+      optimizer_(model_->parameters(), options.optimizer, dims),
       scaler_(options.grad_scaler, dtype, device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))),
-      schedule_(batch_.new_empty({2}, at::kFloat)),
-      results_(batch_.new_empty({kStepResults}, at::kDouble)) {}
+      schedule_(batch_.new_empty({3}, at::kFloat)),
+      results_(batch_.new_empty({kStepResults}, at::kDouble)) {
+  options.metrics.norms.mark_tracked(model_->parameters());
+}
 
-void TrainStep::set_inputs(const Tensor& batch, const ScheduleFactors& factors) {
-  const Tensor schedule = at::empty({2}, at::TensorOptions(at::kFloat).pinned_memory(schedule_.is_cuda()));
-  schedule.data_ptr<float>()[0] = static_cast<float>(factors.lr);
-  schedule.data_ptr<float>()[1] = static_cast<float>(factors.weight_decay);
+void TrainStep::set_inputs(const Tensor& batch, const ScheduleFactors& factors, bool keep_updates) {
+  const Tensor schedule = at::empty({3}, at::TensorOptions(at::kFloat).pinned_memory(schedule_.is_cuda()));
+  std::ranges::copy(std::array{factors.lr, factors.weight_decay, keep_updates ? 1.0 : 0.0}, schedule.data_ptr<float>());
   schedule_.copy_(schedule, /*non_blocking=*/true);
   batch_.copy_(batch, /*non_blocking=*/true);
 }
@@ -76,7 +77,7 @@ void TrainStep::update(const Tensor& loss) {
   const Tensor grad_factor =
       max_norm_ > 0 ? inverse_scale * (max_norm_ / (grad_norm + kClipEps)).clamp_max(1) : inverse_scale;
   const Tensors schedule = schedule_.split(1);
-  optimizer_.step({grad_factor, scaler_.found_inf(), schedule[0], schedule[1]});
+  optimizer_.step({grad_factor, scaler_.found_inf(), schedule[0], schedule[1], schedule[2]});
 
   results_.slice(0, kLoss, kSkipped).copy_(at::cat({total[0], grad_norm, scaler_.scale()}));
   scaler_.update();

@@ -12,7 +12,7 @@ class TrainStep {
   TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype);
 
   /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan.
-  void set_inputs(const Tensor& batch, const ScheduleFactors& factors);
+  void set_inputs(const Tensor& batch, const ScheduleFactors& factors, bool keep_updates = false);
 
   void run() { update(compute_gradients()); }
 

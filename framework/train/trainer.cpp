@@ -75,10 +75,14 @@ Trainer::Trainer(const Config& config, TrainerParts parts)
   connect();
   add(std::make_shared<ProgressLog>(logger_, options_.training.steps));
   if (dims_.world.rank() == 0) add(std::make_shared<RunFolder>(options_.job.dump_folder, options_.resolved));
+  add(std::make_shared<NormTracker>());
   if (options_.profiling.enable_profiling) add(std::make_shared<Profiler>());
   introduce();
   loader_ = std::make_unique<Loader>(data_, plan_.batch, dims_.batch, plan_.vocab_size, device_);
   guarded([&] { train_step_ = std::make_unique<TrainStep>(options_, dims_, device_, dtype_); });
+  if (const auto bytes = allocated_bytes(device_)) {
+    logger_->info("Memory: ", format_bytes(*bytes), " per rank for weights, gradients and optimizer state");
+  }
 }
 
 Trainer::~Trainer() = default;
@@ -97,11 +101,12 @@ void Trainer::step() {
     const ScheduleFactors factors = options_.lr_scheduler.at(step_ + 1, options_.training.steps);
     announce_epoch();
     readback_.start_clock();
-    train_step_->set_inputs(loader_->load(step_ * samples_per_step()), factors);
+    train_step_->set_inputs(loader_->load(step_ * samples_per_step()), factors,
+                            options_.metrics.norms.is_due(step_ + 1));
     graph_.run();
     ++step_;
     readback_.push({.step = step_,
-                    .lr = options_.optimizer.step.lr * factors.lr,
+                    .lr = options_.optimizer.main().step.lr * factors.lr,
                     .tokens = step_ * samples_per_step() * plan_.batch.length},
                    train_step_->results());
     for (const auto& callback : callbacks_) callback->after_step(*this);
@@ -172,8 +177,8 @@ void Trainer::introduce() const {
   if (!options_.job.description.empty()) logger_->info(options_.job.description);
   if (options_.job.print_config) logger_->info("Config:\n", options_.resolved);
   logger_->info("Device: ", device_info_.name, ", ", c10::getDtypeNames(dtype_).first, "; ", dims_.to_string());
-  logger_->info("Model: ", options_.model.name, ", ", with_commas(plan_.parameters), " parameters; optimizer ",
-                options_.optimizer.name);
+  logger_->info("Model: ", options_.model.name, ", ", with_commas(plan_.parameters), " parameters");
+  for (const std::string& group : plan_.grouping) logger_->info("Optimizer: ", group);
   logger_->info("Data: ", data_->summary(), "; ", samples_per_step(), " sequences of ", batch.length, " in a step",
                 batch.micro_batches > 1 ? str(", in ", batch.micro_batches, " passes") : "");
   if (dims_.ep.size() > 1)

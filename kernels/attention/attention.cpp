@@ -1,9 +1,5 @@
 #include "rhea/kernels/attention/attention.h"
 
-#if RHEA_WITH_CUDA
-#include <ATen/cuda/CUDAContextLight.h>
-#endif
-
 #include "rhea/kernels/common/op.h"
 
 namespace rhea::kernels {
@@ -13,14 +9,6 @@ using Pair = std::tuple<Tensor, Tensor>;
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
 enum class Backend : uint8_t { kMeta, kCpu, kPlain, kFlash, kCudnn };
-
-bool is_hopper([[maybe_unused]] const Tensor& tensor) {
-#if RHEA_WITH_CUDA
-  return at::cuda::getDeviceProperties(tensor.device().index())->major == 9;
-#else
-  return false;
-#endif
-}
 
 Backend choose_backend(const Tensor& q) {
   if (!q.is_cuda()) return q.is_meta() ? Backend::kMeta : Backend::kCpu;

@@ -57,7 +57,11 @@ Stream stream_of(const Tensor& tensor) { return c10::cuda::getCurrentCUDAStream(
 int multiprocessors_of(const Tensor& tensor) {
   return at::cuda::getDeviceProperties(tensor.device().index())->multiProcessorCount;
 }
+bool is_hopper(const Tensor& tensor) {
+  return tensor.is_cuda() && at::cuda::getDeviceProperties(tensor.device().index())->major == 9;
+}
 #else
+bool is_hopper(const Tensor& /*tensor*/) { return false; }
 Stream stream_of(const Tensor& /*tensor*/) { return nullptr; }
 int multiprocessors_of(const Tensor& /*tensor*/) { return 0; }
 #endif

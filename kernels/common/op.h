@@ -68,6 +68,7 @@ auto call(const char* name, Args&&... args) {
 Dtype dtype_of(const Tensor& tensor);
 Stream stream_of(const Tensor& tensor);
 int multiprocessors_of(const Tensor& tensor);
+bool is_hopper(const Tensor& tensor);
 
 template <class T = void>
 T* address(const Tensor& tensor) {

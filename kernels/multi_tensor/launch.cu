@@ -3,23 +3,6 @@
 namespace rhea::kernels {
 namespace {
 
-constexpr int kWidth = 4;
-constexpr int kPacksPerThread = kChunkSize / (int64_t{kChunkThreads} * kWidth);
-
-__device__ int64_t pack_index(const Chunk& chunk, int pack) {
-  return chunk.begin + (int64_t{pack} * kChunkThreads + threadIdx.x) * kWidth;
-}
-
-/// Starts all of this thread's loads before any is used.
-template <class T>
-__device__ void load_chunk(const void* data, const Chunk& chunk, Pack<T, kWidth> (&packs)[kPacksPerThread]) {
-#pragma unroll
-  for (int p = 0; p < kPacksPerThread; ++p) {
-    const int64_t index = pack_index(chunk, p);
-    packs[p] = load<kWidth>(static_cast<const T*>(data) + index, chunk.end - index);
-  }
-}
-
 template <class In, class Out>
 struct Scale {
   using Slot = ScaleSlot;
@@ -27,19 +10,19 @@ struct Scale {
   int32_t* flag;
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
-    Pack<In, kWidth> packs[kPacksPerThread];
-    load_chunk(slot.in, chunk, packs);
+    ChunkPacks<In> packs;
+    chunk.load_all(slot.in, packs);
     const float factor = scale.get();
     bool finite = true;  // A non-finite input or scale always gives a non-finite result.
 #pragma unroll
-    for (int p = 0; p < kPacksPerThread; ++p) {
-      Floats<kWidth> products;
+    for (int p = 0; p < kChunkPacks; ++p) {
+      Floats<kChunkPack> products;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) products[i] = packs[p][i] * factor;
-      const auto result = Pack<Out, kWidth>::rounded(products);
+      for (int i = 0; i < kChunkPack; ++i) products[i] = packs[p][i] * factor;
+      const auto result = Pack<Out, kChunkPack>::rounded(products);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) finite = finite && isfinite(result[i]);
-      store(static_cast<Out*>(slot.out) + pack_index(chunk, p), result, chunk.end - pack_index(chunk, p));
+      for (int i = 0; i < kChunkPack; ++i) finite = finite && isfinite(result[i]);
+      store(static_cast<Out*>(slot.out) + chunk.pack_index(p), result, chunk.end - chunk.pack_index(p));
     }
     if (!finite) *flag = 1;
   }
@@ -52,14 +35,14 @@ struct Squares {
   float* partials;
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
-    Pack<T, kWidth> packs[kPacksPerThread];
-    load_chunk(slot.in, chunk, packs);
+    ChunkPacks<T> packs;
+    chunk.load_all(slot.in, packs);
     const float factor = scale.get();
     float sum = 0;
 #pragma unroll
     for (const auto& pack : packs) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) sum += (pack[i] * factor) * (pack[i] * factor);
+      for (int i = 0; i < kChunkPack; ++i) sum += (pack[i] * factor) * (pack[i] * factor);
     }
     sum = reduce_row(sum);
     if (threadIdx.x == 0) partials[chunk.number] = sum;

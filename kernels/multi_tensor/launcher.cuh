@@ -15,9 +15,26 @@ namespace rhea::kernels {
 
 constexpr int kChunkThreads = 256;
 
+constexpr int kChunkPack = 4;  // 16 bytes of fp32.
+constexpr int kChunkPacks = kChunkSize / (kChunkThreads * kChunkPack);
+
+/// One thread's share of a chunk.
+template <class T>
+using ChunkPacks = Pack<T, kChunkPack>[kChunkPacks];
+
 struct Chunk {
   int64_t begin, end;  ///< Elements of the slot's tensor.
   int64_t number;      ///< Counted over the whole list.
+
+  __device__ int64_t pack_index(int pack) const { return begin + (pack * kChunkThreads + threadIdx.x) * kChunkPack; }
+
+  /// Starts all of this thread's loads before any is used.
+  template <class T>
+  __device__ void load_all(const void* data, ChunkPacks<T>& packs) const {
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p)
+      packs[p] = load<kChunkPack>(static_cast<const T*>(data) + pack_index(p), end - pack_index(p));
+  }
 };
 
 template <class Slot>
@@ -58,15 +75,6 @@ void launch_multi_tensor(const Op& op, std::span<const typename Op::Slot> slots,
     }
     launch(multi_tensor_kernel<Op>, {blocks, kChunkThreads}, stream, table, op);
     table.first_chunk += blocks;
-  }
-}
-
-/// Calls function(index, elements left) for this thread's packs of N elements.
-template <int N, class Function>
-__device__ void for_each_pack(const Chunk& chunk, Function function) {
-  constexpr int64_t kStride = int64_t{kChunkThreads} * N;
-  for (int64_t index = chunk.begin + int64_t{threadIdx.x} * N; index < chunk.end; index += kStride) {
-    function(index, chunk.end - index);
   }
 }
 

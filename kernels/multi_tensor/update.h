@@ -1,4 +1,4 @@
-// The fused weight update: unscale and clip, the rule's direction, decay, the step and the 16-bit copy, in one pass.
+// An elementwise rule's whole update in one pass: unscale and clip, the rule's direction, and the weight step.
 //
 // A Rule has a struct State of floats, kept for each weight, and `float direction(float grad, State&) const`. It may
 // have `void begin(int step)`, which runs on a private copy of the rule before a tensor's weights; step counts from 1.
@@ -8,73 +8,44 @@
 #include <span>
 #include <type_traits>
 
-#include "rhea/kernels/common/types.h"
-
-#ifdef __CUDACC__
-#include "rhea/kernels/multi_tensor/launcher.cuh"
-#endif
+#include "rhea/kernels/multi_tensor/weight_step.h"
 
 namespace rhea::kernels {
 
 constexpr int kMaxRuleStates = 4;
 
-/// What changes from step to step. It lies on the device, as a tensor of floats.
-struct UpdateControl {
-  float grad_factor;  ///< Unscaling and clipping together.
-  float skip;         ///< If not zero, nothing is written.
-  float lr_factor;    ///< The schedules' multipliers.
-  float decay_factor;
-};
-
 struct UpdateSlot {
-  float* weight;
+  UpdateTarget target;
   const float* grad;
-  void* copy;  ///< The 16-bit copy; may be null, and is on the CPU.
   float* state[kMaxRuleStates];
   const int32_t* step;  ///< How many updates this tensor has had, this one included.
   int64_t size;
 };
 
-struct UpdateArgs {
-  const UpdateControl* control;
-  float lr, weight_decay;
-  bool cautious;  ///< Decay a weight only where the step also moves it towards zero.
-  bool on_gpu;
-  Dtype copy_dtype;
-  Stream stream;
-};
-
 template <class Rule>
 constexpr int kRuleStates = std::is_empty_v<typename Rule::State> ? 0 : sizeof(typename Rule::State) / sizeof(float);
 
-/// One tensor's update for one step.
+/// A rule made ready for one tensor and step.
 template <class Rule>
-struct ElementUpdate {
+struct Direction {
   static constexpr int kStates = kRuleStates<Rule>;
   static_assert(kStates <= kMaxRuleStates, "a rule keeps at most four floats for each weight");
   using States = float[kStates == 0 ? 1 : kStates];
 
   Rule rule;
-  float grad_factor, lr, decay;
-  bool cautious;
+  float grad_factor;
 
-  RHEA_HOST_DEVICE ElementUpdate(const Rule& options, const UpdateArgs& args, const UpdateSlot& slot)
-      : rule(options),
-        grad_factor(args.control->grad_factor),
-        lr(args.lr * args.control->lr_factor),
-        decay(lr * args.weight_decay * args.control->decay_factor),
-        cautious(args.cautious) {
+  RHEA_HOST_DEVICE Direction(const Rule& options, const UpdateArgs& args, const UpdateSlot& slot)
+      : rule(options), grad_factor(args.control->grad_factor) {
     if constexpr (requires { rule.begin(1); }) rule.begin(*slot.step);
   }
 
-  /// Returns the new weight.
-  RHEA_HOST_DEVICE float operator()(float weight, float grad, States& states) const {
+  RHEA_HOST_DEVICE float operator()(float grad, States& states) const {
     typename Rule::State state;
     memcpy(static_cast<void*>(&state), states, kStates * sizeof(float));
     const float direction = rule.direction(grad * grad_factor, state);
     memcpy(states, &state, kStates * sizeof(float));
-    const float shrink = cautious && weight * direction < 0 ? 0 : decay;
-    return weight - (shrink * weight + lr * direction);
+    return direction;
   }
 };
 
@@ -82,41 +53,38 @@ struct ElementUpdate {
 template <class Rule>
 struct UpdateOp {
   using Slot = UpdateSlot;
-  using Update = ElementUpdate<Rule>;
-  static constexpr int kWidth = 4;
+  static constexpr int kStates = kRuleStates<Rule>;
   Rule rule;
   UpdateArgs args;
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
     if (args.control->skip != 0) return;
-    const Update update(rule, args, slot);
-    for_each_pack<kWidth>(chunk, [&](int64_t index, int64_t left) {
-      const auto weights = load<kWidth>(slot.weight + index, left);
-      const auto grads = load<kWidth>(slot.grad + index, left);
-      Pack<float, kWidth> before[Update::kStates + 1];
-      Floats<kWidth> after[Update::kStates + 1];
-      Floats<kWidth> updated;
+    const Direction<Rule> direction(rule, args, slot);
+    const WeightStep step(args, slot.target);
+#pragma unroll 1
+    for (int p = 0; p < kChunkPacks; ++p) {
+      const int64_t index = chunk.pack_index(p);
+      const int64_t left = chunk.end - index;
+      const auto weights = load<kChunkPack>(slot.target.weight + index, left);
+      const auto grads = load<kChunkPack>(slot.grad + index, left);
+      Pack<float, kChunkPack> before[kStates + 1];
+      Floats<kChunkPack> after[kStates + 1];
+      Floats<kChunkPack> directions;
 #pragma unroll
-      for (int s = 0; s < Update::kStates; ++s) before[s] = load<kWidth>(slot.state[s] + index, left);
+      for (int s = 0; s < kStates; ++s) before[s] = load<kChunkPack>(slot.state[s] + index, left);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        typename Update::States states;
+      for (int i = 0; i < kChunkPack; ++i) {
+        typename Direction<Rule>::States states;
 #pragma unroll
-        for (int s = 0; s < Update::kStates; ++s) states[s] = before[s][i];
-        updated[i] = update(weights[i], grads[i], states);
+        for (int s = 0; s < kStates; ++s) states[s] = before[s][i];
+        directions[i] = direction(grads[i], states);
 #pragma unroll
-        for (int s = 0; s < Update::kStates; ++s) after[s][i] = states[s];
+        for (int s = 0; s < kStates; ++s) after[s][i] = states[s];
       }
-      store(slot.weight + index, updated, left);
 #pragma unroll
-      for (int s = 0; s < Update::kStates; ++s) store(slot.state[s] + index, after[s], left);
-      if (slot.copy == nullptr) return;
-      if (args.copy_dtype == Dtype::kBFloat16) {
-        store(static_cast<__nv_bfloat16*>(slot.copy) + index, updated, left);
-      } else {
-        store(static_cast<__half*>(slot.copy) + index, updated, left);
-      }
-    });
+      for (int s = 0; s < kStates; ++s) store(slot.state[s] + index, after[s], left);
+      step.apply(index, left, weights, directions);
+    }
   }
 };
 #endif
@@ -124,11 +92,12 @@ struct UpdateOp {
 template <class Rule>
 void update_on_cpu(const Rule& rule, const UpdateSlot& slot, const UpdateArgs& args) {
   if (args.control->skip != 0) return;
-  const ElementUpdate<Rule> update(rule, args, slot);
+  const Direction<Rule> direction(rule, args, slot);
+  const WeightStep step(args, slot.target);
   for (int64_t i = 0; i < slot.size; ++i) {
-    typename ElementUpdate<Rule>::States states;
+    typename Direction<Rule>::States states;
     for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = slot.state[s][i];
-    slot.weight[i] = update(slot.weight[i], slot.grad[i], states);
+    step.apply_on_cpu(i, direction(slot.grad[i], states));
     for (int s = 0; s < kRuleStates<Rule>; ++s) slot.state[s][i] = states[s];
   }
 }

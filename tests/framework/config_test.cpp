@@ -46,8 +46,8 @@ TEST(Config, FilesAsPeopleSaveThem) {
   const Options options = parse(
       "\xEF\xBB\xBF---\r\noptimizer:\r\n  name: AdamW  # usual\r\n  lr: 3e-4\r\ntraining:\r\n  steps: 10_000\r\n"
       "  seq_len: 1e3\r\n  shuffle: No\r\ncompile: {cuda_graph: Off}\r\ndebug:\r\n");
-  EXPECT_EQ(options.optimizer.name, "adamw");
-  EXPECT_EQ(options.optimizer.step.lr, 3e-4);
+  EXPECT_EQ(options.optimizer.main().name, "adamw");
+  EXPECT_EQ(options.optimizer.main().step.lr, 3e-4);
   EXPECT_EQ(options.training.steps, 10'000);
   EXPECT_EQ(options.training.seq_len, 1000);
   EXPECT_FALSE(options.training.data.shuffle);

@@ -8,7 +8,7 @@ namespace {
 
 ON_EACH_DEVICE(Scaler);
 
-TEST_P(Scaler, FollowsTheReferenceVectors) {
+TEST_P(Scaler, FollowsReferenceVectors) {
   ASSERT_FALSE(vector_index()["grad_scaler"].empty());
   for (const auto& c : vector_index()["grad_scaler"]) {
     GradScaler scaler({Toggle::kOn, c["init_scale"], c["growth"], c["backoff"], c["interval"]}, at::kFloat, device());

@@ -9,42 +9,12 @@
 #include "rhea/kernels/rope/rope.h"
 #include "rhea/kernels/swiglu/swiglu.h"
 #include "support/formulas.h"
+#include "support/kernel_check.h"
 
 namespace rhea::test {
 namespace {
 
 using formula::leaf;
-using Op = std::function<Tensors(const Tensors&)>;
-
-constexpr std::array kDtypes{at::kFloat, at::kHalf, at::kBFloat16};
-
-/// Twice the relative error of one rounding, or a sum's error in fp32.
-double tolerance(at::ScalarType dtype) { return dtype == at::kFloat ? 1e-5 : dtype == at::kHalf ? 0x1p-10 : 0x1p-7; }
-
-Tensor random(at::IntArrayRef shape, at::ScalarType dtype) { return at::randn(shape).to(dtype); }
-
-/// A copy that starts `offset` elements into its allocation.
-Tensor placed(const Tensor& tensor, at::Device device, int64_t offset) {
-  return at::empty({tensor.numel() + offset}, tensor.options().device(device))
-      .slice(0, offset)
-      .view_as(tensor)
-      .copy_(tensor);
-}
-
-void check(at::Device device, const Tensors& inputs, const Op& op, const Tensors& expected, double limit,
-           bool misalign = true) {
-  const Tensors twin = op(inputs);
-  for (const int64_t offset : {0, misalign ? 1 : 8}) {
-    Tensors moved;
-    for (const Tensor& input : inputs) moved.push_back(placed(input, device, offset));
-    const Tensors results = op(moved);
-    ASSERT_EQ(results.size(), expected.size());
-    for (size_t i = 0; i < results.size(); ++i) {
-      EXPECT_TRUE(is_close(results[i], expected[i], limit)) << "result " << i << ", offset " << offset;
-      EXPECT_TRUE(is_close(results[i], twin[i], limit)) << "result " << i << " against the twin";
-    }
-  }
-}
 
 ON_EACH_DEVICE(Kernels);
 
@@ -60,7 +30,7 @@ TEST_P(Kernels, Swiglu) {
       const Op op = [](const Tensors& t) {
         return Tensors{kernels::swiglu(t[0]), kernels::swiglu_backward(t[1], t[0])};
       };
-      check(device(), in, op, {y, x.grad()}, tolerance(dtype));
+      check_op(device(), in, op, {y, x.grad()}, tolerance(dtype));
     }
   }
 }
@@ -83,7 +53,7 @@ TEST_P(Kernels, AddRmsNorm) {
                                                            out.inverse_rms, t[0]);
           return Tensors{out.normed, out.sum, grad.input, grad.weight};
         };
-        check(device(), in, op, {y, sum, sum.grad(), weight.grad()}, tolerance(dtype));
+        check_op(device(), in, op, {y, sum, sum.grad(), weight.grad()}, tolerance(dtype));
       }
     }
   }
@@ -114,7 +84,7 @@ void check_rope(at::Device device, at::ScalarType dtype, const Shape& sizes, boo
     const auto grad = kernels::rope_backward(t[3], t[4], t[5], t[1], t[0], gains, 1e-3);
     return Tensors{out, in_place, grad.qkv, norm ? grad.norm_weight : t[2]};
   };
-  check(device, in, op, {y, y, x.grad(), norm ? weight.grad() : weight}, tolerance(dtype));
+  check_op(device, in, op, {y, y, x.grad(), norm ? weight.grad() : weight}, tolerance(dtype));
 }
 
 TEST_P(Kernels, Rope) {
@@ -142,7 +112,7 @@ void check_attention(at::Device device, at::ScalarType dtype, const Shape& sizes
     const auto [q, k, v] = kernels::attention_backward(t[1], qkv[0], qkv[1], qkv[2], result);
     return Tensors{result.out, at::cat({q, k, v}, 2)};
   };
-  check(device, in, op, {y, x.grad()}, 2 * tolerance(dtype), /*misalign=*/false);  // Probabilities are rounded too.
+  check_op(device, in, op, {y, x.grad()}, 2 * tolerance(dtype), /*misalign=*/false);  // Probabilities are rounded too.
 }
 
 TEST_P(Kernels, Attention) {
@@ -177,7 +147,7 @@ TEST_P(Kernels, CrossEntropyWholeAndInParts) {
                        first + kernels::cross_entropy_(parts[1], t[1], t[2], parts[0].size(1), lse),
                        split};
       };
-      check(device(), in, op, {losses, x.grad(), losses, in[0], losses, x.grad()}, tolerance(dtype));
+      check_op(device(), in, op, {losses, x.grad(), losses, in[0], losses, x.grad()}, tolerance(dtype));
     }
   }
 }
@@ -198,7 +168,7 @@ TEST_P(Kernels, EmbeddingWithRepeatedUnusedAndForeignIds) {
         kernels::embedding_backward_into(added, t[2], t[1], 10, /*accumulate=*/true);
         return Tensors{kernels::embedding(t[0], t[1], 10), fresh, added};
       };
-      check(device(), in, op, {y, table.grad(), table.grad() + 1}, tolerance(at::kFloat));
+      check_op(device(), in, op, {y, table.grad(), table.grad() + 1}, tolerance(at::kFloat));
     }
   }
 }
@@ -214,7 +184,7 @@ TEST_P(Kernels, MatmulKeepsFp32AndIgnoresOldContents) {
       kernels::matmul_into(added, t[0].t(), t[1], /*accumulate=*/true);
       return Tensors{fresh, added};
     };
-    check(device(), in, op, {product, product + 1}, tolerance(at::kFloat));
+    check_op(device(), in, op, {product, product + 1}, tolerance(at::kFloat));
   }
 }
 

@@ -1,12 +1,10 @@
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 #include "rhea/framework/compile/step_graph.h"
-#include "support/support.h"
+#include "support/kernel_check.h"
 
 namespace rhea::test {
 namespace {
-
-constexpr std::array kDtypes{at::kFloat, at::kHalf, at::kBFloat16};
 
 Tensor new_flag(at::Device device) { return at::zeros({1}, at::TensorOptions(device).dtype(at::kInt)); }
 

@@ -5,20 +5,7 @@
 namespace rhea::test {
 namespace {
 
-using WorldPtr = std::shared_ptr<World>;
 using MakeConfig = Config (*)(const std::string&, const Strings&);
-
-struct Degrees {
-  int replicate, shard, tp;
-
-  int ranks() const { return replicate * shard * tp; }
-  Strings overrides(int batch, int passes) const {
-    return {str("parallelism.data_parallel_replicate_degree=", replicate),
-            str("parallelism.data_parallel_shard_degree=", shard), str("parallelism.tensor_parallel_degree=", tp),
-            str("training.global_batch_size=", batch),
-            str("training.local_batch_size=", batch / replicate / shard / passes)};
-  }
-};
 
 /// Ranks and micro-batches hold very different numbers of valid tokens, some of them none.
 std::shared_ptr<DataSource> uneven_data() {

@@ -93,7 +93,7 @@ struct Journal final : Communicator {
 };
 
 TEST(Bucketing, TheNextGatherIsQueuedBeforeABlockComputesAndReductionsTrailByOne) {
-  const auto journal = std::make_shared<Journal>();
+  auto journal = std::make_shared<Journal>();
   ParallelDims dims({}, 2, 0);
   dims.connect([&](const Mesh& /*mesh*/) { return journal; });
   TrainStep(Options(tiny_config("cpu", {"model.n_layers=3"})), dims, at::kMeta, at::kFloat).compute_gradients();

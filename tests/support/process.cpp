@@ -51,11 +51,6 @@ bool Process::wait_for_output(const std::string& text) const {
   return false;
 }
 
-Strings operator+(Strings first, const Strings& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 std::string rhea_program() { return build_dir() / "rhea"; }
 std::string launch_script() { return source_dir() / "scripts/launch.sh"; }
 

@@ -31,8 +31,6 @@ class Process {
   std::optional<int> status_;
 };
 
-Strings operator+(Strings first, const Strings& second);
-
 std::string rhea_program();
 std::string launch_script();
 int free_port();

@@ -14,6 +14,11 @@ namespace fs = std::filesystem;
 
 bool has_gpu();
 
+inline Strings operator+(Strings first, const Strings& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 /// Runs each test on the CPU and on a GPU; the latter is skipped, visibly, where there is none.
 class DeviceTest : public testing::TestWithParam<at::DeviceType> {
  protected:
@@ -25,9 +30,11 @@ class DeviceTest : public testing::TestWithParam<at::DeviceType> {
 
 std::string device_label(const testing::TestParamInfo<at::DeviceType>& info);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a class name.
 #define ON_EACH_DEVICE(Suite)                       \
   class Suite : public ::rhea::test::DeviceTest {}; \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(at::kCPU, at::kCUDA), ::rhea::test::device_label)
+// NOLINTEND(bugprone-macro-parentheses)
 
 #define REQUIRE_GPU() \
   if (!::rhea::test::has_gpu()) GTEST_SKIP() << "needs a GPU"

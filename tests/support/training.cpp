@@ -110,6 +110,11 @@ Config probe_config(const std::string& device, const Strings& overrides) {
   return with_overrides("model: {name: probe}", device, overrides);
 }
 
+void plain_step(Optimizer& optimizer, at::Device device) {
+  const Tensor one = at::ones({1}, device);
+  optimizer.step({.grad_factor = one, .skip = 0 * one, .lr_factor = one, .decay_factor = one, .keep_updates = 0 * one});
+}
+
 TestRun::TestRun(Config config, TrainerParts parts) {
   if (!parts.world) parts.world = std::make_shared<World>(Launch{});
   parts.logger = log;

@@ -12,6 +12,23 @@ using Named = std::map<std::string, Tensor>;
 /// A small Llama in fp32 on random tokens, with awkward sizes. `overrides` are "section.key=value".
 Config tiny_config(const std::string& device, const Strings& overrides = {});
 
+struct Degrees {
+  int replicate, shard, tp;
+
+  int ranks() const { return replicate * shard * tp; }
+  Strings overrides(int batch, int passes) const {
+    return {str("parallelism.data_parallel_replicate_degree=", replicate),
+            str("parallelism.data_parallel_shard_degree=", shard), str("parallelism.tensor_parallel_degree=", tp),
+            str("training.global_batch_size=", batch),
+            str("training.local_batch_size=", batch / replicate / shard / passes)};
+  }
+};
+
+using WorldPtr = std::shared_ptr<World>;
+
+/// Steps with every factor at 1.
+void plain_step(Optimizer& optimizer, at::Device device);
+
 struct Messages final : Logger {
   void write(Level /*level*/, std::string_view message) override { text.append(message).append("\n"); }
   std::string text;

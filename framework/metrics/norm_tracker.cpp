@@ -1,0 +1,77 @@
+#include "rhea/framework/metrics/norm_tracker.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/name_pattern.h"
+#include "rhea/framework/metrics/norms.h"
+#include "rhea/framework/train/trainer.h"
+
+namespace rhea {
+namespace {
+
+void report(Trainer& trainer, std::string_view kind, const Parameter& parameter, const Tensor& whole) {
+  const Strings names = whole.numel() == 1 ? Strings{"supremum"} : trainer.options().metrics.norms.norms;
+  const bool has_experts = whole.dim() == 3;
+  const Tensor matrix = whole.dim() > 3 ? whole.flatten(1) : whole;
+  // An embedding's input is the vocabulary axis.
+  const Tensors matrices =
+      has_experts ? whole.unbind() : Tensors{parameter.role == Role::kEmbedding ? matrix.t() : matrix};
+  for (size_t expert = 0; expert < matrices.size(); ++expert) {
+    const std::vector<double> values = matrix_norms(matrices[expert], names);
+    for (size_t i = 0; i < names.size(); ++i) {
+      trainer.report(
+          str("track_", kind, "_", names[i], "/", has_experts ? str("ep_", expert, "/") : "", parameter.name),
+          values[i]);
+    }
+  }
+}
+
+Tensor whole_of(const ShardedTensor& tensor) {
+  return tensor.layout().shards() == 1 ? tensor.local() : tensor.gather();
+}
+
+}  // namespace
+
+void NormOptions::describe(Schema& s) {
+  s.field("log_norm_freq", log_norm_freq, "Log norms of weights and updates every this many steps; 0 is off")
+      .at_least(0);
+  Strings accepted{"default", "all", "rms_to_l1"};
+  accepted.insert(accepted.begin() + 2, norm_names().begin(), norm_names().end());
+  s.choices("norms_to_log", norms, accepted, "`default` is the first five; `rms_to_l1` is an old name of `rms_to_inf`");
+  s.require(!norms.empty() || log_norm_freq == 0, "norms_to_log",
+            "is empty. Name some norms, or set log_norm_freq to 0.");
+  s.field("norm_parameters", patterns,
+          "Regular expressions for the parameters to track; none means the embedding and the head");
+
+  const Strings asked = std::exchange(norms, {});
+  const auto has = [&](const std::string& word) { return std::ranges::count(asked, word) > 0; };
+  for (int i = 0; i < std::ssize(norm_names()); ++i) {
+    const std::string& name = norm_names()[i];
+    if (has(name) || has("all") || (has("default") && i < kDefaultNorms) || (name == "rms_to_inf" && has("rms_to_l1")))
+      norms.push_back(name);
+  }
+}
+
+void NormOptions::mark_tracked(const Parameters& parameters) const {
+  if (log_norm_freq == 0) return;
+  for (Parameter* p : parameters)
+    p->is_tracked = patterns.empty() && (p->role == Role::kEmbedding || p->role == Role::kHead);
+  for (const std::string& text : patterns) {
+    const NamePattern pattern(text, "metrics.norm_parameters");
+    pattern.require_a_match(names_of(parameters));
+    for (Parameter* p : parameters) p->is_tracked = p->is_tracked || pattern.matches(p->name);
+  }
+}
+
+void NormTracker::after_step(Trainer& trainer) {
+  if (!trainer.options().metrics.norms.is_due(trainer.steps_taken())) return;
+  const bool skipped = trainer.scaler().consecutive_skips().item<int>() > 0;
+  for (const Parameter* parameter : trainer.model().parameters()) {
+    if (!parameter->is_tracked) continue;
+    if (skipped || !parameter->has_grad) parameter->grad.local().zero_();
+    report(trainer, "param", *parameter, whole_of(parameter->master));
+    report(trainer, "update", *parameter, whole_of(parameter->grad));  // The step has left its update there.
+  }
+}
+
+}  // namespace rhea

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "rhea/framework/distributed/sharded_tensor.h"
+
+namespace rhea {
+
+/// This rank's parts of a stack of matrices with one shape and layout. The global shape has no default, and every size
+/// of a message comes from it, so ranks with short or empty parts still agree.
+struct Matrices {
+  /// Throws unless `parts` is [count, this rank's rows, this rank's columns] of a layout with two axes.
+  Matrices(Tensor parts, Layout matrix_layout, Tensor frobenius_norms = {});
+
+  /// Of matrices that are not cut.
+  static Matrices whole(Tensor values);
+
+  Tensor values;
+  Layout layout;  ///< Of one matrix.
+  Tensor norms;   ///< Of the parts, if they happen to be known.
+};
+
+/// The ranks that share the work on a stack.
+struct ExchangeGroup {
+  Mesh holders;   ///< Together they hold every part.
+  Mesh replicas;  ///< Each has the same parts as this rank.
+
+  /// How a stack of `count` is dealt out: a replica takes a run, and each of its holders a run of that.
+  Layout ownership(int64_t count) const { return {{count}, {{0, replicas}, {0, holders}}}; }
+};
+
+/// The megabatch exchange. Each matrix is assembled on exactly one rank of the group, `transform` runs there on all
+/// that the rank owns, and every rank gets its parts of the results back. That takes two all-to-alls, and with replicas
+/// an all-gather. `transform` keeps the shape and dtype, and is not called on a rank that owns nothing.
+///
+/// Throws before any collective starts if the matrices are cut over ranks outside `group.holders`.
+Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform);
+
+/// Makes every rank's copy of `stack` take each entry from the rank that owns it.
+void share_from_owners(const Tensor& stack, const ExchangeGroup& group);
+
+}  // namespace rhea

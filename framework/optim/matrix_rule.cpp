@@ -1,0 +1,27 @@
+#include "rhea/framework/optim/matrix_rule.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/kernels/matrix_step/matrix_step.h"
+
+namespace rhea {
+
+using kernels::UpdateControl;
+
+Tensor MatrixBatch::gradients() const {
+  const Tensor factor = control[offsetof(UpdateControl, grad_factor) / sizeof(float)];
+  return at::stack(grads).mul_(factor).masked_fill_(skipped(), 0);
+}
+
+Matrices MatrixBatch::accumulate(const Tensor& momentum, const Momentum& weights) const {
+  auto [x, norms] = kernels::accumulate_momentum(grads, momentum, weights, control, plan.dtype);
+  return {std::move(x), layout, std::move(norms)};
+}
+
+void MatrixBatch::commit(const Tensor& target, const Tensor& value) const {
+  target.copy_(at::where(skipped(), target, value));
+}
+
+Tensor MatrixBatch::skipped() const { return control[offsetof(UpdateControl, skip) / sizeof(float)] != 0; }
+
+}  // namespace rhea

@@ -1,0 +1,156 @@
+// Hopper's asynchronous barriers, tensor copies (TMA) and warpgroup products (wgmma), as the PTX manual defines them.
+// Shared memory is addressed by 32-bit offsets. The device code needs sm_90a.
+#pragma once
+
+#include <cuda.h>
+
+#include "rhea/kernels/common/cuda.cuh"
+
+namespace rhea::kernels::hopper {
+
+constexpr int kWarpgroup = 128;
+
+/// A tensor copy moves a box of 64 x 64 16-bit elements, whose 128-byte rows it swizzles.
+constexpr int kBox = 64;
+constexpr uint32_t kBoxBytes = kBox * kBox * 2;
+
+/// Describes contiguous 16-bit [count, outer, inner]. A box reads zeros where it sticks out.
+inline CUtensorMap tensor_map(const void* data, uint64_t count, uint64_t outer, uint64_t inner) {
+  static const auto encode = [] {  // Looked up, not linked, so that the program starts without a driver.
+    void* function = nullptr;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {inner, outer, count};
+  const cuuint64_t byte_strides[] = {2 * inner, 2 * inner * outer};
+  const cuuint32_t box[] = {kBox, kBox, 1};
+  const cuuint32_t element_steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(data), sizes, byte_strides,
+                                 box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
+  return map;
+}
+
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory"); }
+
+struct Barrier {
+  uint32_t address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n fence.mbarrier_init.release.cluster;" ::"r"(address),
+                 "r"(arrivals)
+                 : "memory");
+  }
+
+  /// Arrives, and holds the phase open until copies have delivered this many bytes.
+  __device__ void expect(uint32_t bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  /// Arrives at this barrier's counterpart in one block of the cluster.
+  __device__ void arrive_in(uint32_t block) const {
+    asm volatile(
+        "{ .reg .b32 remote;\n mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+        "r"(block)
+        : "memory");
+  }
+
+  /// Returns once the phase of this parity is complete.
+  __device__ void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done;\n again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int3 at, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(done.address)
+      : "memory");
+}
+
+/// One read fills the same place, and signals the same barrier, in both blocks of a cluster.
+__device__ inline void copy_box_to_both(uint32_t to, const CUtensorMap& map, int3 at, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(done.address), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+/// Points a product at the 16 values of k numbered `slice` in a row of boxes.
+template <bool KMajor>
+__device__ uint64_t operand_descriptor(uint32_t boxes, int slice) {
+  constexpr uint32_t kRowBytes = 2 * kBox;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  const uint32_t start = boxes + slice * 16 * (KMajor ? 2 : kRowBytes);
+  const uint64_t box_stride = KMajor ? 16 : kBoxBytes;  // Unused when K-major: the boxes' rows simply follow on.
+  const uint64_t eight_row_stride = uint64_t{8} * kRowBytes;
+  return ((start & 0x3ffff) >> 4) | (box_stride >> 4 << 16) | (eight_row_stride >> 4 << 32) | kSwizzle128;
+}
+
+// clang-format off
+#define RHEA_FOUR(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define RHEA_SIXTEEN(i) RHEA_FOUR(i), RHEA_FOUR((i) + 4), RHEA_FOUR((i) + 8), RHEA_FOUR((i) + 12)
+#define RHEA_WGMMA(type) \
+  asm volatile( \
+      "{ .reg .pred add;\n setp.ne.b32 add, %130, 0;\n" \
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" \
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, " \
+      "%128, %129, add, 1, 1, %131, %132; }" \
+      : RHEA_SIXTEEN(0), RHEA_SIXTEEN(16), RHEA_SIXTEEN(32), RHEA_SIXTEEN(48), \
+        RHEA_SIXTEEN(64), RHEA_SIXTEEN(80), RHEA_SIXTEEN(96), RHEA_SIXTEEN(112) \
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(AIsKMajor ? 0 : 1), "n"(BIsKMajor ? 0 : 1))
+// clang-format on
+
+/// Starts a 64 x 256 x 16 product. Of each 16 x 8 block of its warp's rows, lane l holds columns 2 (l % 4) and the
+/// next, in rows l / 4 and l / 4 + 8.
+template <class T, bool AIsKMajor, bool BIsKMajor>
+__device__ void start_product(float (&d)[128], uint64_t a, uint64_t b, bool accumulate) {
+  if constexpr (std::is_same_v<T, __half>) {
+    RHEA_WGMMA("f16");
+  } else {
+    RHEA_WGMMA("bf16");
+  }
+}
+
+#undef RHEA_WGMMA
+#undef RHEA_SIXTEEN
+#undef RHEA_FOUR
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Returns when at most `InFlight` committed groups are still running.
+template <int InFlight>
+__device__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(InFlight) : "memory");
+}
+
+/// Keeps the compiler from reading accumulators ahead of the wait for them.
+__device__ inline void settle(float (&d)[128]) {
+#pragma unroll
+  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+}
+
+/// Transposes an 8 x 8 block of 16-bit values, of which each lane holds a pair.
+__device__ inline uint32_t transpose_block(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+}  // namespace rhea::kernels::hopper

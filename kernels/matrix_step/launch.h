@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+
+#include "rhea/kernels/multi_tensor/weight_step.h"
+
+namespace rhea::kernels {
+
+/// M <- keep * M + add * G, and then X = of_momentum * M + of_gradient * G.
+struct Momentum {
+  float keep, add = 1, of_momentum = 1, of_gradient = 0;
+};
+
+struct MomentumSlot {
+  const float* grad;
+  float* momentum;
+  void* out;
+  int64_t size;
+};
+
+struct DirectionSlot {
+  UpdateTarget target;
+  const void* direction;
+  int64_t size;
+};
+
+/// Writes each chunk's sum of squares of X to `partials`, as launch_squares would.
+void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const UpdateControl* control, Dtype dtype,
+                     float* partials, Stream stream);
+
+void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,
+                             Stream stream);
+
+}  // namespace rhea::kernels

@@ -1,0 +1,96 @@
+#include "rhea/kernels/matrix_step/matrix_step.h"
+
+#include "rhea/kernels/common/op.h"
+#include "rhea/kernels/multi_tensor/launch.h"
+
+namespace rhea::kernels {
+namespace {
+
+int64_t matrix_size(const Tensor& stack) { return stack.size(1) * stack.size(2); }
+
+void* matrix_address(const Tensor& stack, int64_t i) {
+  return address<char>(stack) + i * matrix_size(stack) * stack.element_size();
+}
+
+Tensor new_partials(const Tensor& stack) {
+  return stack.new_empty({stack.size(0), ceil_div(matrix_size(stack), kChunkSize)}, at::kFloat);
+}
+
+/// In double precision, so that the order of the sum, which LibTorch chooses by the stack's shape, does not show.
+Tensor norms_from(const Tensor& partials) {
+  return partials.sum(1, /*keepdim=*/false, at::kDouble).sqrt().to(at::kFloat);
+}
+
+Tensor momentum_twin(const Tensors& grads, const Tensor& momentum, const Momentum& m, const UpdateControl& control) {
+  if (control.skip != 0 || grads.empty()) return at::zeros_like(momentum);
+  const Tensor grad = at::stack(grads).view_as(momentum) * control.grad_factor;
+  momentum.copy_(m.keep * momentum + m.add * grad);
+  return m.of_momentum * momentum + m.of_gradient * grad;
+}
+
+void apply_twin(std::span<const UpdateTarget> targets, const Tensor& directions, float scale, const UpdateArgs& args) {
+  if (args.control->skip != 0) return;
+  const Tensor wide = directions.to(at::kFloat);
+  for (int64_t i = 0; i < std::ssize(targets); ++i) {
+    const WeightStep step(args, targets[i]);
+    const auto* direction = static_cast<const float*>(matrix_address(wide, i));
+    for (int64_t index = 0, size = matrix_size(wide); index < size; ++index)
+      step.apply_on_cpu(index, scale * direction[index]);
+  }
+}
+
+}  // namespace
+
+MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum, const Momentum& weights,
+                                   const Tensor& control, at::ScalarType dtype) {
+  const ArgCheck check("accumulate_momentum");
+  check("momentum", momentum).dtype(at::kFloat).dims(3).contiguous();
+  check("control", control).like(momentum).shape({sizeof(UpdateControl) / sizeof(float)}).contiguous();
+  check.that(std::ssize(grads) == momentum.size(0), grads.size(), " gradients do not match ", momentum.size(0),
+             " matrices");
+  for (const Tensor& grad : grads)
+    check("a gradient", grad).like(momentum).shape(momentum.sizes().slice(1)).contiguous();
+  if (momentum.is_cpu()) {
+    const Tensor x = momentum_twin(grads, momentum, weights, *address<UpdateControl>(control)).to(dtype);
+    return {x, frobenius_norms(x)};
+  }
+
+  const Tensor x = at::empty_like(momentum, dtype);
+  const Tensor partials = new_partials(x);
+  std::vector<MomentumSlot> slots;
+  for (int64_t i = 0; i < x.size(0); ++i) {
+    slots.push_back({address<float>(grads[i]), static_cast<float*>(matrix_address(momentum, i)), matrix_address(x, i),
+                     matrix_size(x)});
+  }
+  if (x.is_cuda())
+    RHEA_LAUNCH(x, launch_momentum, slots, weights, address<UpdateControl>(control), dtype_of(x),
+                address<float>(partials));
+  return {x, norms_from(partials)};
+}
+
+Tensor frobenius_norms(const Tensor& stack) {
+  ArgCheck("frobenius_norms")("stack", stack).floating().dims(3).contiguous();
+  if (stack.is_cpu()) return norms_from(stack.flatten(1).to(at::kDouble).square());
+  const Tensor partials = new_partials(stack);
+  std::vector<SquaresSlot> slots(stack.size(0));
+  for (int64_t i = 0; i < stack.size(0); ++i) slots[i] = {matrix_address(stack, i), matrix_size(stack)};
+  if (stack.is_cuda())
+    RHEA_LAUNCH(stack, launch_squares, slots, dtype_of(stack), Factor{.value = 1}, address<float>(partials));
+  return norms_from(partials);
+}
+
+void apply_directions(std::span<const UpdateTarget> targets, const Tensor& directions, float scale,
+                      const UpdateArgs& args) {
+  const ArgCheck check("apply_directions");
+  check("directions", directions).floating().dims(3).contiguous();
+  check.that(std::ssize(targets) == directions.size(0), targets.size(), " targets do not match ", directions.size(0),
+             " directions");
+  if (directions.is_cpu()) apply_twin(targets, directions, scale, args);
+  if (!directions.is_cuda()) return;
+  std::vector<DirectionSlot> slots(targets.size());
+  for (int64_t i = 0; i < std::ssize(slots); ++i)
+    slots[i] = {targets[i], matrix_address(directions, i), matrix_size(directions)};
+  RHEA_LAUNCH(directions, launch_apply_directions, slots, dtype_of(directions), scale, args);
+}
+
+}  // namespace rhea::kernels

@@ -1,0 +1,75 @@
+// The end of every optimizer's update: decay, the step along a direction, and the 16-bit copy.
+#pragma once
+
+#include "rhea/kernels/common/types.h"
+
+#ifdef __CUDACC__
+#include "rhea/kernels/multi_tensor/launcher.cuh"
+#endif
+
+namespace rhea::kernels {
+
+/// What changes from step to step. It lies on the device, as a tensor of floats.
+struct UpdateControl {
+  float grad_factor;  ///< Unscaling and clipping together.
+  float skip;         ///< If not zero, no weight and no state is written.
+  float lr_factor, decay_factor;
+  float keep_update;  ///< If not zero, the update is also written to the targets that have a place for it.
+};
+
+struct UpdateTarget {
+  float* weight;
+  void* copy;     ///< The 16-bit copy; may be null, and is on the CPU.
+  float* update;  ///< For -lr * direction; may be null.
+};
+
+struct UpdateArgs {
+  const UpdateControl* control;
+  float lr, weight_decay;
+  bool cautious;  ///< Decay a weight only where the step also moves it towards zero.
+  bool on_gpu;
+  Dtype copy_dtype;
+  Stream stream;
+};
+
+class WeightStep {
+ public:
+  RHEA_HOST_DEVICE WeightStep(const UpdateArgs& args, const UpdateTarget& target)
+      : target_{target.weight, target.copy, args.control->keep_update != 0 ? target.update : nullptr},
+        lr_(args.lr * args.control->lr_factor),
+        decay_(lr_ * args.weight_decay * args.control->decay_factor),
+        cautious_(args.cautious),
+        bf16_(args.copy_dtype == Dtype::kBFloat16) {}
+
+  void apply_on_cpu(int64_t index, float direction) const {
+    target_.weight[index] = moved(target_.weight[index], direction);
+    if (target_.update != nullptr) target_.update[index] = -lr_ * direction;
+  }
+
+#ifdef __CUDACC__
+  template <int N>
+  __device__ void apply(int64_t index, int64_t left, const Pack<float, N>& weights, const Floats<N>& directions) const {
+    Floats<N> result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = moved(weights[i], directions[i]);
+    store(target_.weight + index, result, left);
+    if (target_.copy != nullptr && bf16_) store(static_cast<__nv_bfloat16*>(target_.copy) + index, result, left);
+    if (target_.copy != nullptr && !bf16_) store(static_cast<__half*>(target_.copy) + index, result, left);
+    if (target_.update == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = -lr_ * directions[i];
+    store(target_.update + index, result, left);
+  }
+#endif
+
+ private:
+  RHEA_HOST_DEVICE float moved(float weight, float direction) const {
+    return weight - ((cautious_ && weight * direction < 0 ? 0 : decay_) * weight + lr_ * direction);
+  }
+
+  UpdateTarget target_;
+  float lr_, decay_;
+  bool cautious_, bf16_;
+};
+
+}  // namespace rhea::kernels

@@ -1,0 +1,23 @@
+# The 160m model under lion. benchmarks/tune_lr.py chose the learning rate.
+job:
+  dump_folder: outputs/optimizers/lion
+
+model:
+  name: llama3
+  flavor: 160m
+
+training:
+  dataset_path: data/gcide/train
+  local_batch_size: 16
+  seq_len: 1024
+  steps: 300
+
+optimizer:
+  name: lion
+  lr: 0.000125
+  weight_decay: 0.5
+  beta2: 0.99
+
+lr_scheduler:
+  warmup_steps: 50
+  decay_ratio: 0.5
