@@ -72,7 +72,8 @@ DeviceInfo device_info([[maybe_unused]] c10::Device device) {
 
 std::optional<double> allocated_bytes([[maybe_unused]] c10::Device device) {
 #if RHEA_WITH_CUDA
-  if (device.is_cuda()) return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].current;
+  if (device.is_cuda())
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].current;
 #endif
   return std::nullopt;
 }

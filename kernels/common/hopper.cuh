@@ -97,40 +97,42 @@ __device__ uint64_t operand_descriptor(uint32_t boxes, int slice) {
 }
 
 // clang-format off
+#define RHEA_SUMS_64 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define RHEA_SUMS_128 RHEA_SUMS_64 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define RHEA_SUMS_192 RHEA_SUMS_128 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define RHEA_SUMS_256 RHEA_SUMS_192 ", " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define RHEA_FOUR(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define RHEA_SIXTEEN(i) RHEA_FOUR(i), RHEA_FOUR((i) + 4), RHEA_FOUR((i) + 8), RHEA_FOUR((i) + 12)
-#define RHEA_WGMMA(type) \
+#define RHEA_WGMMA(n, type) \
   asm volatile( \
       "{ .reg .pred add;\n setp.ne.b32 add, %130, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" \
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
-      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, " \
+      "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" RHEA_SUMS_##n "}, " \
       "%128, %129, add, 1, 1, %131, %132; }" \
       : RHEA_SIXTEEN(0), RHEA_SIXTEEN(16), RHEA_SIXTEEN(32), RHEA_SIXTEEN(48), \
         RHEA_SIXTEEN(64), RHEA_SIXTEEN(80), RHEA_SIXTEEN(96), RHEA_SIXTEEN(112) \
       : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(AIsKMajor ? 0 : 1), "n"(BIsKMajor ? 0 : 1))
+#define RHEA_WGMMA_IF(n) \
+  if constexpr (N == (n) && std::is_same_v<T, __half>) RHEA_WGMMA(n, "f16"); \
+  if constexpr (N == (n) && std::is_same_v<T, __nv_bfloat16>) RHEA_WGMMA(n, "bf16")
 // clang-format on
 
-/// Starts a 64 x 256 x 16 product. Of each 16 x 8 block of its warp's rows, lane l holds columns 2 (l % 4) and the
-/// next, in rows l / 4 and l / 4 + 8.
-template <class T, bool AIsKMajor, bool BIsKMajor>
+/// Starts a 64 x N x 16 product, into the first N / 2 of `d`. Of each 16 x 8 block of its warp's rows, lane l holds
+/// columns 2 (l % 4) and the next, in rows l / 4 and l / 4 + 8.
+template <class T, int N, bool AIsKMajor, bool BIsKMajor>
 __device__ void start_product(float (&d)[128], uint64_t a, uint64_t b, bool accumulate) {
-  if constexpr (std::is_same_v<T, __half>) {
-    RHEA_WGMMA("f16");
-  } else {
-    RHEA_WGMMA("bf16");
-  }
+  RHEA_WGMMA_IF(64);
+  RHEA_WGMMA_IF(128);
+  RHEA_WGMMA_IF(192);
+  RHEA_WGMMA_IF(256);
 }
-
-#undef RHEA_WGMMA
-#undef RHEA_SIXTEEN
-#undef RHEA_FOUR
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -147,10 +149,55 @@ __device__ inline void settle(float (&d)[128]) {
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");
 }
 
-/// Transposes an 8 x 8 block of 16-bit values, of which each lane holds a pair.
-__device__ inline uint32_t transpose_block(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
+/// A lane's pairs of 16-bit values in the four 8 x 8 blocks of a 16 x 16 piece, as a product leaves them: top left,
+/// bottom left, top right, bottom right.
+using Piece = uint32_t[4];
+
+/// Where in a swizzled box eight values start.
+__device__ inline uint32_t address_in_box(uint32_t box, uint32_t row, uint32_t column) {
+  return box + row * 2 * kBox + ((column / 8) ^ (row % 8)) * 16;
 }
+
+__device__ inline void read_piece(Piece& piece, uint32_t box, int row, int column) {
+  const uint32_t lane = threadIdx.x % kWarp;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(piece[0]), "=r"(piece[1]), "=r"(piece[2]), "=r"(piece[3])
+               : "r"(address_in_box(box, row + lane % 16, column + lane / 16 * 8))
+               : "memory");
+}
+
+__device__ inline void write_piece(const Piece& piece, uint32_t box, int row, int column) {
+  const uint32_t lane = threadIdx.x % kWarp;
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   address_in_box(box, row + lane % 16, column + lane / 16 * 8)),
+               "r"(piece[0]), "r"(piece[1]), "r"(piece[2]), "r"(piece[3])
+               : "memory");
+}
+
+/// Writes the piece's transpose at (column, row).
+__device__ inline void write_mirrored_piece(const Piece& piece, uint32_t box, int row, int column) {
+  const uint32_t lane = threadIdx.x % kWarp;
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   address_in_box(box, column + lane % 16, row + lane / 16 * 8)),
+               "r"(piece[0]), "r"(piece[2]), "r"(piece[1]), "r"(piece[3])
+               : "memory");
+}
+
+/// Makes a warpgroup's writes to shared memory visible to tensor copies.
+__device__ inline void publish_to_copies(int warpgroup) {
+  asm volatile("fence.proxy.async.shared::cta;\n bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
+}
+
+/// What sticks out of the tensor is not written.
+__device__ inline void store_box(const CUtensorMap& map, int3 at, uint32_t box) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n cp.async.bulk.commit_group;" ::
+          "l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(box)
+      : "memory");
+}
+
+/// Returns once this thread's stores have read their boxes.
+__device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 }  // namespace rhea::kernels::hopper
