@@ -1,4 +1,6 @@
 // The rhea program. Exit status: 0 done, 2 bad configuration or input, 1 anything else.
+#include <c10/util/Logging.h>
+
 #include <iostream>
 
 #include "help.h"
@@ -36,6 +38,9 @@ std::shared_ptr<Logger> logger_for(const Launch& launch) {
   for (const std::string& rank : ranks) {
     if (rank.empty() || rank.find_first_not_of("0123456789") != std::string::npos) {
       throw InputError("LOG_RANK must be ranks with commas between, such as 0,1, but is ", quote(variable));
+    }
+    if (rank.size() > 9 || std::stoi(rank) >= launch.world_size) {
+      throw InputError("LOG_RANK names rank ", rank, ", but the last rank is ", launch.world_size - 1);
     }
     logs = logs || rank == std::to_string(launch.rank);
   }
@@ -95,6 +100,7 @@ void run(Strings arguments) {
 }  // namespace rhea::cli
 
 int main(int argc, char** argv) {
+  c10::initLogging();  // Reads TORCH_CPP_LOG_LEVEL.
   rhea::cli::reporting_errors([&] { rhea::cli::run({argv + 1, argv + argc}); });
   return 0;
 }

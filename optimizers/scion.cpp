@@ -54,8 +54,12 @@ class Scion final : public MatrixRule {
     orthogonalize_.describe(s);
   }
 
-  void settle(Schema& /*s*/, StepOptions& step) const override {
-    if (unconstrained_ != Toggle::kAuto) step.weight_decay = unconstrained_ == Toggle::kOn ? 0 : 1;
+  void settle(Schema& s, StepOptions& step) const override {
+    if (unconstrained_ == Toggle::kAuto) return;
+    s.require(!s.is_set("weight_decay"), "unconstrained", "and weight_decay both set the decay. Keep one of them.");
+    step.weight_decay = unconstrained_ == Toggle::kOn ? 0 : 1;
+    s.restate("weight_decay", str(step.weight_decay));  // Other groups inherit the number, which they can override.
+    s.restate("unconstrained", "auto");
   }
 
   std::vector<Companion> companions() const override {

@@ -68,9 +68,10 @@ def jsonl_pieces(stream: IO[str], key: str) -> Iterator[Piece]:
             record = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {number} is not JSON: {error}") from error
-        if not isinstance(record, dict) or key not in record or not isinstance(record[key], str | None):
-            keys = list(record) if isinstance(record, dict) else []
-            raise InputError(f"line {number} has no text under {key!r} (see --text-key); its keys are {keys}")
+        if not isinstance(record, dict):
+            raise InputError(f"line {number} is not a JSON object. Each line must be one document.")
+        if key not in record or not isinstance(record[key], str | None):
+            raise InputError(f"line {number} has no text under {key!r} (see --text-key); its keys are {list(record)}")
         yield Piece(record[key] or "")
 
 
@@ -93,18 +94,20 @@ def parquet_pieces(path: Path, key: str) -> Iterator[tuple[Piece, int]]:
 
 def file_pieces(path: Path, key: str) -> Iterator[tuple[Piece, int]]:
     """Yields each piece with the number of the file's bytes read so far."""
-    suffixes = {suffix.lower() for suffix in path.suffixes}
-    if ".parquet" in suffixes:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix == ".parquet":
         yield from parquet_pieces(path, key)
         return
     with path.open("rb") as raw:
         data = cast(io.BufferedReader, gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        start = data.peek(4)
-        if start.startswith((b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"PK\x03\x04", b"BZh9")):
+        start = data.peek(1024)
+        if re.match(rb"\x28\xb5\x2f\xfd|\xfd7zX|PK\x03\x04|BZh[1-9]1AY", start):
             raise InputError("it is compressed, but not by gzip. Unpack it first.")
         wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if not wide and b"\0" in start[:1024]:
+            raise InputError("it is not text. If it is an archive, unpack it first.")
         stream = io.TextIOWrapper(data, encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape")
-        for piece in jsonl_pieces(stream, key) if suffixes & {".jsonl", ".ndjson", ".json"} else text_pieces(stream):
+        for piece in jsonl_pieces(stream, key) if suffix in {".jsonl", ".ndjson", ".json"} else text_pieces(stream):
             yield piece, raw.tell()
 
 
@@ -195,8 +198,10 @@ def end_token_id(tokenizer: Tokenizer, name: str | None) -> int:
 def list_files(inputs: list[Path]) -> list[Path]:
     files: list[Path] = []
     for path in inputs:
-        found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-        found = [file for file in found if file.is_file()]
+        found = sorted(path.rglob("*")) if path.is_dir() else [path]
+        found = [
+            file for file in found if file.is_file() and "/." not in f"/{file.relative_to(path)}".removesuffix("/.")
+        ]
         if not found:
             raise InputError(f"{path}: there is no such file, or the folder is empty")
         files += found

@@ -15,6 +15,7 @@ struct Traits {
   static std::string name() {
     if constexpr (std::is_same_v<T, bool>) return "true or false";
     if constexpr (std::is_same_v<T, std::string>) return "text";
+    if constexpr (std::is_same_v<T, float>) return "a number in fp32's range";
     return std::is_integral_v<T> ? "an integer" : "a number";
   }
   static void numbers(const T& value, std::vector<double>& out) {
@@ -174,8 +175,17 @@ void Schema::list(std::string_view name, std::string_view help, const Describe& 
 
 void Schema::inherit(const Value& map) {
   for (const Value& item : map.items) {
-    if (!is_set(item.key)) given_.items.emplace_back(item).is_template = true;
+    if (given_.find(item.key) == nullptr) given_.items.emplace_back(item).is_template = true;
   }
+}
+
+void Schema::restate(std::string_view name, std::string text) {
+  if (Value* value = resolved_.find(name)) value->text = std::move(text);
+}
+
+bool Schema::is_set(std::string_view name) const {
+  const Value* given = given_.find(name);
+  return given != nullptr && !given->is_template;
 }
 
 std::string Schema::path_of(std::string_view name) const { return str(path_, path_.empty() ? "" : ".", name); }

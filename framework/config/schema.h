@@ -92,7 +92,12 @@ class Schema {
   /// Takes, for keys that the user has not set here, the values in `map`. Those that are never declared are ignored.
   void inherit(const Value& map);
 
-  bool is_set(std::string_view name) const { return given_.find(name) != nullptr; }
+  /// Changes what the resolved config says of a declared option, for one that is shorthand for another.
+  void restate(std::string_view name, std::string text);
+
+  /// By the user, in this section.
+  bool is_set(std::string_view name) const;
+
   const std::string& origin() const { return given_.origin; }
   const Value& resolved() const { return resolved_; }
   const std::vector<OptionDoc>& docs() const { return docs_; }

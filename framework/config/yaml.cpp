@@ -3,9 +3,11 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/config/value.h"
@@ -28,7 +30,12 @@ class TreeBuilder final : public YAML::EventHandler {
     return std::move(root_);
   }
 
-  void OnDocumentStart(const YAML::Mark& /*mark*/) override { anchors_.clear(); }
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    // The parser answers a character that it cannot place with empty documents, without end.
+    if (std::exchange(document_start_, mark.pos) == mark.pos)
+      throw InputError(origin(mark), ": not valid YAML: is there a stray comma?");
+    anchors_.clear();
+  }
   void OnDocumentEnd() override {}
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(node(Kind::kNull, mark), anchor); }
 
@@ -140,8 +147,16 @@ class TreeBuilder final : public YAML::EventHandler {
   std::map<YAML::anchor_t, Value> anchors_;
   std::map<std::string, YAML::anchor_t> top_level_anchors_;
   std::set<YAML::anchor_t> used_anchors_;
+  int document_start_ = -1;
   size_t nodes_ = 0, bytes_ = 0;
 };
+
+/// yaml-cpp takes no lone CR as a line's end, and reports an unclosed quote only if no white space ends the text.
+std::string tidied(std::string text) {
+  if (text.find('\0') != std::string::npos) return text;  // UTF-16, which it decodes itself.
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  return text.erase(text.find_last_not_of(" \t\r\n") + 1);
+}
 
 void emit(YAML::Emitter& out, const Value& value) {
   switch (value.kind) {
@@ -171,7 +186,7 @@ Value parse_yaml(const std::string& text, const std::string& source) {
     throw InputError(source, ": a config may hold at most ", format_bytes(kMaxConfigBytes),
                      ". Is this the right file?");
   }
-  std::istringstream stream(text);
+  std::istringstream stream(tidied(text));
   TreeBuilder builder(source);
   try {
     YAML::Parser parser(stream);
@@ -180,7 +195,9 @@ Value parse_yaml(const std::string& text, const std::string& source) {
   } catch (const YAML::Exception& error) {
     const bool has_tab = text.find("\n\t") != std::string::npos;
     throw InputError(builder.origin(error.mark), ": not valid YAML: ", error.msg,
-                     has_tab ? ". Indent with spaces, not tabs." : "");
+                     error.msg == YAML::ErrorMsg::EOF_IN_SCALAR ? ". A quote above is never closed."
+                     : has_tab                                  ? ". Indent with spaces, not tabs."
+                                                                : "");
   }
   return builder.finish();
 }

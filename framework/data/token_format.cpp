@@ -97,12 +97,19 @@ TokenLayout npy_layout(std::string_view bytes) {
   return checked(bytes, {start + length, npy_count(header), type[2] - '0', type[1] == 'i'});
 }
 
+TokenFormat format_by_magic(std::string_view bytes) {
+  if (bytes.starts_with(kNpyMagic)) return TokenFormat::kNpy;
+  const int32_t magic = bytes.size() >= 4 ? read_at<int32_t>(bytes, 0) : 0;
+  return magic == kGpt2Magic || magic == kLlama3Magic ? TokenFormat::kLlmC : TokenFormat::kAuto;
+}
+
 TokenFormat detect(std::string_view bytes, std::string_view extension) {
   constexpr size_t kInspected = 1 << 16;
-  if (bytes.starts_with(kNpyMagic) || extension == ".npy") return TokenFormat::kNpy;
-  const int32_t magic = bytes.size() >= 4 ? read_at<int32_t>(bytes, 0) : 0;
-  if (extension == ".bin" || magic == kGpt2Magic || magic == kLlama3Magic) return TokenFormat::kLlmC;
-  if (bytes.starts_with("\x1f\x8b") || extension == ".parquet" || extension == ".jsonl") {
+  if (format_by_magic(bytes) != TokenFormat::kAuto) return format_by_magic(bytes);
+  if (extension == ".npy") return TokenFormat::kNpy;
+  if (extension == ".bin") return TokenFormat::kLlmC;
+  if (bytes.starts_with("\x1f\x8b") || extension == ".parquet" || extension.starts_with(".json") ||
+      extension == ".ndjson") {
     throw InputError("gzip, JSONL and Parquet must first become token files: see scripts/prepare_data.py");
   }
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
@@ -119,7 +126,10 @@ TokenLayout locate_tokens(std::string_view bytes, std::string_view extension, To
   if (format == TokenFormat::kAuto) format = detect(bytes, lowercase(extension));
   if (format == TokenFormat::kLlmC) return llm_c_layout(bytes);
   if (format == TokenFormat::kNpy) return npy_layout(bytes);
-  return raw_layout(bytes, format == TokenFormat::kUint32 ? 4 : format == TokenFormat::kUint16 ? 2 : 1);
+  if (format_by_magic(bytes) != TokenFormat::kAuto)
+    throw InputError("it has a header, so training.dataset_format should be auto");
+  if (format == TokenFormat::kText) return {.offset = 0, .count = std::ssize(bytes), .width = 1, .is_text = true};
+  return raw_layout(bytes, format == TokenFormat::kUint32 ? 4 : 2);
 }
 
 }  // namespace rhea

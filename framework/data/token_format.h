@@ -12,7 +12,7 @@ enum class TokenFormat : uint8_t { kAuto, kText, kLlmC, kNpy, kUint16, kUint32 }
 struct TokenLayout {
   int64_t offset, count;
   int width;
-  bool is_signed = false;
+  bool is_signed = false, is_text = false;
 };
 
 /// `extension` (such as ".bin") guides kAuto. Throws InputError if the bytes are not what they should be.

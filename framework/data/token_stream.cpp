@@ -12,6 +12,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Escapes the leading folders that exist as they are written, since their names may hold a glob's characters.
+std::string as_glob(const fs::path& path) {
+  std::error_code ignored;
+  fs::path folder = path;
+  while (folder.has_relative_path() && !fs::is_directory(folder, ignored)) folder = folder.parent_path();
+  std::string pattern;
+  for (const char letter : folder.string())
+    pattern += str(std::strchr("*?[]{}\\", letter) != nullptr ? "\\" : "", letter);
+  return pattern + path.string().substr(folder.string().size());
+}
+
 std::vector<fs::path> candidates_for(const std::string& path) {
   std::error_code problem;
   std::vector<fs::path> found;
@@ -24,7 +35,7 @@ std::vector<fs::path> candidates_for(const std::string& path) {
     found.emplace_back(path);
   } else {
     glob_t matches{};
-    if (glob(path.c_str(), GLOB_BRACE, nullptr, &matches) == 0)
+    if (glob(as_glob(path).c_str(), GLOB_BRACE, nullptr, &matches) == 0)
       found.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
     globfree(&matches);
   }
@@ -63,6 +74,11 @@ TokenStream::TokenStream(const std::vector<fs::path>& paths, TokenFormat format,
       file.layout = locate_tokens(file.mapping.bytes(), path.extension().string(), format);
     } catch (const InputError& error) {
       throw InputError(path.string(), ": ", error.what());
+    }
+    if (!files_.empty() && file.layout.count > 0 && file.layout.is_text != files_[0].layout.is_text) {
+      throw InputError(path.string(), " and ", files_[0].path.string(),
+                       " cannot be mixed: one is text, and the other holds token ids. ",
+                       "Select one kind with a glob, such as *.bin.");
     }
     sample.resize(std::min(file.layout.count, kCheckedAtOnce / std::ssize(paths)));
     read(file, 0, sample);

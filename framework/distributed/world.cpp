@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <future>
 #include <set>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -69,7 +70,7 @@ size_t count_distinct(const Strings& texts) { return std::set(texts.begin(), tex
 
 struct World::Connections {
   StorePtr store;
-  std::chrono::milliseconds timeout{};
+  std::chrono::milliseconds timeout{}, farewell_timeout{};
   bool one_host = false;
   int exchanges = 0;
   std::mutex mutex;  // Guards the rest.
@@ -94,11 +95,18 @@ World::World(Launch launch) : launch_(std::move(launch)), connections_(std::make
 World::~World() {
   if (std::uncaught_exceptions() > 0) abandon();
   if (!connections_->store || connections_->abandoned) return;
-  try {
-    for (const auto& entry : connections_->backends) entry.second->shutdown();
-    exchange("done");
-  } catch (const std::exception&) {
-    abandon();  // A peer is gone, and has reported why.
+  // On a thread of its own, because the store's client waits without limit for a server that has stalled.
+  std::packaged_task<void()> leave([connections = connections_, launch = launch_] {
+    for (const auto& entry : connections->backends) entry.second->shutdown();
+    rhea::exchange(*connections->store, "done", launch.rank, launch.world_size, "");
+  });
+  const std::future<void> left = leave.get_future();
+  std::thread thread(std::move(leave));
+  if (left.wait_for(connections_->farewell_timeout) == std::future_status::ready) {
+    thread.join();
+  } else {
+    thread.detach();
+    abandon();
   }
 }
 
@@ -108,6 +116,7 @@ void World::join(const CommOptions& options, at::Device device, Logger& logger) 
     // The trainer's watchdog speaks first; the back ends' own limit only catches what it cannot interrupt.
     constexpr double kGrace = 10;
     connections_->timeout = as_timeout(std::max(options.init_timeout_seconds, options.train_timeout_seconds) + kGrace);
+    connections_->farewell_timeout = as_timeout(options.train_timeout_seconds);
     connections_->store = isolate_attempt(open_store(launch_, as_timeout(options.init_timeout_seconds)), launch_.rank,
                                           launch_.world_size);
     connections_->one_host = count_distinct(exchange(host_name())) == 1;
@@ -170,8 +179,8 @@ void World::abandon() {
     std::thread([backend = entry.second] {
       try {
         backend->abort();
-      } catch (
-          const std::exception&) {  // NOLINT(bugprone-empty-catch): the job is already failing for a better reason.
+      } catch (const std::exception&) {
+        return;  // The job is already failing, for a better reason.
       }
     }).detach();
     c10::raw::intrusive_ptr::incref(entry.second.get());

@@ -90,6 +90,9 @@ class Stack {
       };
       Matrices x(at::empty({count, part[0], part[1]}, options), view_.matrix);
       if (exchanged_) transform_whole(std::move(x), group_, transform);
+      for (size_t s = 0; s < states_.size(); ++s) {
+        if (plan_.states[s].kind == Kind::kPerRow) share_from_owners(states_[s].narrow(0, 0, count), group_);
+      }
     });
   }
 

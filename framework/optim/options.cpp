@@ -1,5 +1,7 @@
 #include "rhea/framework/optim/options.h"
 
+#include <algorithm>
+
 namespace rhea {
 namespace {
 
@@ -14,11 +16,22 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
     group.step.lr = main->step.lr;
     group.step.weight_decay = main->step.weight_decay;
   }
-  s.field("lr", group.step.lr, "Peak learning rate").at_least(0);
+  s.field("lr", group.step.lr, "Peak learning rate").between(0, 1e9);
   s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay").at_least(0);
   s.field("cautious_wd", group.step.cautious_wd, "Decay a weight only where the update also moves it towards zero");
   group.rule->describe(s);
   group.rule->settle(s, group.step);
+}
+
+/// What a group inherits: the main options, under the defaults of a companion that has all the group's roles.
+Value values_for_roles(const std::vector<Role>& roles, const std::vector<Companion>& companions, Value values) {
+  for (const Companion& companion : companions) {
+    const auto covered = [&](Role role) { return std::ranges::count(companion.roles, role) > 0; };
+    if (roles.empty() || !std::ranges::all_of(roles, covered)) continue;
+    const Value defaults = parse_yaml(companion.defaults, companion.section);
+    values.items.insert(values.items.begin(), defaults.items.begin(), defaults.items.end());
+  }
+  return values;
 }
 
 void describe_selection(Schema& s, GroupOptions& group) {
@@ -58,7 +71,7 @@ void OptimizerOptions::describe(Schema& s) {
            item.require(companions.empty() || item.is_set("name"), "name", "must be given, because ", own.name,
                         " treats parameters differently by their role");
            describe_selection(item, group);
-           describe_rule(item, group, &own, own_values);
+           describe_rule(item, group, &own, values_for_roles(group.roles, companions, own_values));
          });
   for (const Companion& companion : companions) {
     GroupOptions& group =

@@ -107,7 +107,7 @@ Tensor gram_newton_schulz(Tensor x, std::span<const Quintic> steps, at::ScalarTy
   return times(gram_polynomial(gram_of(x), steps.subspan(kRestart)), x, {.dtype = result_dtype});
 }
 
-Tensor normalised(Matrices x, double safety, double eps, at::ScalarType dtype) {
+Tensor normalised(const Matrices& x, double safety, double eps, at::ScalarType dtype) {
   const Tensor flat = x.values.flatten(1).unsqueeze(1);
   if (dtype == at::kDouble)
     return x.values / (safety * flat.norm(2, {1, 2}, true) + eps);  // For checks of the coefficients.
@@ -119,10 +119,9 @@ Tensor normalised(Matrices x, double safety, double eps, at::ScalarType dtype) {
 Tensor by_svd(const Tensor& x) {
   const Tensor wide = x.to(at::kFloat);
   const auto [u, singular_values, vh] = at::linalg_svd(wide, /*full_matrices=*/false);
-  // Zero rows and columns have arbitrary singular vectors, and must stay zero.
-  const Tensor nonzero = wide != 0;
-  const Tensor rank = at::minimum(nonzero.any(2).sum(1), nonzero.any(1).sum(1));
-  const Tensor kept = at::arange(singular_values.size(1), rank.options()) < rank.unsqueeze(1);
+  // The vectors of a singular value at the level of rounding are noise, and would differ from mesh to mesh.
+  const double noise = 4 * std::sqrt(std::max(x.size(1), x.size(2))) * std::numeric_limits<float>::epsilon();
+  const Tensor kept = singular_values > noise * singular_values.slice(1, 0, 1);
   return (u * kept.unsqueeze(1)).matmul(vh).to(x.dtype());
 }
 
@@ -157,8 +156,9 @@ Tensor Orthogonalizer::operator()(Matrices x) const {
   const bool gram = method == Method::kGram;
   const at::ScalarType dtype = x.values.scalar_type();
   const Recipe recipe = recipe_for(method, ns_steps);
-  Tensor start = normalised(std::move(x), recipe.safety, gram ? kGramEps : eps,
-                            gram && dtype == at::kBFloat16 ? at::kHalf : dtype);
+  Tensor start =
+      normalised(x, recipe.safety, gram ? kGramEps : eps, gram && dtype == at::kBFloat16 ? at::kHalf : dtype);
+  x.values.reset();  // So that the iteration can free its input.
   const auto iterate = gram && start.size(1) != start.size(2) ? gram_newton_schulz : newton_schulz;
   return iterate(std::move(start), recipe.steps, dtype);
 }

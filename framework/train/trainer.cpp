@@ -92,6 +92,10 @@ void Trainer::train() {
   while (step_ < options_.training.steps) step();
   flush();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - started;
+  if (latest_.consecutive_skips > 0) {
+    logger_->warn("the last ", latest_.consecutive_skips,
+                  " steps were not finite and were skipped, so the run may have diverged");
+  }
   logger_->info("Finished in ", format_duration(elapsed.count()), "; the results are in ", options_.job.dump_folder);
 }
 
@@ -150,8 +154,9 @@ void Trainer::guarded(const std::function<void()>& action) {
   const bool starting = step_ < 2;
   const double limit = starting ? options_.comm.init_timeout_seconds : options_.comm.train_timeout_seconds;
   if (dims_.world.size() > 1) {
-    watchdog_.arm(limit, str("no progress for ", limit, " s (comm.", starting ? "init" : "train",
-                             "_timeout_seconds) after step ", latest_.step, ": a rank has died or stalled"));
+    constexpr double kGrace = 1;  // Lets the rendezvous, which can name the missing rank, speak first.
+    watchdog_.arm(limit + kGrace, str("no progress for ", limit, " s (comm.", starting ? "init" : "train",
+                                      "_timeout_seconds) after step ", latest_.step, ": a rank has died or stalled"));
   }
   try {
     action();
@@ -166,10 +171,12 @@ void Trainer::guarded(const std::function<void()>& action) {
 }
 
 void Trainer::connect() {
-  world_->join(options_.comm, device_, *logger_);
-  world_->require_same("configs", options_.resolved);
-  world_->require_same("data", data_->summary());
-  guarded([&] { dims_.connect([&](const Mesh& mesh) { return world_->communicator(mesh, device_); }); });
+  guarded([&] {
+    world_->join(options_.comm, device_, *logger_);
+    world_->require_same("configs", options_.resolved);
+    world_->require_same("data", data_->summary());
+    dims_.connect([&](const Mesh& mesh) { return world_->communicator(mesh, device_); });
+  });
 }
 
 void Trainer::introduce() const {

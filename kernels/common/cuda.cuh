@@ -85,7 +85,7 @@ inline Grid flat_grid(int64_t count) {
 template <class... Params>
 void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const std::type_identity_t<Params>&... args) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;  // CUDA rejects an empty grid.
-  const void* addresses[] = {&args...};
+  const void* addresses[] = {static_cast<const void*>(&args)...};
   check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid.blocks, grid.threads,
                               const_cast<void**>(addresses), grid.shared_bytes, stream));
 }

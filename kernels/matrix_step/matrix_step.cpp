@@ -58,6 +58,7 @@ MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum,
   const Tensor x = at::empty_like(momentum, dtype);
   const Tensor partials = new_partials(x);
   std::vector<MomentumSlot> slots;
+  slots.reserve(grads.size());
   for (int64_t i = 0; i < x.size(0); ++i) {
     slots.push_back({address<float>(grads[i]), static_cast<float*>(matrix_address(momentum, i)), matrix_address(x, i),
                      matrix_size(x)});

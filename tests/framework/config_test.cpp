@@ -39,6 +39,9 @@ TEST(Config, WrongTypesAndRangesAreRefused) {
   EXPECT_TRUE(refuses("model: {n_kv_heads: 3}", {"must divide n_heads 16"}));
   EXPECT_TRUE(refuses("model: {head_dim: 258}", {"at most 256"}));
   EXPECT_TRUE(refuses("job:\n\tdevice: cpu\n", {"run.yaml:2"}));
+  EXPECT_TRUE(refuses("job:\n  description: \"my run\ndebug: {seed: 1}\n", {"never closed"}));
+  EXPECT_TRUE(refuses("{job: {}},\n", {"stray comma"}));
+  EXPECT_TRUE(refuses("# note\rtraining:\r  steps: -5\r", {"run.yaml:3", "at least 1"}));
   EXPECT_TRUE(refuses("job: {}\n---\ndebug: {}\n", {"second YAML document"}));
 }
 

@@ -69,6 +69,20 @@ TEST(Data, JoinsFilesFoldersAndGlobsInOrder) {
   EXPECT_TRUE(throws([&] { read_all({root}); }, {"Name one of its folders: d"}));
 }
 
+TEST(Data, GlobsWorkUnderAFolderWithGlobCharacters) {
+  const TempDir dir;
+  EXPECT_EQ(read_all({dir.write("p[1]{a}/a.txt", "a").parent_path() / "*.txt"}), (Shape{'a'}));
+}
+
+TEST(Data, TextAndHeadersAreNeverTakenForTokens) {
+  const TempDir dir;
+  const std::string tokens = dir.write("a.bin", llm_c_header(20240520, 1, 1) + "ab");
+  dir.write("README.md", "notes");
+  EXPECT_TRUE(throws([&] { read_all({dir.path()}); }, {"README.md", "cannot be mixed"}));
+  EXPECT_TRUE(throws([&] { read_all({tokens}, TokenFormat::kUint16); }, {"a.bin", "has a header"}));
+  EXPECT_TRUE(throws([&] { read_all({dir.write("a.json", "{}")}); }, {"prepare_data.py"}));
+}
+
 TEST(Data, DamagedFilesAreNamed) {
   const TempDir dir;
   const auto refuses = [&](const std::string& name, const std::string& bytes, const std::string& reason) {

@@ -1,3 +1,4 @@
+#include "rhea/kernels/rope/rope.h"
 #include "support/formulas.h"
 #include "support/process.h"
 
@@ -70,6 +71,10 @@ TEST_P(Llama, RotaryAnglesStayExactAtLargePositionsInBf16) {
   const Tensor table = rope_table({.device = device(), .dtype = at::kBFloat16, .max_length = 4097}, 128, options);
   const Tensor angles = formula::rope_angles(4097, 128, options)[4096];
   EXPECT_TRUE(is_close(table[4096], at::cat({angles.cos(), angles.sin()}), 1e-7));
+  const Tensor qkv = at::randn({1, 4097, 3, 128}).to(device(), at::kBFloat16);
+  const Tensor expected = formula::rotate(formula::leaf(qkv.slice(1, 4096).slice(2, 0, 2)), angles.unsqueeze(0));
+  kernels::rope_into(qkv, qkv, 1, table, {}, 0);
+  EXPECT_TRUE(is_close(qkv.slice(1, 4096).slice(2, 0, 2), expected, 0x1p-8));
 }
 
 TEST_P(Llama, InitDependsOnTheSeedAndTheNameAlone) {

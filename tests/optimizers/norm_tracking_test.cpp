@@ -51,7 +51,7 @@ TEST_P(NormTracking, ThreeHundredShardedStepsLogTheNormsOfTheWholeMatrices) {
 }
 
 TEST_P(NormTracking, MeasuresTheUpdateWithoutDecayAndNeverChangesTraining) {
-  for (const std::string name : {"adamw", "lion", "muon", "normuon", "scion", "unit_momentum"}) {
+  for (const std::string name : {"adamw", "lion", "muon", "normuon", "dion2", "dion3", "scion", "unit_momentum"}) {
     SCOPED_TRACE(name);
     const Strings settings{"optimizer.name=" + name, "optimizer.weight_decay=0.5", "debug.deterministic=true",
                            "training.seq_len=48"};
@@ -66,7 +66,10 @@ TEST_P(NormTracking, MeasuresTheUpdateWithoutDecayAndNeverChangesTraining) {
       const Tensor update =
           after.at(parameter).to(at::kDouble) - before.at(parameter).to(at::kDouble) * (1 - 0.5 * metrics.lr);
       expect_norms(metrics, "param", parameter, as_matrix(after.at(parameter)), 1e-5);
-      if (update.dim() == 2) expect_norms(metrics, "update", parameter, update, 1e-3);
+      const bool has_full_rank = update.dim() == 2 && !name.starts_with("dion");  // Else the condition number is noise.
+      if (has_full_rank) expect_norms(metrics, "update", parameter, update, 1e-3);
+      const std::map<std::string, double> logged(metrics.extra.begin(), metrics.extra.end());
+      EXPECT_NEAR(logged.at("track_update_supremum/" + parameter) / update.abs().max().item<double>(), 1, 1e-3);
     }
     EXPECT_TRUE(run.metrics[2].extra.empty());
     EXPECT_TRUE(all_close(run.steps(2).weights(), TestRun(tiny_config(device_name(), settings)).steps(6).weights(), 0));

@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "rhea/framework/optim/matrix_rule.h"
 #include "rhea/framework/optim/orthogonalizer.h"
 #include "support/process.h"
@@ -152,9 +154,10 @@ TEST_P(Optimizers, EachLogicalMatrixIsOrthogonalizedAloneWithTheNamedShapeFactor
       "model.n_layers=1",        "optimizer.name=muon", "optimizer.orthogonalizer=svd", "optimizer.lr=1",
       "optimizer.weight_decay=0"};
   // wk is 64 x 256, wq 128 x 256, and w3 512 x 256.
-  const std::map<std::string, std::array<double, 3>> factors{{"none", {1, 1, 1}},
-                                                             {"spectral_norm", {0.5, std::sqrt(0.5), std::sqrt(2)}},
-                                                             {"rms_norm", {3.2, 3.2, 3.2 * std::sqrt(2)}}};
+  const std::map<std::string, std::array<double, 3>> factors{
+      {"none", {1, 1, 1}},
+      {"spectral_norm", {0.5, std::sqrt(0.5), std::numbers::sqrt2}},
+      {"rms_norm", {3.2, 3.2, 3.2 * std::numbers::sqrt2}}};
   for (const auto& [name, expected] : factors) {
     const Named updates =
         injected_updates(TestRun(tiny_config(device_name(), model + Strings{"optimizer.adjust_lr=" + name})), 1);
@@ -242,6 +245,25 @@ TEST(Groups, TheFirstMatchWinsCompanionsTakeTheRestAndAllArePrinted) {
   const std::string& resolved = run.trainer->options().resolved;
   EXPECT_NE(resolved.find("mu: 0.5"), resolved.rfind("mu: 0.5")) << "the first group inherits it";
   EXPECT_EQ(Options(Config::from_yaml(resolved)).resolved, resolved);
+}
+
+TEST(Groups, AScionGroupKeepsItsRolesRuleAndItsOwnDecay) {
+  const std::string yaml =
+      "optimizer: {name: scion, unconstrained: false, head: {weight_decay: 0}, groups: [{roles: embedding, name: "
+      "scion}]}";
+  const Options options(Config::from_yaml(yaml));
+  EXPECT_EQ(options.optimizer.main().step.weight_decay, 1);
+  EXPECT_EQ(options.optimizer.groups[1].step.weight_decay, 1);
+  EXPECT_EQ(options.optimizer.groups[2].step.weight_decay, 0);
+  EXPECT_NE(options.resolved.find("embed_sqrt"), options.resolved.rfind(" embed_sqrt") + 1);
+  EXPECT_EQ(Options(Config::from_yaml(options.resolved)).resolved, options.resolved);
+  EXPECT_TRUE(throws([&] { Options(Config::from_yaml(yaml).set("optimizer.weight_decay", "0.5")); }, {"both set"}));
+}
+
+TEST(Orthogonalizer, SvdLeavesTheNullSpaceAlone) {
+  const Tensor x = at::randn({1, 40, 3}).bmm(at::randn({1, 3, 24}));
+  EXPECT_NEAR(Orthogonalizer{.method = Orthogonalizer::Method::kSvd}(Matrices::whole(x)).square().sum().item<double>(),
+              3, 1e-4);
 }
 
 TEST(Groups, MistakesAreRefused) {

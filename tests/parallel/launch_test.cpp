@@ -180,6 +180,17 @@ TEST(Faults, ARankThatNeverJoinsIsNamed) {
   EXPECT_TRUE(mentions(first.output(), {"did not join", "rank 1"}));
 }
 
+TEST(Faults, AStoreThatStallsAtTheStartEndsItsPeers) {
+  const TempDir folder;
+  const int port = free_port();
+  const Process first(Strings{"TORCH_CPP_LOG_LEVEL=INFO"} + as_rank(0, port) + train_command(folder, "cpu", 4));
+  ASSERT_TRUE(first.wait_for_output("connected")) << first.output();
+  first.signal(SIGSTOP);
+  Process second(as_rank(1, port) + train_command(folder, "cpu", 4) + Strings{"--comm.init_timeout_seconds=2"});
+  EXPECT_EQ(second.wait(), 1);
+  EXPECT_TRUE(mentions(second.output(), {"rhea: rank 1: "}));
+}
+
 TEST_P(Launching, ADeadOrStalledPeerEndsTheJobWithoutALauncher) {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     const TempDir folder;

@@ -103,7 +103,8 @@ TEST_P(MeshParity, AnOddVocabularyUnderTp) {
 
 TEST_P(MeshParity, AnInfInOneRanksShardMakesAllSkip) {
   on_ranks(4, [&](const WorldPtr& world) {
-    const Strings settings = Degrees{2, 2, 1}.overrides(8, 1) + Strings{"grad_scaler.enable=true"};
+    const Strings settings =
+        Degrees{2, 2, 1}.overrides(8, 1) + Strings{"grad_scaler.enable=true", "optimizer.name=dion3"};
     const TestRun connected(tiny_config(device_name(), settings), {.world = world});
     const at::Device local = connected.trainer->model().context().device;
     const c10::DeviceGuard guard(local);

@@ -103,6 +103,8 @@ def test_a_large_vocabulary_gets_wide_tokens(tmp_path):
         ("a.gz", gzip.compress(b"words " * 100)[:-9], "a.gz"),
         ("a.parquet", b"junk", "a.parquet"),
         ("a.txt", b"", "no text"),
+        ("a.tar.gz", gzip.compress(b"a.txt" + bytes(500)), "not text"),
+        ("a.bz2", b"BZh11AY&SY", "not by gzip"),
     ],
 )
 def test_bad_input_is_named_and_leaves_nothing(tmp_path, tokenizer_file, name, data, message):
@@ -110,6 +112,14 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, tokenizer_file, name, d
     result = prepare(tmp_path / name, tokenizer_file)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_hidden_folders_are_left_out(tmp_path, tokenizer_file):
+    (tmp_path / "in/.git").mkdir(parents=True)
+    (tmp_path / "in/.git/config").write_text("hidden")
+    (tmp_path / "in/notes.json.txt").write_text("last")
+    assert prepare(tmp_path / "in", tokenizer_file).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == ["last"]
 
 
 def test_earlier_output_is_never_overwritten(tmp_path, tokenizer_file):
