@@ -23,6 +23,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "160m": {"dim": 768, "n_layers": 12, "n_heads": 12, "vocab_size": 50_304},
     "1b": {**LLAMA_3, "dim": 2048, "n_layers": 16, "ffn_dim_multiplier": 1.5},
     "8b-slice": {**LLAMA_3, "dim": 4096, "n_layers": 8, "ffn_dim_multiplier": 1.3, "multiple_of": 1024},
+    "moe": {"dim": 1024, "n_layers": 12, "n_heads": 8, "n_kv_heads": 4, "vocab_size": 50_304, "moe_inter_dim": 512},
 }
 UNTIMED_STEPS, WINDOW, WINDOWS = 7, 4, 5
 
@@ -32,6 +33,7 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
         sys.modules["datasets"] = sys.modules["datasets.distributed"] = mock.MagicMock()
     from torchtitan.config import ConfigManager
     from torchtitan.distributed import ParallelDims
+    from torchtitan.models.moe import MoEArgs
     from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
     from torchtitan.train import Trainer
 
@@ -43,9 +45,16 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
         def _mesh_exist(self, name: str, degree: int) -> bool:
             return name == "fsdp" or bool(super()._mesh_exist(name, degree))
 
-    spec = get_train_spec("llama3")
+    arguments = MODELS[args.workload]
+    if args.workload == "moe":
+        routing = {"score_func": "softmax", "route_norm": True, "score_before_experts": False}
+        arguments |= {
+            "moe_enabled": True,
+            "moe_args": MoEArgs(num_experts=32, num_shared_experts=0, top_k=4, **routing),
+        }
+    spec = get_train_spec("qwen3" if args.workload == "moe" else "llama3")
     arguments_type = type(spec.model_args["debugmodel"])
-    spec.model_args = {"workload": arguments_type(**MODELS[args.workload])}
+    spec.model_args = {"workload": arguments_type(**arguments)}
     spec.build_dataloader_fn = None
     spec.build_tokenizer_fn = None
     register_train_spec("benchmark", spec)

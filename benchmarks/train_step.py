@@ -21,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # Steps enough for seconds of load, since a GPU runs faster until its power limit takes hold.
-STEPS = {"debug": 407, "160m": 67, "1b": 27, "8b-slice": 27}
+STEPS = {"debug": 407, "160m": 67, "1b": 27, "8b-slice": 27, "moe": 67}
 UNTIMED_STEPS, WINDOW = 7, 4
 
 

@@ -64,7 +64,9 @@ void plan(const Strings& arguments) {
                [&](Schema& s) { s.field("world_size", world_size, "Ranks").between(1, 1 << 24); });
   const Options options(config);
   const bool on_gpu = options.job.device != DeviceChoice::kCpu;
-  std::cout << make_plan(options, world_size, options.training.compute_dtype(on_gpu)).to_string();
+  const at::ScalarType dtype = options.training.compute_dtype(on_gpu);
+  const Plan planned = make_plan(options, world_size, dtype);
+  std::cout << planned.to_string() << compare_expert_dispatch(options, planned, dtype);
 }
 
 void print_default_ranks(const Strings& arguments) {

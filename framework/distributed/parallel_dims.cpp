@@ -15,6 +15,15 @@ void ParallelismOptions::describe(Schema& s) {
   s.field("tensor_parallel_degree", tensor, "Ranks that share each matrix product").between(1, kMost);
   s.field("expert_parallel_degree", expert, "Ranks that share a layer's experts, borrowed from shard x tensor")
       .between(1, kMost);
+  using Mode = ExpertDispatchOptions::Mode;
+  s.choice("expert_dispatch", dispatch.mode, {{"auto", Mode::kAuto}, {"fixed", Mode::kFixed}, {"exact", Mode::kExact}},
+           "Size of EP's messages; only `fixed` can be captured, and `auto` takes it unless most of a message would be "
+           "padding");
+  s.field("expert_capacity_factor", dispatch.capacity_factor,
+          "A fixed message's slots, over the number expected in use; null has room for every token")
+      .above(0);
+  s.require(!dispatch.capacity_factor || dispatch.mode != Mode::kExact, "expert_capacity_factor",
+            "has no meaning with expert_dispatch exact");
   s.choice(
       "fsdp_reshard_after_forward", reshard_after_forward,
       {{"default", Reshard::kDefault}, {"always", Reshard::kAlways}, {"never", Reshard::kNever}},

@@ -5,11 +5,19 @@
 
 namespace rhea {
 
+struct ExpertDispatchOptions {
+  enum class Mode : uint8_t { kAuto, kFixed, kExact };
+
+  Mode mode = Mode::kAuto;
+  std::optional<double> capacity_factor;
+};
+
 struct ParallelismOptions {
   enum class Reshard : uint8_t { kDefault, kAlways, kNever };
 
   int replicate = 1, shard = -1, tensor = 1, expert = 1;
   Reshard reshard_after_forward = Reshard::kDefault;
+  ExpertDispatchOptions dispatch;
 
   void describe(Schema& s);
 };

@@ -9,6 +9,13 @@
 namespace rhea {
 namespace {
 
+std::string expert_name(const Parameter& parameter, size_t matrix) {
+  const Strings& parts = parameter.interleaved;
+  if (parts.empty()) return str("ep_", matrix, "/", parameter.name);
+  return str("ep_", matrix / parts.size(), "/", parameter.name.substr(0, parameter.name.rfind('.') + 1),
+             parts[matrix % parts.size()]);
+}
+
 void report(Trainer& trainer, std::string_view kind, const Parameter& parameter, const Tensor& whole) {
   const Strings names = whole.numel() == 1 ? Strings{"supremum"} : trainer.options().metrics.norms.norms;
   const bool has_experts = whole.dim() == 3;
@@ -20,7 +27,7 @@ void report(Trainer& trainer, std::string_view kind, const Parameter& parameter,
     const std::vector<double> values = matrix_norms(matrices[expert], names);
     for (size_t i = 0; i < names.size(); ++i) {
       trainer.report(
-          str("track_", kind, "_", names[i], "/", has_experts ? str("ep_", expert, "/") : "", parameter.name),
+          str("track_", kind, "_", names[i], "/", has_experts ? expert_name(parameter, expert) : parameter.name),
           values[i]);
     }
   }

@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <numeric>
+#include <span>
+
 namespace rhea {
 
 Readback::Mark Readback::mark() const {
@@ -41,6 +44,14 @@ StepMetrics Readback::pop() {
   metrics.loss_scale = results[kLossScale];
   metrics.skipped = static_cast<int64_t>(results[kSkipped]);
   metrics.consecutive_skips = static_cast<int64_t>(results[kConsecutiveSkips]);
+  for (const double* layer = results + kStepResults; layer < results + entry.results.numel();) {
+    const std::span<const double> load(layer + 2, static_cast<size_t>(layer[0]));
+    const double mean = std::accumulate(load.begin(), load.end(), 0.0) / layer[0];
+    metrics.expert_imbalance = std::fmax(metrics.expert_imbalance, std::ranges::max(load) / mean);
+    metrics.dropped_choices += static_cast<int64_t>(layer[1]);
+    metrics.expert_load.emplace_back(load.begin(), load.end());
+    layer += 2 + load.size();
+  }
   return metrics;
 }
 

@@ -10,7 +10,7 @@
 
 namespace rhea {
 
-/// What a step leaves on the device, in this order, as one tensor of doubles.
+/// What a step leaves on the device, in this order, as one tensor of doubles. Each sparse layer's statistics follow.
 enum StepResult : uint8_t { kLoss, kGradNorm, kLossScale, kSkipped, kConsecutiveSkips, kStepResults };
 
 /// Brings results to the host behind the device's work. Reading a step only after the next has been queued keeps the

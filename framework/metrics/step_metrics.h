@@ -15,11 +15,14 @@ struct StepMetrics {
   double lr = NAN;
   double loss_scale = NAN;  ///< As used in this step.
   int64_t skipped = 0, consecutive_skips = 0;
-  int64_t tokens = 0;         ///< So far, on all ranks.
-  double step_ms = NAN;       ///< The mean since the last logged step, as are the next two.
-  double tokens_per_s = NAN;  ///< Of all ranks together.
-  double mfu = NAN;           ///< As a fraction of the GPUs' dense 16-bit peak.
-  double peak_gib = NAN;      ///< This rank's.
+  int64_t tokens = 0;                             ///< So far, on all ranks.
+  double step_ms = NAN;                           ///< The mean since the last logged step, as are the next two.
+  double tokens_per_s = NAN;                      ///< Of all ranks together.
+  double mfu = NAN;                               ///< As a fraction of the GPUs' dense 16-bit peak.
+  double peak_gib = NAN;                          ///< This rank's.
+  std::vector<std::vector<int64_t>> expert_load;  ///< For each sparse layer, the tokens that chose each expert.
+  double expert_imbalance = NAN;                  ///< The busiest expert's load over its layer's mean.
+  int64_t dropped_choices = 0;                    ///< For lack of capacity, since the last logged step.
   std::vector<std::pair<std::string, double>> extra;
 };
 

@@ -35,7 +35,9 @@ void ProgressLog::on_metrics(const StepMetrics& m) {
       std::setw(7), fixed(m.grad_norm, 4), "  tokens/s ", with_commas(std::llround(m.tokens_per_s)), "  mfu ",
       std::isnan(m.mfu) ? "n/a" : fixed(100 * m.mfu, 1) + "%", "  memory ", fixed(m.peak_gib, 2), " GiB  left ",
       format_duration(seconds_left), m.loss_scale != 1 ? "  scale " + fixed(m.loss_scale, 0) : "",
-      m.skipped > 0 ? str("  skipped ", m.skipped) : "");
+      m.skipped > 0 ? str("  skipped ", m.skipped) : "",
+      m.expert_load.empty() ? "" : "  imbalance " + fixed(m.expert_imbalance, 2),
+      m.dropped_choices > 0 ? str("  dropped ", m.dropped_choices) : "");
 }
 
 RunFolder::RunFolder(const fs::path& folder, const std::string& resolved_config) : path_(folder / kMetricsFile) {
@@ -65,6 +67,11 @@ void RunFolder::on_metrics(const StepMetrics& m) {
                               {"tokens_per_s", m.tokens_per_s},
                               {"mfu", m.mfu},
                               {"peak_gib", m.peak_gib}};
+  if (!m.expert_load.empty()) {
+    line.update({{"expert_imbalance", m.expert_imbalance},
+                 {"dropped_choices", m.dropped_choices},
+                 {"expert_load", m.expert_load}});
+  }
   for (const auto& [key, value] : m.extra) line[key] = value;
   file_ << line.dump() << '\n' << std::flush;
   if (!file_) throw Error("cannot write to ", quote(path_.string()), ": ", std::strerror(errno));

@@ -14,6 +14,7 @@ struct Context {
   at::ScalarType dtype = at::kFloat;  ///< Of activations and of the weights' compute copies.
   uint64_t seed = 0;
   int64_t max_length = 0;  ///< Of a sequence.
+  ExpertDispatchOptions expert_dispatch;
 
   BlockRunner* block_runner = nullptr;  ///< Attaches sharding and recomputation at block boundaries.
   Recomputer* recomputer = nullptr;     ///< Set while a block runs whose cheap activations are to be dropped.
@@ -33,7 +34,8 @@ struct Scope {
 /// Sequences of one length. Activations have one row for each token: [batch * length, dim], or this rank's share of
 /// those rows under tensor parallelism.
 struct Batch {
-  Tensor tokens;  ///< int64 [batch, length].
+  Tensor tokens;      ///< int64 [batch, length].
+  Tensor grad_scale;  ///< In training: the gradient of each token's loss, for layers that add a loss of their own.
 
   int64_t size() const { return tokens.size(0); }
   int64_t length() const { return tokens.size(1); }

@@ -24,6 +24,9 @@ struct Parameter {
   bool has_grad = false;    ///< Whether this step's backward pass has reached it.
   bool is_tracked = false;  ///< On the steps when norms are due, its update then replaces its gradient.
 
+  /// If each expert has several matrices, which take turns along axis 0: their names, for the last part of `name`.
+  std::vector<std::string> interleaved;
+
   const Layout& layout() const { return master.layout(); }
   bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
 

@@ -11,6 +11,7 @@ namespace rhea {
 namespace {
 
 Layout layout_of(const ParameterSpec& spec, const ParallelDims& dims) {
+  if (spec.role == Role::kExpert) return {spec.shape, {{0, dims.ep}, {0, dims.efsdp}}};
   std::vector<Cut> cuts;
   if (spec.tp_axis) cuts.push_back({*spec.tp_axis, dims.tp});
   cuts.push_back({0, dims.dp_shard});
@@ -31,8 +32,9 @@ void initialise(const Parameter& parameter, const Init& init, uint64_t seed) {
 
 }  // namespace
 
-Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) : shard_mesh_(context.dims.dp_shard) {
+Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) {
   if (specs.empty()) throw Error("a weight needs at least one parameter");
+  shard_mesh_ = layout_of(specs[0], context.dims).cuts().back().mesh;
   std::vector<Layout> layouts;
   Shape shard_rows;
   shape_ = with_rows(layout_of(specs[0], context.dims).outer().box().sizes, 0);
@@ -51,6 +53,7 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
   for (int64_t i = 0, row = 0; i < std::ssize(specs); row += shard_rows[i++]) {
     const auto part = [&](const Tensor& all) { return ShardedTensor(all.narrow(0, row, shard_rows[i]), layouts[i]); };
     parameters_.push_back({specs[i].name, specs[i].role, part(master), part(shard_grad_), part(shard_value_)});
+    parameters_.back().interleaved = specs[i].interleaved;
     initialise(parameters_.back(), specs[i].init, context.seed);
   }
 

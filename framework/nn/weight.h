@@ -13,10 +13,12 @@ struct ParameterSpec {
   Role role = Role::kMatrix;
   Init init;
   std::optional<int64_t> tp_axis;  ///< The axis that tensor parallelism cuts. Without one, each TP rank has a copy.
+  Strings interleaved;             ///< See Parameter.
 };
 
 /// What a layer computes with: one or more parameters stacked along axis 0, such as q, k and v, so that one matrix
 /// product serves them all. Each is cut by TP and then by dp_shard; a layer sees only the TP cut.
+/// For experts, ep and efsdp take their places.
 class Weight {
  public:
   Weight(const Context& context, const std::vector<ParameterSpec>& specs);

@@ -67,7 +67,7 @@ Weights Executor::loose_weights() const {
   return weights;
 }
 
-Tensor Executor::forward_backward(const Batch& batch, const Tensor& labels, const Tensor& grad_scale, bool last) {
+Tensor Executor::forward_backward(const Batch& batch, const Tensor& labels, bool last) {
   const at::AutoGradMode recording(true);
   last_ = last;
   if (last) {
@@ -80,7 +80,7 @@ Tensor Executor::forward_backward(const Batch& batch, const Tensor& labels, cons
   root_.bucket.gather();
   const Tensor hidden = model_.forward(batch);
   head_.bucket.gather();
-  Head::Loss loss = model_.head().loss(hidden, labels, grad_scale, options_.loss_chunk_tokens);
+  Head::Loss loss = model_.head().loss(hidden, labels, batch.grad_scale, options_.loss_chunk_tokens);
   reduce(head_);
   {
     const Activity activity("the backward pass");

@@ -32,9 +32,9 @@ class Executor final : private BlockRunner {
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  /// Adds the gradient of grad_scale * (sum of the tokens' losses), and returns this rank's part of that sum.
+  /// Adds the gradient of batch.grad_scale * (sum of the tokens' losses), and returns this rank's part of that sum.
   /// After the step's `last` micro-batch, each gradient shard holds the sum over all ranks.
-  Tensor forward_backward(const Batch& batch, const Tensor& labels, const Tensor& grad_scale, bool last);
+  Tensor forward_backward(const Batch& batch, const Tensor& labels, bool last);
 
  private:
   struct Unit {

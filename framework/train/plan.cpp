@@ -82,6 +82,7 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
   plan.flops_per_token = step.model().flops_per_token(plan.batch.length);
   for (const Parameter* parameter : step.model().parameters()) {
     plan.parameters += parameter->layout().global_numel();
+    plan.has_experts = plan.has_experts || parameter->role == Role::kExpert;
     plan.master_bytes += bytes_of(parameter->master.padded());
     plan.gradient_bytes += bytes_of(parameter->grad.padded());
     plan.compute_copy_bytes += parameter->has_compute_copy() ? bytes_of(parameter->compute.padded()) : 0;
@@ -94,6 +95,24 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
   }
   plan.peak_bytes = std::max(plan.persistent_bytes(), static_cast<double>(MemoryCounter::peak));
   return plan;
+}
+
+std::string compare_expert_dispatch(Options options, const Plan& plan, at::ScalarType dtype) {
+  using Mode = ExpertDispatchOptions::Mode;
+  if (!plan.has_experts || plan.dims.ep.size() == 1) return "";
+  const auto sent = [](const Plan& any) {
+    const auto found = std::ranges::find(any.traffic, "ep", &Plan::Traffic::mesh);
+    return found == any.traffic.end() ? 0 : found->bytes;
+  };
+  std::string text = "\nparallelism.expert_dispatch\n";
+  for (const bool exact : {false, true}) {
+    options.parallelism.dispatch.mode = exact ? Mode::kExact : Mode::kFixed;
+    if (exact) options.parallelism.dispatch.capacity_factor.reset();
+    const Plan other = make_plan(options, plan.dims.world.size(), dtype);
+    text += str(exact ? "  exact, uncaptured, at even loads: " : "  fixed, in the graph: ", format_bytes(sent(other)),
+                " sent, peak ", format_bytes(other.peak_bytes), sent(other) == sent(plan) ? " (as above)\n" : "\n");
+  }
+  return text;
 }
 
 std::string Plan::to_string() const {

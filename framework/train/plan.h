@@ -17,6 +17,7 @@ struct Plan {
   BatchPlan batch{};
   int64_t parameters = 0, vocab_size = 0;
   double flops_per_token = 0;
+  bool has_experts = false;
   Strings grouping;
   double master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
   double peak_bytes = 0;  ///< Those four, with activations, gathered weights and unreduced gradients at their highest.
@@ -30,5 +31,8 @@ struct Plan {
 /// Throws InputError if the mesh, the model and the batch do not fit together.
 /// Without `with_passes`, peak_bytes is only what persists, and there is no traffic.
 Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, bool with_passes = true);
+
+/// What fixed and exact messages would each cost a job with expert parallelism; otherwise empty.
+std::string compare_expert_dispatch(Options options, const Plan& plan, at::ScalarType dtype);
 
 }  // namespace rhea

@@ -4,6 +4,7 @@
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/metrics/readback.h"
+#include "rhea/framework/nn/mixture_of_experts.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 namespace rhea {
@@ -12,15 +13,22 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
     : model_name_(options.model.name),
       max_norm_(options.training.max_norm),
       plan_(options.training.batch_plan(dims)),
-      context_{dims, device, dtype, static_cast<uint64_t>(options.debug.seed), options.training.seq_len},
+      context_{dims,
+               device,
+               dtype,
+               static_cast<uint64_t>(options.debug.seed),
+               options.training.seq_len,
+               options.parallelism.dispatch},
       model_(options.model.factory->build(context_)),
       executor_(*model_, {options.activation_checkpoint, options.parallelism.reshard_after_forward,
                           options.compile.buckets_blocks(), options.training.loss_chunk_tokens}),
       optimizer_(model_->parameters(), options.optimizer, dims),
       scaler_(options.grad_scaler, dtype, device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))),
-      schedule_(batch_.new_empty({3}, at::kFloat)),
-      results_(batch_.new_empty({kStepResults}, at::kDouble)) {
+      schedule_(batch_.new_empty({3}, at::kFloat)) {
+  int64_t results = kStepResults;
+  for (const MixtureOfExperts* layer : sparse_layers(*model_)) results += layer->statistics_size();
+  results_ = batch_.new_empty({results}, at::kDouble);
   options.metrics.norms.mark_tracked(model_->parameters());
 }
 
@@ -43,7 +51,7 @@ Tensor TrainStep::compute_gradients() {
   for (Weight* weight : model_->weights()) weight->forget_gradient();
   Tensor loss = per_token.new_zeros({1});
   for (int64_t i = 0; i < plan_.micro_batches; ++i) {
-    loss += executor_.forward_backward({tokens[i]}, labels[i], grad_scale, /*last=*/i + 1 == plan_.micro_batches);
+    loss += executor_.forward_backward({tokens[i], grad_scale}, labels[i], /*last=*/i + 1 == plan_.micro_batches);
   }
   return loss * per_token;
 }
@@ -80,8 +88,12 @@ void TrainStep::update(const Tensor& loss) {
   optimizer_.step({grad_factor, scaler_.found_inf(), schedule[0], schedule[1], schedule[2]});
 
   results_.slice(0, kLoss, kSkipped).copy_(at::cat({total[0], grad_norm, scaler_.scale()}));
+  Tensors statistics;
+  for (const MixtureOfExperts* layer : sparse_layers(*model_))
+    statistics.push_back(layer->end_step(scaler_.found_inf()));
+  if (!statistics.empty()) results_.slice(0, kStepResults).copy_(at::cat(statistics));
   scaler_.update();
-  results_.slice(0, kSkipped).copy_(at::cat({scaler_.skipped(), scaler_.consecutive_skips()}));
+  results_.slice(0, kSkipped, kStepResults).copy_(at::cat({scaler_.skipped(), scaler_.consecutive_skips()}));
 }
 
 }  // namespace rhea

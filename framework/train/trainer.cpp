@@ -131,12 +131,14 @@ void Trainer::deliver_oldest() {
   StepMetrics m = readback_.pop();
   watchdog_.check();  // Aborted collectives leave nonsense behind.
   unlogged_ms_ += m.step_ms;
+  unlogged_drops_ += m.dropped_choices;
   const bool hopeless = m.consecutive_skips >= options_.grad_scaler.max_consecutive_skips;
   if (m.step == 1 || m.step % options_.metrics.log_freq == 0 || m.step == options_.training.steps || !m.extra.empty() ||
       hopeless) {
     m.step_ms = std::exchange(unlogged_ms_, 0) / static_cast<double>(m.step - latest_.step);
     m.tokens_per_s = static_cast<double>(samples_per_step() * plan_.batch.length) / m.step_ms * 1000;
     m.mfu = m.tokens_per_s * plan_.flops_per_token / dims_.world.size() / device_info_.peak_flops.value_or(NAN);
+    m.dropped_choices = std::exchange(unlogged_drops_, 0);
     m.peak_gib = peak_memory_bytes(device_) / kGib;
     latest_ = m;
     for (const auto& callback : callbacks_) callback->on_metrics(m);
@@ -188,7 +190,7 @@ void Trainer::introduce() const {
   for (const std::string& group : plan_.grouping) logger_->info("Optimizer: ", group);
   logger_->info("Data: ", data_->summary(), "; ", samples_per_step(), " sequences of ", batch.length, " in a step",
                 batch.micro_batches > 1 ? str(", in ", batch.micro_batches, " passes") : "");
-  if (dims_.ep.size() > 1)
+  if (dims_.ep.size() > 1 && !plan_.has_experts)
     logger_->warn("parallelism.expert_parallel_degree has no effect, because this model has no experts");
 }
 

@@ -72,7 +72,7 @@ class Trainer {
   StepGraph graph_;
   Readback readback_;
   std::vector<std::shared_ptr<Callback>> callbacks_;
-  int64_t step_ = 0;
+  int64_t step_ = 0, unlogged_drops_ = 0;
   double unlogged_ms_ = 0;
   StepMetrics latest_;
 };

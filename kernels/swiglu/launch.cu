@@ -6,12 +6,11 @@ namespace {
 
 __device__ float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
 
+/// Handles one pack. In the backward pass, returns its share of the row weight's gradient.
 template <class T, bool Backward>
-__global__ void swiglu_kernel(SwigluArgs a) {
-  const int64_t packs = ceil_div(a.width, kPack);
-  const int64_t row = global_thread() / packs;
-  if (row >= a.rows) return;
-  const int64_t column = (global_thread() - row * packs) * kPack;
+__device__ float swiglu_pack(const SwigluArgs& a, int64_t row, int64_t column) {
+  const float weight = a.weights != nullptr ? a.weights[row] : 1;
+  float grad_weight = 0;
   const int64_t left = a.width - column;
   const int64_t narrow = row * a.width + column;
   const int64_t wide = narrow + row * a.width;
@@ -25,23 +24,46 @@ __global__ void swiglu_kernel(SwigluArgs a) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       const float s = sigmoid(gate[i]);
-      grad_gate[i] = grad[i] * up[i] * s * (1.0F + gate[i] * (1.0F - s));
-      grad_up[i] = grad[i] * gate[i] * s;
+      grad_gate[i] = weight * grad[i] * up[i] * s * (1.0F + gate[i] * (1.0F - s));
+      grad_up[i] = weight * grad[i] * gate[i] * s;
+      grad_weight += grad[i] * gate[i] * s * up[i];
     }
     store(out + wide, grad_gate, left);
     store(out + wide + a.width, grad_up, left);
   } else {
     Floats<> result;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) result[i] = gate[i] * sigmoid(gate[i]) * up[i];
+    for (int i = 0; i < kPack; ++i) result[i] = weight * gate[i] * sigmoid(gate[i]) * up[i];
     store(out + narrow, result, left);
   }
+  return grad_weight;
+}
+
+template <class T, bool Backward>
+__global__ void swiglu_kernel(SwigluArgs a) {
+  const int64_t packs = ceil_div(a.width, kPack);
+  const int64_t row = global_thread() / packs;
+  if (row < a.rows) swiglu_pack<T, Backward>(a, row, (global_thread() - row * packs) * kPack);
+}
+
+/// One warp for each row, since the weight's gradient is a sum over it.
+template <class T>
+__global__ void weighted_backward_kernel(SwigluArgs a) {
+  const int64_t row = global_thread() / kWarp;
+  if (row >= a.rows) return;
+  float sum = 0;
+  for (int64_t column = threadIdx.x % kWarp * kPack; column < a.width; column += kWarp * kPack)
+    sum += swiglu_pack<T, true>(a, row, column);
+  sum = reduce_lanes(sum);
+  if (threadIdx.x % kWarp == 0) a.grad_weights[row] = sum;
 }
 
 }  // namespace
 
 void launch_swiglu(const SwigluArgs& args, Stream stream) {
   dispatch(args.dtype, [&]<class T>() {
+    if (args.grad_weights != nullptr)
+      return launch(weighted_backward_kernel<T>, flat_grid(args.rows * kWarp), stream, args);
     launch(args.grad != nullptr ? swiglu_kernel<T, true> : swiglu_kernel<T, false>,
            flat_grid(args.rows * ceil_div(args.width, kPack)), stream, args);
   });

@@ -14,14 +14,7 @@ llama::Options options_of(const Config& config) {
 /// Compares a step's loss, gradients and gradient norm with those of the plain Llama.
 void check_against_formula(const Config& config, const std::shared_ptr<DataSource>& data, double tolerance) {
   TestRun run(config, {.data = data});
-  for (const Parameter* parameter : run.trainer->model().parameters()) {  // Large, so that no mistake stays small.
-    const Tensor noise = at::randn(parameter->master.global_shape());
-    parameter->master.assign(
-        (noise.dim() == 1 ? 1 + 0.3 * noise : 0.15 * noise).to(parameter->compute.local().dtype()));
-    parameter->refresh();
-  }
-  Named weights = run.weights();
-  for (auto& entry : weights) entry.second = formula::leaf(entry.second);
+  const Named weights = formula::enlarge_weights(run);
   const BatchPlan plan = run.trainer->options().training.batch_plan({});
   const Tensor batch = Loader(data, plan, {}, 67, at::kCPU).load(0).flatten(1, 2);
   const Tensor loss = formula::llama_loss(weights, options_of(config), batch[0], batch[1]);

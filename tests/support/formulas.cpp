@@ -41,7 +41,20 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v) {
   return at::einsum("bhij,bjhd->bihd", {(scores + mask).softmax(-1), v.repeat_interleave(group, 2)});
 }
 
-Tensor llama_loss(const Named& weights, const llama::Options& o, const Tensor& tokens, const Tensor& labels) {
+Named enlarge_weights(const TestRun& run) {
+  for (const Parameter* parameter : run.trainer->model().parameters()) {
+    const Tensor noise = at::randn(parameter->master.global_shape());
+    parameter->master.assign(
+        (noise.dim() == 1 ? 1 + 0.3 * noise : 0.15 * noise).to(parameter->compute.local().dtype()));
+    parameter->refresh();
+  }
+  Named weights = run.weights();
+  for (auto& entry : weights) entry.second = leaf(entry.second);
+  return weights;
+}
+
+Tensor llama_loss(const Named& weights, const llama::Options& o, const Tensor& tokens, const Tensor& labels,
+                  const FeedForward& other) {
   const int64_t head_size = o.head_dim.value_or(o.dim / o.n_heads);
   const Tensor angles = rope_angles(tokens.size(1), head_size, o.rope);
   Tensor x = at::embedding(weights.at("tok_embeddings.weight"), tokens);
@@ -57,6 +70,10 @@ Tensor llama_loss(const Named& weights, const llama::Options& o, const Tensor& t
     };
     x = x + at::linear(attention(heads("q"), heads("k"), heads("v")).flatten(2), w("attention.wo.weight"));
     const Tensor h = rms_norm(x, w("ffn_norm.weight"), o.norm_eps);
+    if (const Tensor y = other ? other(layer, h) : Tensor(); y.defined()) {
+      x = x + y;
+      continue;
+    }
     const Tensor gate = at::linear(h, w("feed_forward.w1.weight"));
     x = x + at::linear(gate * gate.sigmoid() * at::linear(h, w("feed_forward.w3.weight")), w("feed_forward.w2.weight"));
   }

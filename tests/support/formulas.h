@@ -18,7 +18,14 @@ Tensor rope_angles(int64_t length, int64_t size, const RopeOptions& options);
 Tensor rotate(const Tensor& x, const Tensor& angles);
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v);
 
+/// Gives the run weights so large that no mistake stays small, and returns them as leaves.
+Named enlarge_weights(const TestRun& run);
+
+/// Stands in for a layer's MLP, unless it returns an undefined tensor.
+using FeedForward = std::function<Tensor(int64_t layer, const Tensor& x)>;
+
 /// The mean loss over the labels that are not ignored.
-Tensor llama_loss(const Named& weights, const llama::Options& options, const Tensor& tokens, const Tensor& labels);
+Tensor llama_loss(const Named& weights, const llama::Options& options, const Tensor& tokens, const Tensor& labels,
+                  const FeedForward& other = nullptr);
 
 }  // namespace rhea::test::formula

@@ -1,0 +1,66 @@
+#include "rhea/framework/nn/mixture_of_experts.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/activity.h"
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/token_exchange.h"
+
+namespace rhea {
+
+void MixtureOptions::describe(Schema& s) {
+  router.describe(s);
+  s.field("moe_inter_dim", moe_inter_dim, "Hidden units of one expert").between(1, 1 << 20);
+  s.field("num_shared_experts", num_shared_experts, "Experts that every token takes").between(0, 64);
+}
+
+MixtureOfExperts::MixtureOfExperts(const Scope& scope, int64_t dim, const MixtureOptions& options, Init input_init,
+                                   Init output_init)
+    : Module(scope),
+      dim_(dim),
+      options_(options),
+      router_(add<Router>("router", dim, options.router, input_init)),
+      experts_(
+          add<Experts>("experts", options.router.num_experts, dim, options.moe_inter_dim, input_init, output_init)),
+      dropped_(at::zeros({1}, context().options().dtype(at::kDouble))) {
+  if (options.num_shared_experts > 0) {
+    shared_ = &add<GatedMlp>("shared_experts", dim, options.num_shared_experts * options.moe_inter_dim, input_init,
+                             output_init);
+  }
+}
+
+Tensor MixtureOfExperts::operator()(const Tensor& x, const Batch& batch) {
+  const Tensor y = routed(x, router_(x, batch));
+  return shared_ != nullptr ? y + (*shared_)(x) : y;
+}
+
+Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices) {
+  if (context().dims.ep.size() == 1) return experts_(x, choices);
+  const Activity activity("its token exchange (see parallelism.expert_dispatch)");
+  const TokenExchange exchange(context(), choices.ids, experts_.local_count());
+  const Tensor inputs = exchange.send(x);
+  const Tensor y = exchange.collect(experts_(inputs, exchange.send(choices)));
+  return on_backward({y}, [this, dropped = exchange.dropped()] { dropped_.add_(dropped); })[0];  // Once, like the load.
+}
+
+Tensor MixtureOfExperts::end_step(const Tensor& skip) const {
+  if (context().expert_dispatch.capacity_factor) context().dims.world.all_reduce(dropped_);
+  Tensor statistics = at::cat({at::full_like(dropped_, options_.router.num_experts), dropped_, router_.end_step(skip)});
+  dropped_.zero_();
+  return statistics;
+}
+
+double MixtureOfExperts::flops_per_token(int64_t length) const {
+  return Module::flops_per_token(length) +
+         18.0 * static_cast<double>(options_.router.top_k * dim_ * options_.moe_inter_dim);
+}
+
+std::vector<const MixtureOfExperts*> sparse_layers(const Module& model) {
+  std::vector<const MixtureOfExperts*> layers;
+  for (const Module* module : model.modules()) {
+    if (const auto* layer = dynamic_cast<const MixtureOfExperts*>(module)) layers.push_back(layer);
+  }
+  return layers;
+}
+
+}  // namespace rhea

@@ -1,0 +1,108 @@
+#include "rhea/framework/nn/router.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/kernels/matmul/matmul.h"
+
+namespace rhea {
+namespace {
+
+constexpr double kTiny = 1e-20;
+
+Tensor normalised(const Tensor& scores) { return scores / (scores.sum(1, true) + kTiny); }
+
+Tensor z_loss(const Tensor& logits) {
+  const Tensor log_sum_exp = (logits - logits.log_softmax(1)).narrow(1, 0, 1);
+  return (log_sum_exp * log_sum_exp).sum();
+}
+
+}  // namespace
+
+void RouterOptions::describe(Schema& s) {
+  s.field("num_experts", num_experts, "Routed experts in a sparse layer").between(1, 4096);
+  s.field("top_k", top_k, "Experts for each token").at_least(1);
+  s.require(top_k <= num_experts, s.is_set("top_k") ? "top_k" : "num_experts", "does not fit: top_k ", top_k,
+            " is above num_experts ", num_experts);
+  s.choice("score_func", sigmoid, {{"softmax", false}, {"sigmoid", true}}, "Turns the router's logits into scores");
+  s.field("route_norm", route_norm, "Scale each token's chosen scores to a sum of 1");
+  s.field("route_scale", route_scale, "Multiplies the routed experts' output").above(0);
+  s.field("balance_loss_coeff", balance_loss_coeff, "Weight of the loss that evens the load within each sequence")
+      .at_least(0);
+  s.field("z_loss_coeff", z_loss_coeff, "Weight of the squared log-sum-exp of the router's logits").at_least(0);
+  s.field("load_balance_coeff", load_balance_coeff, "Step of the bias that evens the load without a loss; 0 is off")
+      .at_least(0);
+}
+
+Router::Router(const Scope& scope, int64_t dim, const RouterOptions& options, Init init)
+    : Module(scope),
+      options_(options),
+      weight_(add_weight({{"gate.weight", {options.num_experts, dim}, Role::kRouter, init}})),
+      bias_(at::zeros({options.num_experts}, context().options().dtype(at::kFloat))),
+      load_(bias_.new_zeros({options.num_experts}, at::kDouble)) {}
+
+double Router::flops_per_token(int64_t /*length*/) const {
+  return 6.0 * static_cast<double>(weight_.parameters()[0].layout().global_numel());
+}
+
+Tensor Router::logits_of(const Tensor& x) {
+  const auto forward = [&] {
+    const Tensor logits = x.new_empty({x.size(0), options_.num_experts}, at::kFloat);
+    kernels::matmul_into(logits, x, weight_.value().t());
+    return Forward{{logits}, {x}};
+  };
+  const auto backward = [this](const Tensors& grads, const Tensors& saved) {
+    const Tensor grad = grads[0].to(saved[0].dtype());
+    const auto [buffer, accumulate] = weight_.claim_gradient();
+    kernels::matmul_into(buffer, grad.t(), saved[0], accumulate);
+    return Tensors{grad.mm(weight_.value())};
+  };
+  return differentiable({x}, forward, backward)[0];
+}
+
+/// Each token's probabilities, weighted by its sequence's loads. It is 1 for each token when the loads are even.
+Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, const Batch& batch) const {
+  const Tensor counts = tp().all_gather(chosen).view({batch.size(), batch.length(), -1}).sum(1, true);
+  const Tensor own_counts =
+      counts.expand({-1, batch.length(), -1}).flatten(0, 1).narrow(0, tp().rank() * scores.size(0), scores.size(0));
+  const double even_count =
+      static_cast<double>(batch.length() * options_.top_k) / static_cast<double>(options_.num_experts);
+  return ((options_.sigmoid ? normalised(scores) : scores) * own_counts).sum() / even_count;
+}
+
+Choices Router::operator()(const Tensor& x, const Batch& batch) {
+  const Tensor logits = logits_of(x);
+  const Tensor scores = options_.sigmoid ? logits.sigmoid() : logits.softmax(1);
+  const Tensor ids = std::get<1>((scores.detach() + bias_).topk(options_.top_k, 1, /*largest=*/true, /*sorted=*/false));
+  Tensor weights = options_.route_norm ? normalised(scores.gather(1, ids)) : scores.gather(1, ids);
+  if (options_.route_scale != 1) weights = weights * options_.route_scale;
+  if (!at::GradMode::is_enabled()) return {ids, weights};
+
+  const Tensor chosen = bias_.new_zeros(scores.sizes()).scatter_(1, ids, 1);
+  Tensors inputs{weights};
+  if (options_.balance_loss_coeff > 0)
+    inputs.push_back(options_.balance_loss_coeff * balance_loss(scores, chosen, batch));
+  if (options_.z_loss_coeff > 0) inputs.push_back(options_.z_loss_coeff * z_loss(logits));
+  // Counting in the backward pass counts each training token once, whatever is recomputed or merely evaluated.
+  const auto backward = [this, count = inputs.size(), loss_grad = batch.grad_scale](const Tensors& grads,
+                                                                                    const Tensors& saved) {
+    load_.add_(saved[0]);
+    Tensors results(count, loss_grad.squeeze());
+    results[0] = grads[0];
+    return results;
+  };
+  return {ids, differentiable(inputs, [&] { return Forward{{weights}, {chosen.sum(0)}}; }, backward)[0]};
+}
+
+Tensor Router::end_step(const Tensor& skip) const {
+  Tensor load = load_.clone();
+  load_.zero_();
+  context().dims.world.all_reduce(load);
+  if (options_.load_balance_coeff > 0) {
+    const Tensor direction = (load.mean() - load).sign_();
+    bias_.add_((direction - direction.mean()).masked_fill_(skip != 0, 0), options_.load_balance_coeff);
+  }
+  return load;
+}
+
+}  // namespace rhea

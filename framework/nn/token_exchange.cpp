@@ -1,0 +1,74 @@
+#include "rhea/framework/nn/token_exchange.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/kernels/embedding/embedding.h"
+
+namespace rhea {
+namespace {
+
+using Dispatch = ExpertDispatchOptions::Mode;
+
+/// The share of the tokens that a rank receives when the experts are chosen at random.
+double expected_share(int64_t top_k, int64_t experts_per_rank, int ranks) {
+  double missed = 1;
+  for (int64_t k = 0; k < top_k; ++k)
+    missed *=
+        1 - std::min(1.0, static_cast<double>(experts_per_rank) / static_cast<double>(experts_per_rank * ranks - k));
+  return 1 - missed;
+}
+
+Shape on_host(const Tensor& counts) {
+  const Tensor host = counts.cpu();
+  return {host.const_data_ptr<int64_t>(), host.const_data_ptr<int64_t>() + host.numel()};
+}
+
+}  // namespace
+
+TokenExchange::TokenExchange(const Context& context, const Tensor& ids, int64_t experts_per_rank)
+    : ep_(context.dims.ep) {
+  const auto& [mode, capacity_factor] = context.expert_dispatch;
+  const double share = expected_share(ids.size(1), experts_per_rank, ep_.size());
+  const auto tokens_for = [&](double fraction) {
+    return std::llround(std::ceil(std::min(fraction, 1.0) * static_cast<double>(ids.size(0))));
+  };
+  const bool exact = mode == Dispatch::kExact || (mode == Dispatch::kAuto && !capacity_factor && share < 0.5);
+  const int64_t capacity = tokens_for(capacity_factor ? *capacity_factor * share : 1);
+  slots_ = kernels::assign_slots(ids, experts_per_rank, ep_.size(), capacity, exact);
+  sent_ = received_ = Shape(ep_.size(), exact ? tokens_for(share) : capacity);
+  if (exact && !ids.is_meta()) {  // A plan has no counts to read, and keeps the expected ones.
+    const Shape one_each(ep_.size(), 1);
+    sent_ = on_host(slots_.counts);
+    received_ = on_host(ep_.all_to_all(slots_.counts, one_each, one_each));
+  }
+  slots_.token_of_slot = slots_.token_of_slot.slice(0, 0, c10::sum_integers(sent_));
+}
+
+Tensor TokenExchange::outward(const Tensor& x) const {
+  return ep_.all_to_all(kernels::embedding(x.contiguous(), slots_.token_of_slot, 0), received_, sent_);
+}
+
+Tensor TokenExchange::homeward(const Tensor& rows) const {
+  return kernels::sum_rows(ep_.all_to_all(rows, sent_, received_), slots_.slot_of_token);
+}
+
+Tensor TokenExchange::send(const Tensor& x) const {
+  return differentiable(
+      {x}, [&] { return Forward{{outward(x)}}; },
+      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{homeward(grads[0])}; })[0];
+}
+
+Choices TokenExchange::send(const Choices& choices) const {
+  // The ids ride along as floats, plus one, so that an unused slot's zeros mean "no expert".
+  const Tensors parts = send(at::cat({(choices.ids + 1).to(at::kFloat), choices.weights}, 1)).chunk(2, 1);
+  return {parts[0].to(at::kLong) - 1, parts[1].contiguous()};
+}
+
+Tensor TokenExchange::collect(const Tensor& results) const {
+  return differentiable(
+      {results}, [&] { return Forward{{homeward(results)}}; },
+      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{outward(grads[0])}; })[0];
+}
+
+}  // namespace rhea

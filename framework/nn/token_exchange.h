@@ -1,0 +1,34 @@
+#pragma once
+
+#include "rhea/framework/nn/router.h"
+#include "rhea/kernels/routing/routing.h"
+
+namespace rhea {
+
+/// One round trip of tokens to the expert-parallel ranks. A token travels once to each rank that holds any of its
+/// experts, so a message never needs more slots than there are tokens.
+class TokenExchange {
+ public:
+  /// Exact messages read their sizes on the host. Fixed ones do not.
+  TokenExchange(const Context& context, const Tensor& ids, int64_t experts_per_rank);
+
+  /// Returns the rows that reach this rank, with zeros in unused slots.
+  Tensor send(const Tensor& x) const;
+  Choices send(const Choices& choices) const;
+
+  /// Adds up, for each of this rank's tokens, the rows that the ranks return for it.
+  Tensor collect(const Tensor& results) const;
+
+  /// The choices for which there was no slot.
+  const Tensor& dropped() const { return slots_.dropped; }
+
+ private:
+  Tensor outward(const Tensor& x) const;
+  Tensor homeward(const Tensor& rows) const;
+
+  Mesh ep_;
+  kernels::RankSlots slots_;
+  Shape sent_, received_;
+};
+
+}  // namespace rhea

@@ -1,0 +1,95 @@
+#include "rhea/kernels/routing/routing.h"
+
+#include "rhea/kernels/common/op.h"
+#include "rhea/kernels/embedding/embedding.h"
+#include "rhea/kernels/routing/launch.h"
+
+namespace rhea::kernels {
+namespace {
+
+constexpr int64_t kRowAlignment = 8;
+
+/// The inverse of a one-to-one map, given as its values at `places`. Entries that nothing maps to are -1.
+Tensor inverse_of(const Tensor& values, const Tensor& places, int64_t size) {
+  return values.new_full({size + 1}, -1).scatter_(0, values + 1, places).slice(0, 1);
+}
+
+std::tuple<Tensor, Tensor, Tensor> sort(const Tensor& ids, int64_t experts) {
+  const ArgCheck check("sort_by_expert");
+  check("ids", ids).dtype(at::kLong).dims(2);
+  check.that(experts > 0 && experts < INT16_MAX, "there are ", experts, " experts; expected 1 to 32766");
+  const int64_t rows = round_up(ids.size(0) * std::min(ids.size(1), experts), kRowAlignment) + experts * kRowAlignment;
+  if (ids.is_meta()) return {at::empty_like(ids), ids.new_empty({rows}), ids.new_empty({experts}, at::kInt)};
+
+  // Ids outside the range sort to either end. 16-bit keys need only two passes of the radix sort.
+  const auto [keys, order] =
+      ids.flatten().clamp(-1, experts).to(at::kShort).sort(/*stable=*/true, 0, /*descending=*/false);
+  const Tensor starts = at::searchsorted(keys, at::arange(experts + 1, keys.options()));
+  const Tensor padded = (starts.diff() + (kRowAlignment - 1)).bitwise_and_(-kRowAlignment).clamp_min_(kRowAlignment);
+  const Tensor ends = padded.cumsum(0);
+  const Tensor shifts = ends - padded - starts.slice(0, 0, experts);
+  const Tensor expert = keys.clamp(0, experts - 1);
+  const Tensor row = (at::arange(keys.size(0), order.options()) + shifts.index_select(0, expert.to(at::kInt)))
+                         .masked_fill_(expert != keys, -1);
+  return {at::empty_like(order).scatter_(0, order, row).view_as(ids), inverse_of(row, order, rows), ends.to(at::kInt)};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> assign(const Tensor& ids, int64_t experts_per_rank, int64_t ranks,
+                                                  int64_t capacity, bool packed) {
+  ArgCheck("assign_slots")("ids", ids).dtype(at::kLong).dims(2);
+  const int64_t tokens = ids.size(0);
+  if (ids.is_meta())
+    return {ids.new_empty({tokens, ranks}), ids.new_empty({ranks * capacity}), ids.new_empty({ranks}),
+            ids.new_empty({})};
+
+  const Tensor rank = ids.div(experts_per_rank, "floor").t();
+  const Tensor wanted = ids.new_zeros({ranks, tokens}).scatter_(0, rank, 1);
+  const Tensor place = wanted.cumsum(1) - 1;
+  const Tensor counts = wanted.sum(1).clamp_max(capacity);
+  const Tensor starts = packed ? counts.cumsum(0) - counts : at::arange(ranks, ids.options()) * capacity;
+  const Tensor slot = (place + starts.unsqueeze(1)).masked_fill_((wanted == 0) | (place >= capacity), -1);
+  const Tensor token = at::arange(tokens, ids.options()).repeat({ranks});
+  return {slot.t().contiguous(), inverse_of(slot.flatten(), token, ranks * capacity), counts,
+          (slot.gather(0, rank) < 0).sum()};
+}
+
+Tensor sum(const Tensor& rows, const Tensor& index) {
+  const ArgCheck check("sum_rows");
+  check("rows", rows).floating().dims(2).contiguous();
+  check("index", index).beside(rows).dtype(at::kLong).dims(2).contiguous();
+  if (rows.is_cpu())
+    return kernels::embedding(rows, index.flatten(), 0)
+        .unflatten(0, index.sizes())
+        .sum(1, false, at::kFloat)
+        .to(rows.dtype());
+  Tensor out = rows.new_empty({index.size(0), rows.size(1)});
+  const SumRowsArgs args{address(out), address(rows), address<int64_t>(index), index.size(0), index.size(1),
+                         rows.size(0), rows.size(1),  dtype_of(rows)};
+  if (out.is_cuda()) RHEA_LAUNCH(out, launch_sum_rows, args);
+  return out;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(rhea, library) {
+  define<sort>(library, "sort_by_expert(Tensor ids, int experts) -> (Tensor, Tensor, Tensor)");
+  define<assign>(library,
+                 "assign_slots(Tensor ids, int experts_per_rank, int ranks, int capacity, bool packed) "
+                 "-> (Tensor, Tensor, Tensor, Tensor)");
+  define<sum>(library, "sum_rows(Tensor rows, Tensor index) -> Tensor");
+}
+
+ExpertRows sort_by_expert(const Tensor& ids, int64_t experts) {
+  const auto [row_of_choice, choice_of_row, ends] = call<sort>("rhea::sort_by_expert", ids, experts);
+  return {row_of_choice, choice_of_row, ends};
+}
+
+RankSlots assign_slots(const Tensor& ids, int64_t experts_per_rank, int64_t ranks, int64_t capacity, bool packed) {
+  const auto [slot_of_token, token_of_slot, counts, dropped] =
+      call<assign>("rhea::assign_slots", ids, experts_per_rank, ranks, capacity, packed);
+  return {slot_of_token, token_of_slot, counts, dropped};
+}
+
+Tensor sum_rows(const Tensor& rows, const Tensor& index) { return call<sum>("rhea::sum_rows", rows, index); }
+
+}  // namespace rhea::kernels

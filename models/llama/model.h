@@ -1,0 +1,70 @@
+// Llama 3 (Grattafiori et al. 2024, arXiv:2407.21783). With qkv_bias it is Qwen2, and with qk_norm Qwen3.
+// Parameter names and initial deviations are torchtitan's.
+#pragma once
+
+#include "rhea/framework/nn/gated_mlp.h"
+#include "rhea/framework/nn/model.h"
+#include "rhea/framework/nn/norm.h"
+#include "rhea/models/llama/options.h"
+
+namespace rhea::llama {
+
+constexpr Init kInit{.deviation = 0.02F};
+
+/// Attention, and then any feed-forward layer that is built from (dim, its shape, two inits).
+template <class FeedForward>
+class TransformerBlock final : public Block {
+ public:
+  template <class FeedForwardShape>
+  TransformerBlock(const Scope& scope, const Options& o, const Tensor& rope, Init deep_init, std::string_view name,
+                   const FeedForwardShape& shape)
+      : Block(scope),
+        attention_norm_(add<RmsNorm>("attention_norm", o.dim, o.norm_eps)),
+        attention_(add<Attention>("attention", o.attention(), rope, kInit, deep_init)),
+        ffn_norm_(add<RmsNorm>("ffn_norm", o.dim, o.norm_eps)),
+        feed_forward_(add<FeedForward>(name, o.dim, shape, kInit, deep_init)) {}
+
+  void forward(Residual& x, const Batch& batch) override {
+    x += attention_(attention_norm_(x), batch);
+    if constexpr (std::is_invocable_v<FeedForward&, Tensor, Batch>) {
+      x += feed_forward_(ffn_norm_(x), batch);
+    } else {
+      x += feed_forward_(ffn_norm_(x));
+    }
+  }
+
+ private:
+  RmsNorm& attention_norm_;
+  Attention& attention_;
+  RmsNorm& ffn_norm_;
+  FeedForward& feed_forward_;
+};
+
+/// Everything but the blocks, which a subclass appends.
+class Transformer : public Model {
+ public:
+  Tensor forward(const Batch& batch) override;
+  Head& head() override { return head_; }
+
+ protected:
+  Transformer(const Scope& scope, const Options& o);
+
+  template <class FeedForward, class FeedForwardShape>
+  void append_block(std::string_view name, const FeedForwardShape& shape) {
+    const Init deep_init = Init::normal(0.02 / std::sqrt(2 * ++depth_));
+    layers_.append<TransformerBlock<FeedForward>>(options_, rope_, deep_init, name, shape);
+  }
+
+  void append_dense_block() { append_block<GatedMlp>("feed_forward", options_.hidden_dim()); }
+
+ private:
+  Options options_;
+  Tensor rope_;
+  int64_t depth_ = 0;
+  Embedding& embedding_;
+  Blocks& layers_;
+  RmsNorm& norm_;
+  Head& head_;
+};
+
+}  // namespace rhea::llama
