@@ -6,7 +6,7 @@ job:
 model:
   name: moe
   flavor: 745m
-  balance_loss_coeff: 0.02
+  balance_loss_coeff: 0.03
 
 training:
   dataset_path: data/gcide/train

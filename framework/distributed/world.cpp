@@ -72,7 +72,7 @@ struct World::Connections {
   StorePtr store;
   std::chrono::milliseconds timeout{}, farewell_timeout{};
   bool one_host = false;
-  int exchanges = 0;
+  int exchanges = 0, generation = 0;
   std::mutex mutex;  // Guards the rest.
   std::map<std::string, Backend> backends;
   bool abandoned = false;
@@ -121,8 +121,25 @@ void World::join(const CommOptions& options, at::Device device, Logger& logger) 
                                           launch_.world_size);
     connections_->one_host = count_distinct(exchange(host_name())) == 1;
   }
+  retire_communicators();
   require_same("devices", device.is_cuda() ? "cuda" : "cpu");
   if (device.is_cuda()) share_gpus_if_needed(device, logger);
+}
+
+// A communicator is never used again once a graph that captured it is gone: NCCL 2.28 can then mix up the order of
+// the messages that follow.
+void World::retire_communicators() {
+  ++connections_->generation;
+  std::vector<Backend> unused;
+  {
+    const std::scoped_lock lock(connections_->mutex);
+    std::erase_if(connections_->backends, [&](const auto& entry) {
+      const bool is_unused = entry.second.use_count() == 1;
+      if (is_unused) unused.push_back(entry.second);
+      return is_unused;
+    });
+  }
+  for (const Backend& backend : unused) backend->shutdown();
 }
 
 void World::share_gpus_if_needed(at::Device device, Logger& logger) {
@@ -160,7 +177,8 @@ void World::require_same(std::string_view what, const std::string& text) {
 }
 
 std::shared_ptr<Communicator> World::communicator(const Mesh& mesh, at::Device device) {
-  const std::string name = str(device.type(), "/", mesh.size(), "x", mesh.stride(), "+", mesh.world_rank_of(0));
+  const std::string name = str(connections_->generation, "/", device.type(), "/", mesh.size(), "x", mesh.stride(), "+",
+                               mesh.world_rank_of(0));
   if (!connections_->backends.contains(name)) {
     const GroupSpec group{c10::make_intrusive<c10d::PrefixStore>(name, connections_->store), mesh.rank(), mesh.size(),
                           connections_->timeout, name};

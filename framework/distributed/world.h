@@ -24,7 +24,7 @@ class World {
 
   const Launch& launch() const { return launch_; }
 
-  /// Meets the other ranks, unless it already has.
+  /// Meets the other ranks, unless it already has. Each trainer calls this, and gets new communicators from then on.
   void join(const CommOptions& options, at::Device device, Logger& logger);
 
   /// Throws InputError on every rank, showing the first line that differs, unless all pass the same text.
@@ -40,6 +40,7 @@ class World {
   struct Connections;
 
   Strings exchange(const std::string& text);
+  void retire_communicators();
   void share_gpus_if_needed(at::Device device, Logger& logger);
 
   Launch launch_;
