@@ -11,6 +11,7 @@ endif()
 set(torch_lib ${RHEA_TORCH_ROOT}/lib)
 
 set(RHEA_CUDA auto CACHE STRING "Compile CUDA in: auto, ON or OFF")
+set(RHEA_CUDA_ARCH "" CACHE STRING "Compute capabilities, such as 80;90 (default: the visible GPUs, else 90)")
 set(RHEA_WITH_CUDA OFF)
 if(RHEA_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -45,7 +46,6 @@ target_link_libraries(rhea_torch INTERFACE ${torch_lib}/libtorch_cpu.so ${torch_
 target_link_options(rhea_torch INTERFACE LINKER:--allow-shlib-undefined)
 
 if(RHEA_WITH_CUDA)
-  set(RHEA_CUDA_ARCH "" CACHE STRING "Compute capabilities, such as 80;90 (default: the visible GPUs, else 90)")
   set(architectures ${RHEA_CUDA_ARCH})
   if(NOT architectures)
     execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE gpus ERROR_QUIET)

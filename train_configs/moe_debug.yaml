@@ -26,3 +26,4 @@ lr_scheduler:
 
 metrics:
   log_norm_freq: 20
+  norm_parameters: [tok_embeddings, output, 'layers\.0\.moe']

@@ -26,6 +26,8 @@ void RouterOptions::describe(Schema& s) {
             " is above num_experts ", num_experts);
   s.choice("score_func", sigmoid, {{"softmax", false}, {"sigmoid", true}}, "Turns the router's logits into scores");
   s.field("route_norm", route_norm, "Scale each token's chosen scores to a sum of 1");
+  s.require(top_k > 1 || !route_norm, "top_k",
+            "is 1, so route_norm would make every weight 1 and the router would not learn. Set route_norm to false.");
   s.field("route_scale", route_scale, "Multiplies the routed experts' output").above(0);
   s.field("balance_loss_coeff", balance_loss_coeff, "Weight of the loss that evens the load within each sequence")
       .at_least(0);

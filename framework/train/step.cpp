@@ -8,6 +8,16 @@
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 namespace rhea {
+namespace {
+
+ExpertDispatchOptions dispatch_for(const Options& options) {
+  using Mode = ExpertDispatchOptions::Mode;
+  ExpertDispatchOptions dispatch = options.parallelism.dispatch;
+  if (dispatch.mode == Mode::kAuto && options.compile.cuda_graph == Toggle::kOn) dispatch.mode = Mode::kFixed;
+  return dispatch;
+}
+
+}  // namespace
 
 TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype)
     : model_name_(options.model.name),
@@ -18,7 +28,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
                dtype,
                static_cast<uint64_t>(options.debug.seed),
                options.training.seq_len,
-               options.parallelism.dispatch},
+               dispatch_for(options)},
       model_(options.model.factory->build(context_)),
       executor_(*model_, {options.activation_checkpoint, options.parallelism.reshard_after_forward,
                           options.compile.buckets_blocks(), options.training.loss_chunk_tokens}),

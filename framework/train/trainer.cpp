@@ -40,6 +40,7 @@ std::string memory_advice(const Plan& plan, const DeviceInfo& device) {
                  ? "Shard them over more ranks (NGPU), or reduce the model."
                  : "Reduce training.local_batch_size (training.global_batch_size keeps the batch, by accumulating) or "
                    "training.seq_len, set activation_checkpoint.mode=full, or use more ranks.",
+             plan.has_experts && plan.dims.ep.size() > 1 ? " parallelism.expert_dispatch=exact also saves memory." : "",
              " `rhea plan` predicts the memory needed.");
 }
 

@@ -104,8 +104,9 @@ TEST_P(Moe, RecomputationAndEvaluationLeaveLoadsAndBiasAlone) {
 }
 
 TEST_P(Moe, TheBiasMovesAgainstTheLoadWhichIsLoggedPerExpert) {
-  TestRun run(tiny_config(device_name(), kMoe + Strings{"model.top_k=1", "metrics.log_norm_freq=1",
-                                                        "metrics.norm_parameters=layers.1.moe.experts"}));
+  TestRun run(
+      tiny_config(device_name(), kMoe + Strings{"model.top_k=1", "model.route_norm=false", "metrics.log_norm_freq=1",
+                                                "metrics.norm_parameters=layers.1.moe.experts"}));
   const Tensor lopsided = at::tensor({0.0F, 0.0F, 2.0F, 0.0F});
   set_bias(run, lopsided);
   run.steps(1);
@@ -116,6 +117,16 @@ TEST_P(Moe, TheBiasMovesAgainstTheLoadWhichIsLoggedPerExpert) {
   EXPECT_GT(line["track_update_supremum/ep_2/layers.1.moe.experts.w3"], 0);
   EXPECT_EQ(line["track_update_supremum/ep_3/layers.1.moe.experts.w1"], 0);
   EXPECT_TRUE(line.contains("track_param_rms_to_rms/ep_3/layers.1.moe.experts.w2"));
+}
+
+TEST_P(Moe, AnExpertThatFallsIdleKeepsItsStateAndGetsAZeroGradient) {
+  TestRun run(tiny_config(device_name(), kMoe));
+  const std::string momentum = "layers.1.moe.experts.w2/state0";
+  const Tensor before = run.steps(2).optimizer_state().at(momentum)[3];
+  ASSERT_TRUE(before.any().item<bool>());
+  set_bias(run, at::tensor({0.0F, 0.0F, 0.0F, -2.0F}));
+  EXPECT_FALSE(run.steps(1).gradients().at("layers.1.moe.experts.w2")[3].any().item<bool>());
+  EXPECT_TRUE(is_close(run.optimizer_state().at(momentum)[3], 0.9 * before, 1e-6));
 }
 
 void check_parity(const WorldPtr& world, const std::string& device, const Degrees& degrees, int ep,
@@ -162,10 +173,11 @@ TEST_P(ExpertMesh, ExactMessagesIdleRanksAndOverflow) {
   on_ranks(2, [&](const WorldPtr& world) {
     check_parity(world, device_name(), {1, 2, 1}, 2, {"parallelism.expert_dispatch=exact"});
     for (const std::string setting : {"expert_dispatch=fixed", "expert_dispatch=exact", "expert_capacity_factor=1"}) {
-      TestRun run(tiny_config(device_name(),
-                              kMoe + Strings{"model.top_k=1", "parallelism.expert_parallel_degree=2",
-                                             "parallelism." + setting, "training.mixed_precision_param=bfloat16"}),
-                  {.world = world});
+      TestRun run(
+          tiny_config(device_name(),
+                      kMoe + Strings{"model.top_k=1", "model.route_norm=false", "parallelism.expert_parallel_degree=2",
+                                     "parallelism." + setting, "training.mixed_precision_param=bfloat16"}),
+          {.world = world});
       set_bias(run, at::tensor({2.0F, 0.0F, 0.0F, 0.0F}));  // Every token goes to expert 0, so rank 1 receives none.
       const bool tight = setting.ends_with('1');
       EXPECT_EQ(run.steps(3).metrics.back().dropped_choices, tight ? 2 * 2 * 24 : 0) << setting;
@@ -179,6 +191,30 @@ TEST_P(ExpertMesh, ExactMessagesIdleRanksAndOverflow) {
   });
 }
 
+TEST(ExpertMeshGpu, ExactMessagesAreNamedWhenAGraphIsDemanded) {
+  REQUIRE_GPU();
+  on_ranks(2, [](const WorldPtr& world) {
+    const Strings settings{"parallelism.expert_parallel_degree=2", "parallelism.expert_dispatch=exact",
+                           "compile.cuda_graph=true"};
+    EXPECT_TRUE(throws([&] { TestRun(tiny_config("cuda", kMoe + settings), {.world = world}).steps(1); },
+                       {"layers.0", "parallelism.expert_dispatch"}));
+  });
+}
+
+TEST(MoePlan, AutoTakesFixedMessagesUnlessTheyAreMostlyPaddingAndNoGraphIsDemanded) {
+  const auto choice = [](int ep, const std::string& graph) {
+    const Options options(Config()
+                              .set("model.name", "moe")
+                              .set("parallelism.expert_parallel_degree", str(ep))
+                              .set("compile.cuda_graph", graph));
+    const std::string text = compare_expert_dispatch(options, make_plan(options, ep, at::kBFloat16), at::kBFloat16);
+    return text.find("(as above)") < text.find("exact") ? std::string("fixed") : std::string("exact");
+  };
+  EXPECT_EQ(choice(2, "auto"), "fixed");
+  EXPECT_EQ(choice(8, "auto"), "exact");
+  EXPECT_EQ(choice(8, "true"), "fixed");
+}
+
 TEST(MoePlan, ShowsBothKindsOfMessageAndRefusesWhatDoesNotFit) {
   const Strings plan{rhea_program(),     "plan",
                      "--model.name=moe", "--model.flavor=30b-a3b",
@@ -189,6 +225,7 @@ TEST(MoePlan, ShowsBothKindsOfMessageAndRefusesWhatDoesNotFit) {
   for (const auto& [arguments, message] :
        {std::pair{Strings{"--parallelism.expert_parallel_degree=8", "--model.num_experts=12"},
                   "8 must divide the model's 12 experts"},
+        {{"--model.top_k=1"}, "Set route_norm to false"},
         {{"--model.top_k=129"}, "top_k 129 is above num_experts 128"},
         {{"--parallelism.expert_parallel_degree=128"}, "= 64"}}) {
     Process refused(plan + arguments);
