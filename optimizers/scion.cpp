@@ -70,7 +70,7 @@ class Scion final : public MatrixRule {
 
   MatrixPlan plan(const Parameter& parameter) const override {
     const Shape& shape = parameter.layout().global_shape();
-    const bool plain = orthogonalize_.method == Method::kIdentity;
+    const bool plain = !needs_orthogonalizer();
     if (parameter.layout().global_numel() == 1 && !(plain && norm_ == Norm::kSign)) {
       throw InputError(parameter.name,
                        " has one element, so its group needs orthogonalizer identity and norm_factor sign");
