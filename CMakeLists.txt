@@ -46,12 +46,13 @@ target_compile_options(rhea_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;$<$<BOOL:${RHEA_WERROR}>:-Werror=all-warnings>>")
 
 # Code that never sees LibTorch's headers: it compiles quickly, and spdlog's fmt does not meet LibTorch's.
-file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS framework/base/*.cpp framework/config/*.cpp)
+file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS framework/base/*.cpp framework/config/*.cpp
+  framework/checkpoint/format/*.cpp)
 file(GLOB_RECURSE launchers CONFIGURE_DEPENDS kernels/*/launch.cu)
 file(GLOB_RECURSE hopper_launchers CONFIGURE_DEPENDS kernels/*/hopper.cu)
 file(GLOB elementwise_rules CONFIGURE_DEPENDS optimizers/*.cu)
 add_library(rhea_plain OBJECT ${plain_sources} ${elementwise_rules})
-target_link_libraries(rhea_plain PRIVATE rhea_options spdlog::spdlog ${YAML_CPP_LIBRARIES})
+target_link_libraries(rhea_plain PRIVATE rhea_options spdlog::spdlog ${YAML_CPP_LIBRARIES} nlohmann_json::nlohmann_json)
 if(RHEA_WITH_CUDA)
   target_sources(rhea_plain PRIVATE ${launchers})
   set_source_files_properties(${elementwise_rules} PROPERTIES COMPILE_OPTIONS -Xcompiler=-fno-math-errno)

@@ -46,8 +46,10 @@ stop_ranks() {
   kill -CONT "${!ranks[@]}" 2>/dev/null
   deadline=${deadline:-$((SECONDS + 30))}
 }
-trap 'status=130; stop_ranks' INT
-trap 'status=143; stop_ranks' TERM HUP
+# Ranks that stop and save exit with 0, and then so does this script.
+status_if_killed=1
+trap 'status_if_killed=130; stop_ranks' INT
+trap 'status_if_killed=143; stop_ranks' TERM HUP
 
 while ((${#ranks[@]})); do
   sleep 0.1
@@ -59,13 +61,13 @@ while ((${#ranks[@]})); do
       echo "rhea: rank ${ranks[$pid]} was ended by SIG$(kill -l "$result")" >&2
     fi
     # A rank that was given bad input explains the others' failures.
-    if ((result == 2 || (result != 0 && status == 0))); then status=$((result > 128 ? 1 : result)); fi
+    if ((result == 2 || (result != 0 && status == 0))); then status=$((result > 128 ? status_if_killed : result)); fi
     unset "ranks[$pid]"
   done
   if ((status != 0 && ${#ranks[@]})) && [[ -z $deadline ]]; then
     sleep 0.5 # Ranks that are failing for the same reason get to say so.
     stop_ranks
   fi
-  if [[ -n $deadline ]] && ((SECONDS >= deadline)); then kill -KILL "${!ranks[@]}" 2>/dev/null; fi
+  if ((status != 0)) && [[ -n $deadline ]] && ((SECONDS >= deadline)); then kill -KILL "${!ranks[@]}" 2>/dev/null; fi
 done
 exit "$status"

@@ -21,3 +21,8 @@ optimizer:
 lr_scheduler:
   warmup_steps: 50
   decay_ratio: 0.5
+
+validation:
+  enable: true
+  dataset_path: data/gcide/val
+  freq: 100

@@ -31,5 +31,11 @@ parallelism:
 activation_checkpoint:
   mode: full
 
+checkpoint:
+  enable: true
+  async_mode: async
+  keep_latest_k: 3
+
 metrics:
   log_freq: 10
+  enable_tensorboard: true

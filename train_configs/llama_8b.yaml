@@ -26,5 +26,11 @@ lr_scheduler:
 parallelism:
   data_parallel_shard_degree: -1
 
+checkpoint:
+  enable: true
+  async_mode: async
+  keep_latest_k: 3
+
 metrics:
   log_freq: 10
+  enable_tensorboard: true

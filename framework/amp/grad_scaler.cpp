@@ -27,6 +27,12 @@ GradScaler::GradScaler(const GradScalerOptions& options, at::ScalarType compute_
 
 Tensor GradScaler::inverse_scale() const { return scale_.reciprocal(); }
 
+std::map<std::string, Tensor> GradScaler::state() const {
+  std::map<std::string, Tensor> all{{"skipped", skipped_}, {"consecutive_skips", consecutive_skips_}};
+  if (enabled_) all.insert({{"scale", scale_}, {"clean_steps", clean_steps_}});
+  return all;
+}
+
 void GradScaler::update() {
   const Tensor overflowed = found_inf_ != 0;
   skipped_ += overflowed;

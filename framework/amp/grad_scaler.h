@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "rhea/framework/config/schema.h"
 #include "rhea/kernels/common/tensor.h"
 
@@ -32,6 +34,9 @@ class GradScaler {
 
   const Tensor& skipped() const { return skipped_; }
   const Tensor& consecutive_skips() const { return consecutive_skips_; }
+
+  /// What checkpoints keep.
+  std::map<std::string, Tensor> state() const;
 
  private:
   GradScalerOptions options_;

@@ -3,8 +3,15 @@
 #include "rhea/framework/base/error.h"
 
 namespace rhea {
+namespace {
 
 using Clock = std::chrono::steady_clock;
+
+Clock::time_point after(double seconds) {
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+}  // namespace
 
 Watchdog::Watchdog(Handler handler) : handler_(std::move(handler)), thread_([this] { watch(); }) {}
 
@@ -17,11 +24,28 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-void Watchdog::arm(double seconds, std::string message) {
+void Watchdog::arm(double seconds, std::string message, bool may_hurry) {
   const std::scoped_lock lock(mutex_);
   if (expired_) return;
-  deadline_ = Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+  may_hurry_ = may_hurry;
+  deadline_ = after(seconds);
   message_ = std::move(message);
+  shorten();
+}
+
+void Watchdog::hurry(double seconds, std::string message) {
+  const std::scoped_lock lock(mutex_);
+  if (expired_) return;
+  hurried_seconds_ = seconds;
+  hurried_message_ = std::move(message);
+  shorten();
+}
+
+void Watchdog::shorten() {
+  if (deadline_ && may_hurry_ && hurried_seconds_ && after(*hurried_seconds_) < *deadline_) {
+    deadline_ = after(*hurried_seconds_);
+    message_ = hurried_message_;
+  }
   changed_.notify_one();
 }
 

@@ -84,8 +84,9 @@ Schema::Schema(Value given, std::string path) : given_(std::move(given)), path_(
   }
 }
 
-Schema Schema::read(const Value& map, const Describe& describe, std::string path) {
+Schema Schema::read(const Value& map, const Describe& describe, std::string path, std::filesystem::path folder) {
   Schema schema(map, std::move(path));
+  schema.folder_ = std::move(folder);
   describe(schema);
   schema.finish();
   return schema;
@@ -117,6 +118,26 @@ template Schema::Field Schema::field(std::string_view, std::optional<double>&, s
 template Schema::Field Schema::field(std::string_view, std::optional<std::string>&, std::string_view);
 template Schema::Field Schema::field(std::string_view, std::vector<int64_t>&, std::string_view);
 template Schema::Field Schema::field(std::string_view, Strings&, std::string_view);
+
+std::string Schema::absolute(std::string path) const {
+  constexpr std::string_view kMarker = "$CONFIG_DIR";
+  if (path.starts_with(kMarker)) path = folder_.string() + path.substr(kMarker.size());
+  if (const char* home = std::getenv("HOME"); home != nullptr && path.starts_with("~/")) path = home + path.substr(1);
+  std::error_code ignored;  // Opening the file will report what is wrong with it.
+  const std::filesystem::path full = weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
+  return full.empty() ? path : full.string();
+}
+
+void Schema::path(std::string_view name, std::string& value, std::string_view help) {
+  field(name, value, help);
+  if (!value.empty()) restate(name, value = absolute(value));
+}
+
+void Schema::path(std::string_view name, Strings& values, std::string_view help) {
+  field(name, values, help);
+  for (std::string& value : values) value = absolute(value);
+  resolved_.items.back().items = detail::to_value(values).items;
+}
 
 std::string Schema::match(std::string_view name, std::string_view word, const Strings& names) const {
   for (const std::string& candidate : names) {
@@ -156,7 +177,7 @@ void Schema::toggle(std::string_view name, Toggle& value, std::string_view help)
 
 void Schema::section(std::string_view name, const Describe& describe) {
   const Value* given = given_.find(name);
-  const Schema inner = read(given != nullptr ? *given : Value{}, describe, path_of(name));
+  const Schema inner = read(given != nullptr ? *given : Value{}, describe, path_of(name), folder_);
   docs_.insert(docs_.end(), inner.docs_.begin(), inner.docs_.end());
   record(name, inner.resolved_);
 }
@@ -167,10 +188,15 @@ void Schema::list(std::string_view name, std::string_view help, const Describe& 
   Value list{.kind = Kind::kList};
   if (const Value* given = given_.find(name)) {
     for (const Value& item : detail::items_of(*given)) {
-      list.items.push_back(read(item, describe, str(path_of(name), "[", list.items.size(), "]")).resolved_);
+      list.items.push_back(read(item, describe, str(path_of(name), "[", list.items.size(), "]"), folder_).resolved_);
     }
   }
   record(name, std::move(list));
+}
+
+bool Schema::has_sections(std::string_view name) const {
+  const Value* given = given_.find(name);
+  return given != nullptr && std::ranges::count(detail::items_of(*given), Kind::kMap, &Value::kind) > 0;
 }
 
 void Schema::inherit(const Value& map) {

@@ -2,6 +2,7 @@
 // later ones may depend on it. Errors, the resolved config, --help and the reference page all come from it.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <type_traits>
@@ -42,12 +43,30 @@ class Schema {
   using Describe = std::function<void(Schema&)>;
 
   /// Runs `describe` on a map of values, and then refuses any key that it did not declare.
-  static Schema read(const Value& map, const Describe& describe, std::string path = "");
+  /// `folder` is what $CONFIG_DIR stands for.
+  static Schema read(const Value& map, const Describe& describe, std::string path = "",
+                     std::filesystem::path folder = ".");
+
+  /// Takes from a resolved map the keys that `Options` declares, and ignores the others.
+  template <class Options>
+  static Options read_known(const Value& map) {
+    Options options;
+    read({}, [&](Schema& s) {
+      s.inherit(map);
+      options.describe(s);
+    });
+    return options;
+  }
 
   /// T is bool, int, int64_t, float, double or std::string; an optional int64_t, double or std::string; or a vector of
   /// int64_t or std::string. `value` holds the default.
   template <class T>
   Field field(std::string_view name, T& value, std::string_view help);
+
+  /// Paths of inputs. They are made absolute, since the resolved config lies in another folder and may be run from
+  /// anywhere. A leading $CONFIG_DIR or ~ is expanded.
+  void path(std::string_view name, std::string& value, std::string_view help);
+  void path(std::string_view name, Strings& values, std::string_view help);
 
   /// One of `names`, in any letter case.
   void choice(std::string_view name, std::string& value, const Strings& names, std::string_view help);
@@ -83,6 +102,9 @@ class Schema {
   /// A list of maps: `describe` runs once for each.
   void list(std::string_view name, std::string_view help, const Describe& describe);
 
+  /// Whether the user wrote a list of maps, for an option that has a simpler form as well.
+  bool has_sections(std::string_view name) const;
+
   /// Refuses the option `name` unless the condition holds. Unknown keys are reported first, as the likelier cause.
   template <class... Words>
   void require(bool holds, std::string_view name, const Words&... reason) {
@@ -104,6 +126,7 @@ class Schema {
 
  private:
   Schema(Value given, std::string path);
+  std::string absolute(std::string path) const;
   std::string path_of(std::string_view name) const;
   std::string complaint(std::string_view name, std::string_view reason) const;
   std::string match(std::string_view name, std::string_view word, const Strings& names) const;
@@ -112,6 +135,7 @@ class Schema {
 
   Value given_, resolved_{.kind = Value::Kind::kMap};
   std::string path_;
+  std::filesystem::path folder_;
   std::vector<OptionDoc> docs_;
   std::optional<std::string> failure_;
 };

@@ -24,6 +24,9 @@ struct Value {
     return nullptr;
   }
   Value* find(std::string_view name) { return const_cast<Value*>(static_cast<const Value&>(*this).find(name)); }
+
+  /// Throws InputError if there is no such key.
+  const Value& at(std::string_view name) const;
 };
 
 constexpr size_t kMaxConfigBytes = size_t{1} << 20;
@@ -32,5 +35,8 @@ constexpr size_t kMaxConfigBytes = size_t{1} << 20;
 Value parse_yaml(const std::string& text, const std::string& source);
 
 std::string to_yaml(const Value& value);
+
+/// A line "key: old -> new" for each key that both maps have, with different values.
+Strings differences(const Value& before, const Value& after);
 
 }  // namespace rhea

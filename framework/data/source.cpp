@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/data/mixture.h"
 #include "rhea/framework/data/token_stream.h"
 #include "rhea/kernels/random/counter.h"
 
@@ -13,22 +14,28 @@ namespace {
 /// Cuts the stream into windows that overlap by one token, and visits each once in every epoch.
 class FileSource final : public DataSource {
  public:
-  FileSource(const DataOptions& options, int64_t length, int64_t vocab_size, uint64_t seed)
-      : stream_(expand_paths(options.paths), options.format, vocab_size),
-        windows_((stream_.size() - 1) / length),
+  FileSource(const DataOptions::Part& part, const DataOptions& options, int64_t length, int64_t vocab_size,
+             uint64_t key)
+      : stream_(expand_paths(part.paths), part.format, vocab_size),
+        windows_(options.keep_tail ? ceil_div(stream_.size() - 1, length) : (stream_.size() - 1) / length),
         shuffle_(options.shuffle),
-        key_(random_key(seed, "shuffle")) {
+        key_(key) {
     if (windows_ > 0) return;
-    throw InputError(join(options.paths), " holds ", stream_.size(), " tokens, but one sample of training.seq_len ",
-                     length, " needs ", length + 1);
+    throw InputError(join(part.paths), " holds ", stream_.size(), " tokens, but one sample of seq_len ", length,
+                     " needs ", options.keep_tail ? 2 : length + 1);
   }
 
   void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
     const int64_t place = sample % windows_;
     const int64_t window = shuffle_ ? shuffled(place, windows_, random_bits(key_, sample / windows_)) : place;
-    stream_.read(window * std::ssize(tokens), tokens);
-    std::ranges::copy(tokens.subspan(1), labels.begin());
-    stream_.read((window + 1) * std::ssize(tokens), labels.last(1));
+    const int64_t first = window * std::ssize(tokens);
+    const int64_t count = std::min(std::ssize(tokens), stream_.size() - 1 - first);
+    stream_.read(first, tokens.first(count));
+    std::ranges::copy(tokens.subspan(1, count - 1), labels.begin());
+    stream_.read(first + count, labels.subspan(count - 1, 1));
+    stream_.mask(first + 1, labels.first(count), kIgnoredLabel);
+    std::ranges::fill(tokens.subspan(count), 0);
+    std::ranges::fill(labels.subspan(count), kIgnoredLabel);
   }
 
   std::string summary() const override {
@@ -64,29 +71,54 @@ class RandomSource final : public DataSource {
   uint64_t vocab_size_, key_;
 };
 
+void describe_format(Schema& s, TokenFormat& format) {
+  s.choice(
+      "dataset_format", format,
+      {{"auto", TokenFormat::kAuto},
+       {"text", TokenFormat::kText},
+       {"llmc", TokenFormat::kLlmC},
+       {"llmq", TokenFormat::kLlmq},
+       {"npy", TokenFormat::kNpy},
+       {"uint16", TokenFormat::kUint16},
+       {"uint32", TokenFormat::kUint32}},
+      "`auto` recognises llm.c, llmq and Megatron files, .npy and text (read as bytes); bare ids need their width");
+}
+
 }  // namespace
 
 void DataOptions::describe(Schema& s) {
+  constexpr std::string_view kPathHelp =
+      "Files, folders or globs, read as one stream, or a list of `{path, weight}` to mix; a leading `$CONFIG_DIR` is "
+      "the config file's folder";
   s.choice("dataset", kind, {{"files", Kind::kFiles}, {"random", Kind::kRandom}},
            "`files` reads dataset_path; `random` draws uniform tokens, for benchmarks");
-  s.field("dataset_path", paths,
-          "Files, folders or globs, read as one stream; a leading `$CONFIG_DIR` is the config file's folder");
-  s.choice("dataset_format", format,
-           {{"auto", TokenFormat::kAuto},
-            {"text", TokenFormat::kText},
-            {"llmc", TokenFormat::kLlmC},
-            {"npy", TokenFormat::kNpy},
-            {"uint16", TokenFormat::kUint16},
-            {"uint32", TokenFormat::kUint32}},
-           "`auto` recognises llm.c files, .npy and text (read as bytes); files without a header need their width");
-  s.field("shuffle", shuffle, "Visit the samples in a new random order each epoch");
+  Part plain;
+  describe_format(s, plain.format);
+  if (!s.has_sections("dataset_path")) {
+    s.path("dataset_path", plain.paths, kPathHelp);
+    if (!plain.paths.empty()) parts = {plain};
+    return;
+  }
+  s.list("dataset_path", kPathHelp, [&](Schema& entry) {
+    Part& part = parts.emplace_back(plain);
+    entry.path("path", part.paths, "Files, folders or globs");
+    entry.require(!part.paths.empty(), "path", "is not set");
+    entry.field("weight", part.weight, "Its share of the samples, over the sum of the weights").above(0).below(1e30);
+    describe_format(entry, part.format);
+  });
 }
 
 std::shared_ptr<DataSource> open_data(const DataOptions& options, int64_t length, int64_t vocab_size, uint64_t seed) {
   if (options.kind == DataOptions::Kind::kRandom) return std::make_shared<RandomSource>(vocab_size, seed);
-  if (options.paths.empty())
+  if (options.parts.empty())
     throw InputError("training.dataset_path is not set. Name a text or token file, a folder or a glob.");
-  return std::make_shared<FileSource>(options, length, vocab_size, seed);
+  std::vector<Ingredient> ingredients;
+  for (const DataOptions::Part& part : options.parts) {
+    const uint64_t key = random_key(seed, "shuffle") + ingredients.size();
+    ingredients.push_back(
+        {join(part.paths), std::make_shared<FileSource>(part, options, length, vocab_size, key), part.weight});
+  }
+  return mix(std::move(ingredients));
 }
 
 int64_t shuffled(int64_t index, int64_t size, uint64_t key) {

@@ -24,16 +24,32 @@ class DataSource {
 
   /// How many samples there are before they repeat.
   virtual std::optional<int64_t> epoch_size() const { return std::nullopt; }
+
+  /// For the log: what begins its second epoch in the samples [first, end).
+  virtual Strings restarts(int64_t first, int64_t end) const {
+    const std::optional<int64_t> size = epoch_size();
+    return size && first <= *size && *size < end ? Strings{"the data"} : Strings{};
+  }
 };
 
 struct DataOptions {
   enum class Kind : uint8_t { kFiles, kRandom };
 
+  /// Files that are read as one stream.
+  struct Part {
+    Strings paths;
+    TokenFormat format = TokenFormat::kAuto;
+    double weight = 1;
+  };
+
   Kind kind = Kind::kFiles;
-  Strings paths;
-  TokenFormat format = TokenFormat::kAuto;
+  std::vector<Part> parts;
   bool shuffle = true;
 
+  /// Not an option: the last sample also takes the tokens that do not fill one, with ignored labels after them.
+  bool keep_tail = false;
+
+  /// All but `shuffle`.
   void describe(Schema& s);
 };
 

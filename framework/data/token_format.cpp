@@ -1,26 +1,18 @@
 #include "rhea/framework/data/token_format.h"
 
+#include <array>
 #include <charconv>
-#include <cstring>
 
-#include "rhea/framework/base/error.h"
+#include "rhea/framework/base/bytes.h"
 
 namespace rhea {
 namespace {
 
-constexpr std::string_view kNpyMagic = "\x93NUMPY";
+constexpr std::string_view kNpyMagic = "\x93NUMPY", kLlmqMagic = "BIN.TOK\n";
 constexpr int32_t kGpt2Magic = 20240520, kLlama3Magic = 20240801, kEvaluationMagic = 20240522;
-constexpr int64_t kLlmCHeader = 1024;
+constexpr int64_t kHeaderBytes = 1024;  // Of llm.c and llmq.
 constexpr std::string_view kRawHint =
     "If it holds bare token ids, as nanoGPT's files do, set training.dataset_format to uint16 or uint32.";
-
-template <class T>
-T read_at(std::string_view bytes, size_t offset) {
-  if (bytes.size() < offset + sizeof(T)) throw InputError("it is cut short inside its header. ", kRawHint);
-  T value;
-  std::memcpy(&value, bytes.data() + offset, sizeof(T));
-  return value;
-}
 
 TokenLayout checked(std::string_view bytes, const TokenLayout& layout) {
   const int64_t payload = std::ssize(bytes) - layout.offset;
@@ -40,13 +32,31 @@ TokenLayout raw_layout(std::string_view bytes, int width) {
 }
 
 TokenLayout llm_c_layout(std::string_view bytes) {
+  if (bytes.size() < sizeof(int32_t)) throw InputError("it is cut short inside its header. ", kRawHint);
   const auto magic = read_at<int32_t>(bytes, 0);
   if (magic == kEvaluationMagic) throw InputError("it is an llm.c evaluation file, not a token stream");
   if (magic != kGpt2Magic && magic != kLlama3Magic)
     throw InputError("its magic number ", magic, " is unknown. ", kRawHint);
   const auto version = read_at<int32_t>(bytes, 4);
   if (version != (magic == kGpt2Magic ? 1 : 7)) throw InputError("its llm.c format version ", version, " is unknown");
-  return checked(bytes, {kLlmCHeader, read_at<int32_t>(bytes, 8), magic == kGpt2Magic ? 2 : 4});
+  return checked(bytes, {kHeaderBytes, read_at<int32_t>(bytes, 8), magic == kGpt2Magic ? 2 : 4});
+}
+
+TokenLayout llmq_layout(std::string_view bytes) {
+  if (!bytes.starts_with(kLlmqMagic)) throw InputError("it does not start as an llmq file does");
+  const auto field = [&](size_t index) { return read_at<int32_t>(bytes, kLlmqMagic.size() + 4 * index); };
+  if (field(0) != 1 && field(0) != 2) throw InputError("its llmq format version ", field(0), " is unknown");
+  if (field(1) != 4) throw InputError("its tokens are said to have ", field(1), " bytes, where llmq's have 4");
+  TokenLayout layout{.offset = kHeaderBytes, .count = field(2), .width = 4, .is_signed = true};
+  if (field(4) == 0 || layout.count < 0) return checked(bytes, layout);
+
+  layout.mask_offset = kHeaderBytes + 4 * layout.count;
+  const int64_t spare_bits = 8 * (std::ssize(bytes) - layout.mask_offset) - layout.count;
+  if (spare_bits < 0 || spare_bits > 64) {
+    throw InputError("its header promises ", with_commas(layout.count), " tokens and a mask, but it has ",
+                     with_commas(std::ssize(bytes)), " bytes. It is cut short or damaged.");
+  }
+  return layout;
 }
 
 /// The text after `'key':` in the Python dict of an .npy header.
@@ -99,6 +109,7 @@ TokenLayout npy_layout(std::string_view bytes) {
 
 TokenFormat format_by_magic(std::string_view bytes) {
   if (bytes.starts_with(kNpyMagic)) return TokenFormat::kNpy;
+  if (bytes.starts_with(kLlmqMagic)) return TokenFormat::kLlmq;
   const int32_t magic = bytes.size() >= 4 ? read_at<int32_t>(bytes, 0) : 0;
   return magic == kGpt2Magic || magic == kLlama3Magic ? TokenFormat::kLlmC : TokenFormat::kAuto;
 }
@@ -125,11 +136,40 @@ TokenFormat detect(std::string_view bytes, std::string_view extension) {
 TokenLayout locate_tokens(std::string_view bytes, std::string_view extension, TokenFormat format) {
   if (format == TokenFormat::kAuto) format = detect(bytes, lowercase(extension));
   if (format == TokenFormat::kLlmC) return llm_c_layout(bytes);
+  if (format == TokenFormat::kLlmq) return llmq_layout(bytes);
   if (format == TokenFormat::kNpy) return npy_layout(bytes);
   if (format_by_magic(bytes) != TokenFormat::kAuto)
     throw InputError("it has a header, so training.dataset_format should be auto");
   if (format == TokenFormat::kText) return {.offset = 0, .count = std::ssize(bytes), .width = 1, .is_text = true};
   return raw_layout(bytes, format == TokenFormat::kUint32 ? 4 : 2);
+}
+
+TokenLayout locate_indexed_tokens(std::string_view index, int64_t size) {
+  constexpr std::string_view kMagic{"MMIDIDX\0\0", 9};
+  constexpr size_t kTables = 34;
+  constexpr std::array kWidthOfCode{0, 1, 1, 2, 4, 8, 0, 0, 2};  // 6 and 7 are floating point.
+  if (!index.starts_with(kMagic)) throw InputError("it does not start as a Megatron index does");
+  if (const auto version = read_at<uint64_t>(index, 9); version != 1)
+    throw InputError("its index version ", version, " is unknown");
+  const size_t code = read_at<uint8_t>(index, 17);
+  if (code >= kWidthOfCode.size() || kWidthOfCode[code] == 0)
+    throw InputError("its type code ", code, " is not that of an integer");
+  const int width = kWidthOfCode[code];
+
+  const auto sequences = read_at<uint64_t>(index, 18);
+  const auto bounds = read_at<uint64_t>(index, 26);
+  const size_t end = kTables + 12 * sequences + 8 * bounds;  // A byte for each sequence's mode may follow.
+  if (std::max(sequences, bounds) > index.size() || (index.size() != end && index.size() != end + sequences)) {
+    throw InputError("it promises ", sequences, " sequences, which its ", with_commas(std::ssize(index)),
+                     " bytes do not match. It is cut short or damaged.");
+  }
+  const int64_t last_length = sequences > 0 ? read_at<int32_t>(index, kTables + 4 * (sequences - 1)) : 0;
+  const int64_t last_offset = sequences > 0 ? read_at<int64_t>(index, kTables + 12 * sequences - 8) : 0;
+  if (last_length < 0 || last_offset < 0 || last_offset != size - last_length * width || size % width != 0) {
+    throw InputError("its last sequence does not end where the .bin file does, at byte ", with_commas(size),
+                     ". One of the two is cut short or damaged.");
+  }
+  return {.offset = 0, .count = size / width, .width = width, .is_signed = code != 1 && code != 8};
 }
 
 }  // namespace rhea

@@ -6,11 +6,21 @@
 #include <cstring>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/base/file.h"
 
 namespace rhea {
 namespace {
 
-namespace fs = std::filesystem;
+fs::path with_extension(fs::path path, const char* extension) { return path.replace_extension(extension); }
+
+template <class Locate>
+TokenLayout naming_file(const fs::path& path, const Locate& locate) {
+  try {
+    return locate();
+  } catch (const InputError& error) {
+    throw InputError(path.string(), ": ", error.what());
+  }
+}
 
 /// Escapes the leading folders that exist as they are written, since their names may hold a glob's characters.
 std::string as_glob(const fs::path& path) {
@@ -33,13 +43,20 @@ std::vector<fs::path> candidates_for(const std::string& path) {
     if (problem) throw InputError("cannot list the folder ", quote(path), ": ", problem.message());
   } else if (fs::exists(path, problem)) {
     found.emplace_back(path);
+  } else if (fs::exists(path + ".idx", problem)) {
+    found.emplace_back(path + ".idx");
   } else {
     glob_t matches{};
     if (glob(as_glob(path).c_str(), GLOB_BRACE, nullptr, &matches) == 0)
       found.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
     globfree(&matches);
   }
+  std::erase_if(found, [](const fs::path& file) { return file.extension() == ".mask"; });
+  for (fs::path& file : found) {
+    if (file.extension() == ".idx") file.replace_extension(".bin");
+  }
   std::ranges::sort(found);
+  found.erase(std::ranges::unique(found).begin(), found.end());
   return found;
 }
 
@@ -64,17 +81,35 @@ std::vector<fs::path> expand_paths(const Strings& paths) {
   return files;
 }
 
+TokenStream::File::File(const fs::path& name, TokenFormat format, int64_t start)
+    : path(name), mapping(name), layout{}, first(start) {
+  if (const fs::path index_path = with_extension(path, ".idx"); path.extension() == ".bin" && fs::exists(index_path)) {
+    const MappedFile index(index_path);
+    layout = naming_file(index_path, [&] { return locate_indexed_tokens(index.bytes(), std::ssize(mapping.bytes())); });
+  } else {
+    layout = naming_file(path, [&] { return locate_tokens(mapping.bytes(), path.extension().string(), format); });
+  }
+  const std::string mask_path = path.string() + ".mask";
+  if (!fs::exists(mask_path)) return;
+  if (const int64_t size = std::ssize(mask.emplace(mask_path).bytes()); size != layout.count) {
+    throw InputError(mask_path, " has ", with_commas(size), " bytes, but a mask has one for each of the ",
+                     with_commas(layout.count), " tokens");
+  }
+}
+
+bool TokenStream::File::is_target(int64_t token) const {
+  if (mask && mask->bytes()[token] == 0) return false;
+  if (layout.mask_offset == 0) return true;
+  const int64_t before = token - 1;
+  return token > 0 && (mapping.bytes()[layout.mask_offset + before / 8] >> before % 8) % 2 != 0;
+}
+
 TokenStream::TokenStream(const std::vector<fs::path>& paths, TokenFormat format, int64_t vocab_size)
     : vocab_size_(vocab_size) {
   constexpr int64_t kCheckedAtOnce = int64_t{1} << 22;  // Over all files, so that opening a huge corpus stays quick.
   std::vector<int64_t> sample;
   for (const fs::path& path : paths) {
-    File file{path, MappedFile(path), {}, size_};
-    try {
-      file.layout = locate_tokens(file.mapping.bytes(), path.extension().string(), format);
-    } catch (const InputError& error) {
-      throw InputError(path.string(), ": ", error.what());
-    }
+    File file(path, format, size_);
     if (!files_.empty() && file.layout.count > 0 && file.layout.is_text != files_[0].layout.is_text) {
       throw InputError(path.string(), " and ", files_[0].path.string(),
                        " cannot be mixed: one is text, and the other holds token ids. ",
@@ -87,16 +122,29 @@ TokenStream::TokenStream(const std::vector<fs::path>& paths, TokenFormat format,
   }
 }
 
-void TokenStream::read(int64_t first, std::span<int64_t> tokens) const {
+template <class Action>
+void TokenStream::split(int64_t first, std::span<int64_t> tokens, const Action& action) const {
   if (first < 0 || first + std::ssize(tokens) > size_)
     throw Error("token ", first, " and those after it are not in the data");
   while (!tokens.empty()) {
     const File& file = *std::prev(std::ranges::upper_bound(files_, first, {}, &File::first));
     const int64_t count = std::min<int64_t>(std::ssize(tokens), file.first + file.layout.count - first);
-    read(file, first - file.first, tokens.first(count));
+    action(file, first - file.first, tokens.first(count));
     tokens = tokens.subspan(count);
     first += count;
   }
+}
+
+void TokenStream::read(int64_t first, std::span<int64_t> tokens) const {
+  split(first, tokens, [&](const File& file, int64_t start, std::span<int64_t> part) { read(file, start, part); });
+}
+
+void TokenStream::mask(int64_t first, std::span<int64_t> targets, int64_t ignored) const {
+  split(first, targets, [&](const File& file, int64_t start, std::span<int64_t> part) {
+    for (int64_t i = 0; i < std::ssize(part); ++i) {
+      if (!file.is_target(start + i)) part[i] = ignored;
+    }
+  });
 }
 
 void TokenStream::read(const File& file, int64_t first, std::span<int64_t> tokens) const {

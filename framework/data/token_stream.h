@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "rhea/framework/base/text.h"
@@ -9,6 +10,7 @@
 namespace rhea {
 
 /// The files that these paths name: a file, a folder's visible files, or a glob's matches. Each entry's are sorted.
+/// A Megatron index or prefix stands for its .bin file, and mask files are left out.
 std::vector<std::filesystem::path> expand_paths(const Strings& paths);
 
 /// Memory-mapped files, read as one stream of tokens.
@@ -23,13 +25,24 @@ class TokenStream {
   /// Throws InputError, naming the file, for an id outside the vocabulary.
   void read(int64_t first, std::span<int64_t> tokens) const;
 
+  /// `targets` are the tokens from `first` on. Replaces with `ignored` those that a mask keeps out of the loss.
+  void mask(int64_t first, std::span<int64_t> targets, int64_t ignored) const;
+
  private:
   struct File {
     std::filesystem::path path;
     MappedFile mapping;
     TokenLayout layout;
     int64_t first;  // In the stream.
+    std::optional<MappedFile> mask;
+
+    File(const std::filesystem::path& name, TokenFormat format, int64_t start);
+    bool is_target(int64_t token) const;
   };
+
+  /// Calls action(file, first token in the file, part) for each file's part of `tokens`.
+  template <class Action>
+  void split(int64_t first, std::span<int64_t> tokens, const Action& action) const;
 
   void read(const File& file, int64_t first, std::span<int64_t> tokens) const;
 

@@ -78,15 +78,17 @@ std::optional<double> allocated_bytes([[maybe_unused]] c10::Device device) {
   return std::nullopt;
 }
 
-double peak_memory_bytes([[maybe_unused]] c10::Device device) {
+PeakMemory peak_memory([[maybe_unused]] c10::Device device) {
 #if RHEA_WITH_CUDA
   if (device.is_cuda()) {
-    return static_cast<double>(c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].peak);
+    const auto stats = c10::cuda::CUDACachingAllocator::getDeviceStats(device.index());
+    return {static_cast<double>(stats.allocated_bytes[0].peak), static_cast<double>(stats.reserved_bytes[0].peak)};
   }
 #endif
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  return 1024.0 * static_cast<double>(usage.ru_maxrss);
+  const double resident = 1024.0 * static_cast<double>(usage.ru_maxrss);
+  return {resident, resident};
 }
 
 }  // namespace rhea

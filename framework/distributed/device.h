@@ -26,7 +26,11 @@ DeviceInfo device_info(c10::Device device);
 /// What LibTorch has allocated on a GPU.
 std::optional<double> allocated_bytes(c10::Device device);
 
-/// Allocated by LibTorch on a GPU; the process's resident memory on the CPU.
-double peak_memory_bytes(c10::Device device);
+/// By LibTorch's allocator on a GPU. On the CPU both are the process's resident memory.
+struct PeakMemory {
+  double allocated_bytes, reserved_bytes;
+};
+
+PeakMemory peak_memory(c10::Device device);
 
 }  // namespace rhea

@@ -66,15 +66,28 @@ StorePtr isolate_attempt(const StorePtr& store, int rank, int world_size) {
       "rhea/" + (rank == 0 ? welcome_ranks(*store, world_size) : greet(*store, rank)), store);
 }
 
-Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text) {
+Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
+                 const std::atomic<bool>& cancelled) {
+  const auto arrive = [&](const std::string& gate) {
+    if (store.add(gate + "/count", 1) == world_size) store.set(gate, std::string());
+  };
+  const auto await = [&](const std::string& gate) {
+    constexpr std::chrono::microseconds kLongestPause{20'000};
+    for (std::chrono::microseconds pause{200}; !store.check({gate}); pause = std::min(2 * pause, kLongestPause)) {
+      if (cancelled) throw Error("the job was abandoned while this rank waited for the others");
+      std::this_thread::sleep_for(pause);
+    }
+  };
   Strings keys;
   for (int member = 0; member < world_size; ++member) keys.push_back(str(topic, "/", member));
   store.set(keys[rank], text);
+  arrive(topic + "/written");
+  await(topic + "/written");
   Strings texts;
   for (const auto& bytes : store.multiGet(keys)) texts.emplace_back(bytes.begin(), bytes.end());
   // Rank 0 may serve the store, so it must not go on, and perhaps exit, before all have read.
-  if (store.add(topic + "/readers", 1) == world_size) store.set(topic + "/read", std::string());
-  if (rank == 0) store.wait({topic + "/read"});
+  arrive(topic + "/read");
+  if (rank == 0) await(topic + "/read");
   return texts;
 }
 

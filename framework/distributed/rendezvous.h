@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "rhea/framework/base/text.h"
@@ -16,7 +17,8 @@ StorePtr open_store(const Launch& launch, std::chrono::milliseconds timeout);
 /// count differs between nodes, so the ranks agree on a random prefix instead.
 StorePtr isolate_attempt(const StorePtr& store, int rank, int world_size);
 
-/// Returns every rank's text, in rank order. Each `topic` serves once.
-Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text);
+/// Returns every rank's text, in rank order. Each `topic` serves once. It waits until `cancelled` is set.
+Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
+                 const std::atomic<bool>& cancelled);
 
 }  // namespace rhea

@@ -8,6 +8,22 @@ namespace rhea {
 
 int64_t Box::numel() const { return c10::multiply_integers(sizes); }
 
+Box Box::intersection(const Box& other) const {
+  Box common = *this;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    common.offsets[axis] = std::max(offsets[axis], other.offsets[axis]);
+    const int64_t end = std::min(offsets[axis] + sizes[axis], other.offsets[axis] + other.sizes[axis]);
+    common.sizes[axis] = std::max<int64_t>(end - common.offsets[axis], 0);
+  }
+  return common;
+}
+
+Box Box::relative_to(const Box& outer) const {
+  Box moved = *this;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) moved.offsets[axis] -= outer.offsets[axis];
+  return moved;
+}
+
 Tensor Box::of(const Tensor& whole) const {
   Tensor part = whole;
   const int64_t axes = std::ssize(sizes);
@@ -32,7 +48,7 @@ int Layout::shards() const {
 }
 
 Box Layout::box_of(int world_rank) const {
-  Box box{Shape(global_shape_.size(), 0), global_shape_};
+  Box box = Box::whole(global_shape_);
   for (const Cut& cut : cuts_) {
     int64_t& size = box.sizes[cut.axis];
     const int64_t run = ceil_div(size, cut.mesh.size());
@@ -41,6 +57,15 @@ Box Layout::box_of(int world_rank) const {
     size = std::min(run, size - start);
   }
   return box;
+}
+
+std::vector<int> Layout::first_holders() const {
+  std::vector<int> ranks{0};
+  for (const Cut& cut : cuts_) {
+    const size_t before = ranks.size();
+    for (size_t i = before; i < before * cut.mesh.size(); ++i) ranks.push_back(ranks[i - before] + cut.mesh.stride());
+  }
+  return ranks;
 }
 
 Layout Layout::outer() const { return cuts_.empty() ? *this : Layout(global_shape_, {cuts_.begin(), cuts_.end() - 1}); }
@@ -57,7 +82,7 @@ ShardedTensor::ShardedTensor(const Tensor& storage, Layout layout) : layout_(std
     throw Error("a shard of shape ", storage.sizes(), " is not this rank's part, ", at::IntArrayRef(sizes),
                 ", of the global shape ", at::IntArrayRef(layout_.global_shape()));
   }
-  local_ = Box{Shape(sizes.size(), 0), sizes}.of(storage);
+  local_ = Box::whole(sizes).of(storage);
 }
 
 ShardedTensor ShardedTensor::zeros(const Layout& layout, const at::TensorOptions& options) {

@@ -8,7 +8,13 @@ namespace rhea {
 struct Box {
   Shape offsets, sizes;
 
+  static Box whole(const Shape& shape) { return {Shape(shape.size(), 0), shape}; }
+
   int64_t numel() const;
+  Box intersection(const Box& other) const;
+
+  /// The same part, counted from the start of `outer`.
+  Box relative_to(const Box& outer) const;
 
   /// This part of `whole`, whose last axes are the box's.
   Tensor of(const Tensor& whole) const;
@@ -35,6 +41,9 @@ class Layout {
   /// This rank's part, and that of any other process.
   const Box& box() const { return box_; }
   Box box_of(int world_rank) const;
+
+  /// For each different shard, the lowest world rank that holds it.
+  std::vector<int> first_holders() const;
 
   /// The layout before the last cut.
   Layout outer() const;

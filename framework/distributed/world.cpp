@@ -75,7 +75,7 @@ struct World::Connections {
   int exchanges = 0, generation = 0;
   std::mutex mutex;  // Guards the rest.
   std::map<std::string, Backend> backends;
-  bool abandoned = false;
+  std::atomic<bool> abandoned = false;
 };
 
 void CommOptions::describe(Schema& s) {
@@ -98,7 +98,7 @@ World::~World() {
   // On a thread of its own, because the store's client waits without limit for a server that has stalled.
   std::packaged_task<void()> leave([connections = connections_, launch = launch_] {
     for (const auto& entry : connections->backends) entry.second->shutdown();
-    rhea::exchange(*connections->store, "done", launch.rank, launch.world_size, "");
+    rhea::exchange(*connections->store, "done", launch.rank, launch.world_size, "", connections->abandoned);
   });
   const std::future<void> left = leave.get_future();
   std::thread thread(std::move(leave));
@@ -154,8 +154,28 @@ void World::share_gpus_if_needed(at::Device device, Logger& logger) {
 }
 
 Strings World::exchange(const std::string& text) {
+  if (launch_.world_size == 1) return {text};
   return rhea::exchange(*connections_->store, str("exchange", connections_->exchanges++), launch_.rank,
-                        launch_.world_size, text);
+                        launch_.world_size, text, connections_->abandoned);
+}
+
+void World::agree(const std::function<void()>& action) {
+  constexpr char kBadInput = '2';
+  constexpr char kOther = '1';
+  std::string outcome;
+  try {
+    action();
+  } catch (const InputError& error) {
+    outcome = str(kBadInput, error.what());
+  } catch (const c10::Error& error) {
+    outcome = str(kOther, error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    outcome = str(kOther, error.what());
+  }
+  for (const std::string& failure : exchange(outcome)) {
+    if (failure.starts_with(kBadInput)) throw InputError(failure.substr(1));
+    if (!failure.empty()) throw Error(failure.substr(1));
+  }
 }
 
 void World::require_same(std::string_view what, const std::string& text) {
@@ -191,7 +211,7 @@ std::shared_ptr<Communicator> World::communicator(const Mesh& mesh, at::Device d
 
 void World::abandon() {
   const std::scoped_lock lock(connections_->mutex);
-  if (std::exchange(connections_->abandoned, true)) return;
+  if (connections_->abandoned.exchange(true)) return;
   // Aborting blocks while a graph holds the communicator, and so does destroying a group with work in flight.
   for (auto& entry : connections_->backends) {
     std::thread([backend = entry.second] {

@@ -30,6 +30,13 @@ class World {
   /// Throws InputError on every rank, showing the first line that differs, unless all pass the same text.
   void require_same(std::string_view what, const std::string& text);
 
+  /// Returns every rank's text, in rank order. It does not use the device, and waits as long as the slowest rank takes
+  /// or until abandon(). One thread at a time may call this, agree() or require_same().
+  Strings exchange(const std::string& text);
+
+  /// Runs `action`. If it throws on any rank, every rank throws that message.
+  void agree(const std::function<void()>& action);
+
   /// NCCL on a GPU and Gloo on the CPU. Meshes with the same members share one.
   std::shared_ptr<Communicator> communicator(const Mesh& mesh, at::Device device);
 
@@ -39,7 +46,6 @@ class World {
  private:
   struct Connections;
 
-  Strings exchange(const std::string& text);
   void retire_communicators();
   void share_gpus_if_needed(at::Device device, Logger& logger);
 

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <span>
 
+#include "rhea/framework/base/error.h"
+
 namespace rhea {
 
 Readback::Mark Readback::mark() const {
@@ -28,6 +30,11 @@ void Readback::push(StepMetrics metrics, const Tensor& results) {
   queue_.push_back({std::move(metrics), host, begin, last_});
 }
 
+StepMetrics& Readback::newest() {
+  if (queue_.empty()) throw Error("a value cannot be reported once its step's metrics have been delivered");
+  return queue_.back().metrics;
+}
+
 StepMetrics Readback::pop() {
   Entry entry = std::move(queue_.front());
   queue_.pop_front();
@@ -42,6 +49,7 @@ StepMetrics Readback::pop() {
   metrics.loss = results[kLoss];
   metrics.grad_norm = results[kGradNorm];
   metrics.loss_scale = results[kLossScale];
+  metrics.stop_requested = results[kStopVotes] > 0;
   metrics.skipped = static_cast<int64_t>(results[kSkipped]);
   metrics.consecutive_skips = static_cast<int64_t>(results[kConsecutiveSkips]);
   for (const double* layer = results + kStepResults; layer < results + entry.results.numel();) {

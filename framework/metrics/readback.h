@@ -11,7 +11,7 @@
 namespace rhea {
 
 /// What a step leaves on the device, in this order, as one tensor of doubles. Each sparse layer's statistics follow.
-enum StepResult : uint8_t { kLoss, kGradNorm, kLossScale, kSkipped, kConsecutiveSkips, kStepResults };
+enum StepResult : uint8_t { kLoss, kGradNorm, kLossScale, kStopVotes, kSkipped, kConsecutiveSkips, kStepResults };
 
 /// Brings results to the host behind the device's work. Reading a step only after the next has been queued keeps the
 /// device busy, and the time between two steps' ends is then a true step time.
@@ -26,7 +26,7 @@ class Readback {
   void push(StepMetrics metrics, const Tensor& results);
 
   size_t size() const { return queue_.size(); }
-  StepMetrics& newest() { return queue_.back().metrics; }
+  StepMetrics& newest();
 
   /// Waits for the oldest step and completes its metrics; step_ms is that step's alone.
   StepMetrics pop();

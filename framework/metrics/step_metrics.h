@@ -19,7 +19,9 @@ struct StepMetrics {
   double step_ms = NAN;                           ///< The mean since the last logged step, as are the next two.
   double tokens_per_s = NAN;                      ///< Of all ranks together.
   double mfu = NAN;                               ///< As a fraction of the GPUs' dense 16-bit peak.
-  double peak_gib = NAN;                          ///< This rank's.
+  double peak_gib = NAN;                          ///< Allocated, on this rank.
+  double reserved_gib = NAN;                      ///< Likewise, with what the allocator holds in reserve.
+  bool stop_requested = false;                    ///< By any rank.
   std::vector<std::vector<int64_t>> expert_load;  ///< For each sparse layer, the tokens that chose each expert.
   double expert_imbalance = NAN;                  ///< The busiest expert's load over its layer's mean.
   int64_t dropped_choices = 0;                    ///< For lack of capacity, since the last logged step.

@@ -53,13 +53,13 @@ Tensor Attention::attend(const Tensor& qkv, const Batch& batch) {
     const Tensor rotated = qk_norm_ != nullptr ? at::empty_like(input) : input;
     kernels::rope_into(rotated, input, shape_.heads / tp().size(), rope_table_, norm_weight(), shape_.norm_eps);
     const Tensors heads = split_heads(rotated);
-    const auto [out, log_sum_exp] = kernels::attention(heads[0], heads[1], heads[2]);
+    const auto [out, log_sum_exp] = kernels::attention(heads[0], heads[1], heads[2], batch.attention_mask);
     return Forward{{out.view({qkv.size(0), -1})}, {input, rotated, out, log_sum_exp}};
   };
-  const auto backward = [this](const Tensors& grads, const Tensors& saved) {
+  const auto backward = [this, mask = batch.attention_mask](const Tensors& grads, const Tensors& saved) {
     const Tensors heads = split_heads(saved[1]);
-    const auto [q, k, v] =
-        kernels::attention_backward(grads[0].view_as(saved[2]), heads[0], heads[1], heads[2], {saved[2], saved[3]});
+    const auto [q, k, v] = kernels::attention_backward(grads[0].view_as(saved[2]), heads[0], heads[1], heads[2],
+                                                       {saved[2], saved[3]}, mask);
     const auto grad = kernels::rope_backward(q, k, v, rope_table_, saved[0], norm_weight(), shape_.norm_eps);
     if (qk_norm_ != nullptr) qk_norm_->add_gradient(grad.norm_weight);
     return Tensors{grad.qkv.view({grads[0].size(0), -1})};

@@ -36,6 +36,7 @@ struct Scope {
 struct Batch {
   Tensor tokens;      ///< int64 [batch, length].
   Tensor grad_scale;  ///< In training: the gradient of each token's loss, for layers that add a loss of their own.
+  OptionalTensor attention_mask;  ///< If attention stops at documents' ends: what kernels::attention takes.
 
   int64_t size() const { return tokens.size(0); }
   int64_t length() const { return tokens.size(1); }

@@ -36,6 +36,12 @@ OptionalTensor Head::whole_log_sum_exp(const Tensor& logits) const {
   return kernels::row_log_sum_exp(tp().all_gather(kernels::row_log_sum_exp(logits).unsqueeze(0)).t().contiguous());
 }
 
+Tensor Head::logits(const Tensor& hidden) const {
+  const Tensor result = hidden.new_empty({hidden.size(0), vocab_size()}, at::kFloat);
+  kernels::matmul_into(result, hidden, weight_.value().t());
+  return result;
+}
+
 Head::Loss Head::loss(const Tensor& hidden, const Tensor& labels, const OptionalTensor& grad_scale,
                       int64_t chunk_tokens) {
   const at::NoGradGuard no_grad;

@@ -22,6 +22,9 @@ class Head : public Module {
   /// taken. labels: one for each token; negative ones are ignored. chunk_tokens: 0 chooses by the vocabulary's size.
   Loss loss(const Tensor& hidden, const Tensor& labels, const OptionalTensor& grad_scale, int64_t chunk_tokens = 0);
 
+  /// fp32 [tokens, vocabulary], for sampling on one rank.
+  Tensor logits(const Tensor& hidden) const;
+
   int64_t vocab_size() const { return weight_.parameters()[0].master.global_shape()[0]; }
   double flops_per_token(int64_t length) const override;
 

@@ -50,6 +50,7 @@ class FactoryOf final : public ModelFactory {
 struct ModelOptions {
   std::string name = "llama3";
   std::shared_ptr<ModelFactory> factory;
+  std::string hf_assets_path;
 
   void describe(Schema& s);
 };

@@ -24,6 +24,12 @@ Parameters Module::parameters() const {
   return all;
 }
 
+std::map<std::string, Tensor> Module::buffers() const {
+  std::map<std::string, Tensor> all;
+  for (const Module* module : modules()) all.insert(module->buffers_.begin(), module->buffers_.end());
+  return all;
+}
+
 double Module::flops_per_token(int64_t length) const {
   double flops = 0;
   for (const auto& child : children_) flops += child->flops_per_token(length);

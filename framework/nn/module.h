@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "rhea/framework/nn/weight.h"
 
 namespace rhea {
@@ -21,6 +23,7 @@ class Module {
   /// Its own and its submodules'.
   Weights weights() const;
   Parameters parameters() const;
+  std::map<std::string, Tensor> buffers() const;
 
   /// Of the forward and backward pass together, over all ranks, as MFU counts them. By default, the submodules' sum.
   virtual double flops_per_token(int64_t length) const;
@@ -35,11 +38,16 @@ class Module {
   /// The specs' names are relative to this module.
   Weight& add_weight(std::vector<ParameterSpec> specs);
 
+  /// State that checkpoints keep and optimizers leave alone. It must be the same on all ranks, and change only in
+  /// place.
+  Tensor add_buffer(std::string_view name, Tensor value) { return buffers_[scope_.path_of(name)] = std::move(value); }
+
   const Mesh& tp() const { return context().dims.tp; }
 
  private:
   Scope scope_;
   std::vector<std::unique_ptr<Weight>> weights_;
+  std::map<std::string, Tensor> buffers_;
   std::vector<std::unique_ptr<Module>> children_;
 };
 

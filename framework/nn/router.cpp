@@ -40,7 +40,7 @@ Router::Router(const Scope& scope, int64_t dim, const RouterOptions& options, In
     : Module(scope),
       options_(options),
       weight_(add_weight({{"gate.weight", {options.num_experts, dim}, Role::kRouter, init}})),
-      bias_(at::zeros({options.num_experts}, context().options().dtype(at::kFloat))),
+      bias_(add_buffer("expert_bias", at::zeros({options.num_experts}, context().options().dtype(at::kFloat)))),
       load_(bias_.new_zeros({options.num_experts}, at::kDouble)) {}
 
 double Router::flops_per_token(int64_t /*length*/) const {

@@ -51,7 +51,9 @@ void Optimizer::rehearse() {
 
 std::vector<StateTensor> Optimizer::state() const {
   std::vector<StateTensor> all;
-  for (const auto& entry : updaters_) std::ranges::move(entry.second->state(), std::back_inserter(all));
+  for (const auto& [rule, updater] : updaters_) {
+    for (StateTensor& state : updater->state()) all.emplace_back(std::move(state)).rule = rule;
+  }
   return all;
 }
 

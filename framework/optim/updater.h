@@ -8,6 +8,7 @@ namespace rhea {
 struct StateTensor {
   std::string name;  ///< "<parameter>/<state>".
   ShardedTensor value;
+  std::string rule;  ///< The name of the optimizer that keeps it.
 };
 
 /// Applies one group's rule to its parameters. All state exists from construction, whether or not a parameter ever

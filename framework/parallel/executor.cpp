@@ -103,6 +103,17 @@ Tensor Executor::forward_backward(const Batch& batch, const Tensor& labels, bool
   return loss.sum;
 }
 
+Tensor Executor::evaluate(const Batch& batch, const Tensor& labels) {
+  const at::NoGradGuard no_grad;
+  root_.bucket.gather();
+  const Tensor hidden = model_.forward(batch);
+  head_.bucket.gather();
+  const Tensor loss = model_.head().loss(hidden, labels, std::nullopt, options_.loss_chunk_tokens).sum;
+  head_.bucket.release();
+  root_.bucket.release();
+  return loss;
+}
+
 void Executor::run(std::span<Block* const> blocks, Residual& x, const Batch& batch) {
   const bool training = at::GradMode::is_enabled();
   for (size_t i = 0; i < blocks.size(); ++i) {

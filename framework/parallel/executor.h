@@ -36,6 +36,9 @@ class Executor final : private BlockRunner {
   /// After the step's `last` micro-batch, each gradient shard holds the sum over all ranks.
   Tensor forward_backward(const Batch& batch, const Tensor& labels, bool last);
 
+  /// Returns this rank's part of the sum of the tokens' losses, and changes nothing.
+  Tensor evaluate(const Batch& batch, const Tensor& labels);
+
  private:
   struct Unit {
     Bucket bucket;

@@ -1,20 +1,28 @@
 #include "rhea/framework/train/options.h"
 
+#include "rhea/framework/hugging_face/export.h"
+#include "rhea/framework/hugging_face/import.h"
+
 namespace rhea {
 namespace {
 
 constexpr int64_t kMostTokensPerStep = INT32_MAX;  // On one rank.
 
-void make_absolute(Strings& paths, const std::filesystem::path& config_folder) {
-  constexpr std::string_view kMarker = "$CONFIG_DIR";
-  for (std::string& path : paths) {
-    if (path.starts_with(kMarker)) path = config_folder.string() + path.substr(kMarker.size());
-    if (const char* home = std::getenv("HOME"); home != nullptr && path.starts_with("~/")) path = home + path.substr(1);
-    std::error_code ignored;  // Opening the file will report what is wrong with it.
-    const std::filesystem::path full =
-        std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
-    if (!full.empty()) path = full;
-  }
+void check_tp_divides(std::string_view section, int64_t sequences, int64_t length, const Mesh& tp) {
+  if (sequences * length % tp.size() == 0) return;
+  throw InputError("parallelism.tensor_parallel_degree ", tp.size(), " must divide the tokens of a pass: ", section,
+                   ".local_batch_size ", sequences, " x ", section, ".seq_len ", length);
+}
+
+/// If the run starts from Hugging Face: that model's options, which also displace any other model's name and flavor.
+Value imported_model(Value& root, const fs::path& folder) {
+  CheckpointOptions checkpoint;
+  if (const Value* given = root.find("checkpoint"))
+    Schema::read(*given, [&](Schema& s) { checkpoint.describe(s); }, "checkpoint", folder);
+  if (!checkpoint.initial_load_in_hf) return {};
+  if (Value* model = root.find("model"))
+    std::erase_if(model->items, [](const Value& item) { return item.key == "name" || item.key == "flavor"; });
+  return hf_model_options(checkpoint.initial_load_path);
 }
 
 }  // namespace
@@ -38,6 +46,8 @@ void JobOptions::describe(Schema& s) {
 void TrainingOptions::describe(Schema& s) {
   constexpr int kMost = 1 << 24;
   data.describe(s);
+  s.field("shuffle", data.shuffle, "Visit the samples in a new random order each epoch");
+  documents.describe(s);
   s.field("local_batch_size", local_batch_size, "Sequences in one forward pass of a data-parallel rank")
       .between(1, kMost);
   s.field("global_batch_size", global_batch_size,
@@ -65,11 +75,7 @@ BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
                      " must be a multiple of training.local_batch_size ", local_batch_size, " x ", dims.batch.size(),
                      " data-parallel ranks = ", pass);
   }
-  if (local_batch_size * seq_len % dims.tp.size() != 0) {
-    throw InputError("parallelism.tensor_parallel_degree ", dims.tp.size(),
-                     " must divide the tokens of a pass: ", "training.local_batch_size ", local_batch_size,
-                     " x training.seq_len ", seq_len);
-  }
+  check_tp_divides("training", local_batch_size, seq_len, dims.tp);
   const BatchPlan plan{global_batch_size > 0 ? global_batch_size / pass : 1, local_batch_size, seq_len};
   if (plan.samples_per_rank() * seq_len > kMostTokensPerStep) {
     throw InputError("a step has ", with_commas(plan.samples_per_rank() * seq_len),
@@ -81,6 +87,8 @@ BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
 
 void MetricsOptions::describe(Schema& s) {
   s.field("log_freq", log_freq, "Log every this many steps, and the first and last").at_least(1);
+  s.field("enable_tensorboard", enable_tensorboard, "Also write TensorBoard events");
+  s.field("save_tb_folder", save_tb_folder, "Where they go, inside job.dump_folder unless the path is absolute");
   norms.describe(s);
 }
 
@@ -90,9 +98,14 @@ void DebugOptions::describe(Schema& s) {
 }
 
 Options::Options(const Config& config) {
-  const Schema schema = Schema::read(config.root(), [&](Schema& s) {
+  Value root = config.root();
+  const Value imported = imported_model(root, config.folder());
+  const auto describe = [&](Schema& s) {
     s.section("job", job);
-    s.section("model", model);
+    s.section("model", [&](Schema& inner) {
+      inner.inherit(imported);
+      model.describe(inner);
+    });
     s.section("training", training);
     s.section("optimizer", optimizer);
     s.section("lr_scheduler", lr_scheduler);
@@ -100,19 +113,24 @@ Options::Options(const Config& config) {
     s.section("parallelism", parallelism);
     s.section("activation_checkpoint", activation_checkpoint);
     s.section("compile", compile);
+    s.section("checkpoint", checkpoint);
+    s.section("validation", validation);
     s.section("metrics", metrics);
     s.section("profiling", profiling);
     s.section("comm", comm);
     s.section("debug", debug);
-  });
+  };
+  const Schema schema = Schema::read(root, describe, "", config.folder());
   docs = schema.docs();
+  resolved = to_yaml(schema.resolved());
+  if (checkpoint.last_save_in_hf) check_exportable(schema.resolved().at("model"));
+}
 
-  // The saved config lies in another folder, and may be run from anywhere.
-  make_absolute(training.data.paths, config.folder());
-  Value values = schema.resolved();
-  std::vector<Value>& paths = values.find("training")->find("dataset_path")->items;
-  for (size_t i = 0; i < paths.size(); ++i) paths[i].text = training.data.paths[i];
-  resolved = to_yaml(values);
+BatchPlan Options::validation_pass(const ParallelDims& dims) const {
+  const BatchPlan pass{1, validation.local_batch_size.value_or(training.local_batch_size),
+                       validation.seq_len.value_or(training.seq_len)};
+  check_tp_divides("validation", pass.size, pass.length, dims.tp);
+  return pass;
 }
 
 }  // namespace rhea

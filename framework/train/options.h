@@ -1,8 +1,10 @@
 #pragma once
 
 #include "rhea/framework/amp/grad_scaler.h"
+#include "rhea/framework/checkpoint/options.h"
 #include "rhea/framework/compile/step_graph.h"
 #include "rhea/framework/config/config.h"
+#include "rhea/framework/data/documents.h"
 #include "rhea/framework/data/loader.h"
 #include "rhea/framework/distributed/device.h"
 #include "rhea/framework/distributed/world.h"
@@ -11,6 +13,7 @@
 #include "rhea/framework/optim/options.h"
 #include "rhea/framework/optim/schedule.h"
 #include "rhea/framework/parallel/executor.h"
+#include "rhea/framework/train/validator.h"
 
 namespace rhea {
 
@@ -24,6 +27,7 @@ struct JobOptions {
 
 struct TrainingOptions {
   DataOptions data;
+  DocumentOptions documents;
   int64_t local_batch_size = 8, global_batch_size = -1, seq_len = 2048, steps = 10'000;
   double max_norm = 1;
   std::optional<at::ScalarType> precision;
@@ -39,6 +43,8 @@ struct TrainingOptions {
 
 struct MetricsOptions {
   int64_t log_freq = 1;
+  bool enable_tensorboard = false;
+  std::string save_tb_folder = "tb";
   NormOptions norms;
 
   void describe(Schema& s);
@@ -56,6 +62,11 @@ struct Options {
   /// Throws InputError, naming the key and where it was set.
   explicit Options(const Config& config);
 
+  fs::path checkpoint_folder() const { return fs::path(job.dump_folder) / checkpoint.folder; }
+
+  /// One pass of validation. Throws InputError if it does not fit the mesh.
+  BatchPlan validation_pass(const ParallelDims& dims) const;
+
   JobOptions job;
   ModelOptions model;
   TrainingOptions training;
@@ -65,6 +76,8 @@ struct Options {
   ParallelismOptions parallelism;
   RecomputeOptions activation_checkpoint;
   CompileOptions compile;
+  CheckpointOptions checkpoint;
+  ValidationOptions validation;
   MetricsOptions metrics;
   ProfilingOptions profiling;
   CommOptions comm;

@@ -5,6 +5,7 @@
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/metrics/readback.h"
 #include "rhea/framework/nn/mixture_of_experts.h"
+#include "rhea/kernels/attention/attention.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 namespace rhea {
@@ -22,12 +23,13 @@ ExpertDispatchOptions dispatch_for(const Options& options) {
 TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype)
     : model_name_(options.model.name),
       max_norm_(options.training.max_norm),
+      documents_(options.training.documents),
       plan_(options.training.batch_plan(dims)),
       context_{dims,
                device,
                dtype,
                static_cast<uint64_t>(options.debug.seed),
-               options.training.seq_len,
+               std::max(options.training.seq_len, options.validation.seq_len.value_or(0)),
                dispatch_for(options)},
       model_(options.model.factory->build(context_)),
       executor_(*model_, {options.activation_checkpoint, options.parallelism.reshard_after_forward,
@@ -35,18 +37,36 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       optimizer_(model_->parameters(), options.optimizer, dims),
       scaler_(options.grad_scaler, dtype, device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))),
-      schedule_(batch_.new_empty({3}, at::kFloat)) {
+      schedule_(batch_.new_empty({4}, at::kFloat)) {
+  if (const int64_t vocab_size = model_->head().vocab_size(); documents_.separator >= vocab_size)
+    throw InputError("training.document_separator must be below model.vocab_size ", vocab_size);
   int64_t results = kStepResults;
   for (const MixtureOfExperts* layer : sparse_layers(*model_)) results += layer->statistics_size();
   results_ = batch_.new_empty({results}, at::kDouble);
   options.metrics.norms.mark_tracked(model_->parameters());
 }
 
-void TrainStep::set_inputs(const Tensor& batch, const ScheduleFactors& factors, bool keep_updates) {
-  const Tensor schedule = at::empty({3}, at::TensorOptions(at::kFloat).pinned_memory(schedule_.is_cuda()));
-  std::ranges::copy(std::array{factors.lr, factors.weight_decay, keep_updates ? 1.0 : 0.0}, schedule.data_ptr<float>());
+void TrainStep::set_inputs(const Tensor& batch, const ScheduleFactors& factors, Flags flags) {
+  const Tensor schedule =
+      at::empty(schedule_.sizes(), at::TensorOptions(at::kFloat).pinned_memory(schedule_.is_cuda()));
+  std::ranges::copy(
+      std::array{factors.lr, factors.weight_decay, flags.keep_updates ? 1.0 : 0.0, flags.stop ? 1.0 : 0.0},
+      schedule.data_ptr<float>());
   schedule_.copy_(schedule, /*non_blocking=*/true);
   batch_.copy_(batch, /*non_blocking=*/true);
+}
+
+Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& grad_scale) const {
+  Batch batch{tokens, grad_scale};
+  if (documents_.separator) batch.attention_mask = kernels::document_mask(documents_.number(tokens), context_.dtype);
+  return batch;
+}
+
+Tensor TrainStep::evaluate(const Tensor& tokens, const Tensor& labels) {
+  const auto capacity = std::exchange(context_.expert_dispatch.capacity_factor, std::nullopt);
+  Tensor loss = executor_.evaluate(batch_of(tokens, {}), labels);
+  context_.expert_dispatch.capacity_factor = capacity;
+  return loss;
 }
 
 Tensor TrainStep::compute_gradients() {
@@ -61,7 +81,8 @@ Tensor TrainStep::compute_gradients() {
   for (Weight* weight : model_->weights()) weight->forget_gradient();
   Tensor loss = per_token.new_zeros({1});
   for (int64_t i = 0; i < plan_.micro_batches; ++i) {
-    loss += executor_.forward_backward({tokens[i], grad_scale}, labels[i], /*last=*/i + 1 == plan_.micro_batches);
+    loss +=
+        executor_.forward_backward(batch_of(tokens[i], grad_scale), labels[i], /*last=*/i + 1 == plan_.micro_batches);
   }
   return loss * per_token;
 }
@@ -85,7 +106,8 @@ void TrainStep::update(const Tensor& loss) {
   const at::NoGradGuard no_grad;
   const Tensor inverse_scale = scaler_.inverse_scale();
   const Tensor squares = share_of_squared_norm(inverse_scale);
-  const Tensor totals = at::cat({loss, squares, scaler_.found_inf().to(at::kFloat)});
+  const Tensors schedule = schedule_.split(1);
+  const Tensor totals = at::cat({loss, squares, scaler_.found_inf().to(at::kFloat), schedule[3]});
   context_.dims.world.all_reduce(totals);
   const Tensors total = totals.split(1);
   const Tensor grad_norm = total[1].sqrt();
@@ -94,10 +116,9 @@ void TrainStep::update(const Tensor& loss) {
   // Clipping compares the unscaled norm; the optimizer applies both factors as it reads the gradient.
   const Tensor grad_factor =
       max_norm_ > 0 ? inverse_scale * (max_norm_ / (grad_norm + kClipEps)).clamp_max(1) : inverse_scale;
-  const Tensors schedule = schedule_.split(1);
   optimizer_.step({grad_factor, scaler_.found_inf(), schedule[0], schedule[1], schedule[2]});
 
-  results_.slice(0, kLoss, kSkipped).copy_(at::cat({total[0], grad_norm, scaler_.scale()}));
+  results_.slice(0, kLoss, kSkipped).copy_(at::cat({total[0], grad_norm, scaler_.scale(), total[3]}));
   Tensors statistics;
   for (const MixtureOfExperts* layer : sparse_layers(*model_))
     statistics.push_back(layer->end_step(scaler_.found_inf()));

@@ -11,14 +11,22 @@ class TrainStep {
  public:
   TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype);
 
+  struct Flags {
+    bool keep_updates;
+    bool stop;  ///< This rank's wish, which the step's results bring to all.
+  };
+
   /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan.
-  void set_inputs(const Tensor& batch, const ScheduleFactors& factors, bool keep_updates = false);
+  void set_inputs(const Tensor& batch, const ScheduleFactors& factors, Flags flags = {});
 
   void run() { update(compute_gradients()); }
 
   /// Returns this rank's part of the mean loss.
   Tensor compute_gradients();
   void update(const Tensor& loss);
+
+  /// This rank's part of the summed loss of one pass. It changes nothing, and no expert drops a token.
+  Tensor evaluate(const Tensor& tokens, const Tensor& labels);
 
   /// Indexed by StepResult.
   const Tensor& results() const { return results_; }
@@ -29,10 +37,12 @@ class TrainStep {
   GradScaler& scaler() { return scaler_; }
 
  private:
+  Batch batch_of(const Tensor& tokens, const Tensor& grad_scale) const;
   Tensor share_of_squared_norm(const Tensor& inverse_scale);
 
   std::string model_name_;
   double max_norm_;
+  DocumentOptions documents_;
   BatchPlan plan_;
   Context context_;
   std::unique_ptr<Model> model_;

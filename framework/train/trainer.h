@@ -3,8 +3,8 @@
 #include "rhea/framework/base/watchdog.h"
 #include "rhea/framework/metrics/readback.h"
 #include "rhea/framework/train/callback.h"
+#include "rhea/framework/train/checkpoints.h"
 #include "rhea/framework/train/plan.h"
-#include "rhea/framework/train/step.h"
 
 namespace rhea {
 
@@ -20,7 +20,8 @@ struct TrainerParts {
 
 class Trainer {
  public:
-  /// Checks the config, the mesh and the data before it meets other ranks or allocates the model.
+  /// Checks the config, the mesh and the data before it meets other ranks or allocates the model. Then it
+  /// resumes from a checkpoint, if there is one.
   explicit Trainer(const Config& config, TrainerParts parts = {});
   ~Trainer();
   Trainer(const Trainer&) = delete;
@@ -28,8 +29,11 @@ class Trainer {
 
   void add(std::shared_ptr<Callback> callback) { callbacks_.push_back(std::move(callback)); }
 
-  /// Runs the remaining steps.
+  /// step() until is_done(), and then finish().
   void train();
+
+  /// Whether all steps are taken, or the ranks have agreed to stop.
+  bool is_done() const { return progress_.step >= std::min(options_.training.steps, stop_after_); }
 
   /// Queues one step, and delivers the metrics of the one before.
   void step();
@@ -37,10 +41,26 @@ class Trainer {
   /// Waits for the queued step, and delivers its metrics.
   void flush();
 
+  /// Saves a checkpoint of this step. Every rank must call it.
+  void save();
+
+  /// Flushes, and does the saving and exporting that the options ask for at the end. All is on the disk afterwards.
+  void finish();
+
+  /// Makes all ranks stop at one step, at most two later than the running one. Any thread of any rank may call it.
+  void request_stop();
+
+  /// For a long callback to call now and then, on every rank. It shows that the job has not stalled, and returns false
+  /// if the job is to stop.
+  bool may_go_on();
+
+  /// For tokens and labels [batch, length] on the device: this rank's part of the summed loss. It changes nothing.
+  Tensor evaluate(const Tensor& tokens, const Tensor& labels) { return train_step_->evaluate(tokens, labels); }
+
   /// From Callback::after_step: adds a value to this step's metrics, and makes it a logged step.
   void report(std::string key, double value) { readback_.newest().extra.emplace_back(std::move(key), value); }
 
-  int64_t steps_taken() const { return step_; }
+  int64_t steps_taken() const { return progress_.step; }
   const StepMetrics& metrics() const { return latest_; }  ///< Of the latest logged step.
   const Options& options() const { return options_; }
   const ParallelDims& dims() const { return dims_; }
@@ -50,11 +70,16 @@ class Trainer {
   GradScaler& scaler() const { return train_step_->scaler(); }
 
  private:
+  enum class Wait : uint8_t { kForStep, kForDisk };
+
   void connect();
+  void lock_folders();
+  void add_writers();
   void introduce() const;
-  void announce_epoch() const;
+  void queue_step();
   void deliver_oldest();
-  void guarded(const std::function<void()>& action);
+  void arm_watchdog(Wait wait);
+  void guarded(const std::function<void()>& action, Wait wait = Wait::kForStep);
   int64_t samples_per_step() const { return plan_.batch.samples_per_rank() * dims_.batch.size(); }
 
   Options options_;
@@ -66,13 +91,18 @@ class Trainer {
   at::ScalarType dtype_;
   Plan plan_;
   std::shared_ptr<DataSource> data_;
+  std::vector<File> locks_;
   Watchdog watchdog_;
   std::unique_ptr<TrainStep> train_step_;
+  std::unique_ptr<Checkpoints> checkpoints_;
   std::unique_ptr<Loader> loader_;
   StepGraph graph_;
   Readback readback_;
   std::vector<std::shared_ptr<Callback>> callbacks_;
-  int64_t step_ = 0, unlogged_drops_ = 0;
+  Progress progress_;
+  int64_t resumed_at_ = 0, stop_after_ = INT64_MAX, unlogged_drops_ = 0;
+  std::atomic<bool> stop_requested_ = false;
+  std::atomic<double> step_seconds_ = NAN;
   double unlogged_ms_ = 0;
   StepMetrics latest_;
 };

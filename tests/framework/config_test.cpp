@@ -93,7 +93,7 @@ TEST(Config, OverridesInEveryForm) {
   EXPECT_EQ(options.training.local_batch_size, 2);
   EXPECT_TRUE(options.debug.deterministic);
   EXPECT_EQ(options.job.description, "a: [b], #{} $x");
-  EXPECT_EQ(options.training.data.paths, (Strings{"/a,b.txt", "/c d.txt"}));
+  EXPECT_EQ(options.training.data.parts.at(0).paths, (Strings{"/a,b.txt", "/c d.txt"}));
   EXPECT_FALSE(options.compile.buckets_blocks());
   EXPECT_EQ(parse(options.resolved).resolved, options.resolved);
   EXPECT_TRUE(throws([] { parse_arguments({"--training.steps"}); }, {"training.steps", "empty"}));

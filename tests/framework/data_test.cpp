@@ -5,25 +5,10 @@
 #include "rhea/framework/data/loader.h"
 #include "rhea/framework/data/token_stream.h"
 #include "support/support.h"
+#include "support/token_files.h"
 
 namespace rhea::test {
 namespace {
-
-template <class T>
-std::string bytes_of(const std::vector<T>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
-
-std::string llm_c_header(int32_t magic, int32_t version, int32_t count) {
-  std::vector<int32_t> header{magic, version, count};
-  header.resize(256);
-  return bytes_of(header);
-}
-
-std::string npy_header(const std::string& dict) {
-  return std::string("\x93NUMPY\x01\x00", 8) + bytes_of<uint16_t>({static_cast<uint16_t>(dict.size() + 1)}) + dict +
-         "\n";
-}
 
 Shape read_all(const Strings& paths, TokenFormat format = TokenFormat::kAuto, int64_t vocab_size = 100'000) {
   const TokenStream stream(expand_paths(paths), format, vocab_size);
@@ -36,7 +21,7 @@ std::shared_ptr<DataSource> counting_source(const TempDir& folder, int tokens, u
   std::vector<uint16_t> ids(tokens);
   std::iota(ids.begin(), ids.end(), 0);
   return open_data(
-      {.paths = {folder.write(str("ids", seed), bytes_of(ids))}, .format = TokenFormat::kUint16, .shuffle = shuffle}, 4,
+      {.parts = {{{folder.write(str("ids", seed), bytes_of(ids))}, TokenFormat::kUint16}}, .shuffle = shuffle}, 4,
       tokens, seed);
 }
 
@@ -110,7 +95,7 @@ TEST(Data, ReachesPastFourGibAndChecksIdsThere) {
   constexpr int64_t kFar = (int64_t{1} << 31) + 12;
   const fs::path path = dir.path() / "sparse.bin";
   std::ofstream(path, std::ios::binary).seekp(2 * kFar) << bytes_of<uint16_t>({11, 12, 13, 14, 15, 16, 17, 18, 999});
-  const auto source = open_data({.paths = {path}, .format = TokenFormat::kUint16, .shuffle = false}, 4, 100, 0);
+  const auto source = open_data({.parts = {{{path}, TokenFormat::kUint16}}, .shuffle = false}, 4, 100, 0);
   Shape tokens(4);
   Shape labels(4);
   source->read(kFar / 4, tokens, labels);

@@ -98,18 +98,26 @@ TEST_P(Kernels, Rope) {
   }
 }
 
-void check_attention(at::Device device, at::ScalarType dtype, const Shape& sizes) {
+void check_attention(at::Device device, at::ScalarType dtype, const Shape& sizes, bool masked) {
   const Shape heads{sizes[1], sizes[2], sizes[2]};
   const Tensors in{random({2, sizes[0], c10::sum_integers(heads), sizes[3]}, dtype),
                    random({2, sizes[0], sizes[1], sizes[3]}, dtype)};
   const Tensor x = leaf(in[0]);
   const Tensors parts = x.split_with_sizes(heads, 2);
-  const Tensor y = formula::attention(parts[0], parts[1], parts[2]);
+  // The second document begins here.
+  const int64_t cut = masked ? sizes[0] * 3 / 4 : 0;
+  const auto within = [&](int64_t first, int64_t end) {
+    return formula::attention(parts[0].slice(1, first, end), parts[1].slice(1, first, end),
+                              parts[2].slice(1, first, end));
+  };
+  const Tensor y = at::cat({within(0, cut), within(cut, sizes[0])}, 1);
   y.backward(in[1].to(at::kDouble));
   const Op op = [&](const Tensors& t) {
     const Tensors qkv = t[0].split_with_sizes(heads, 2);
-    const auto result = kernels::attention(qkv[0], qkv[1], qkv[2]);
-    const auto [q, k, v] = kernels::attention_backward(t[1], qkv[0], qkv[1], qkv[2], result);
+    const Tensor documents = (at::arange(sizes[0], t[0].device()) >= cut).expand({2, -1});
+    const OptionalTensor mask = masked ? OptionalTensor(kernels::document_mask(documents, dtype)) : std::nullopt;
+    const auto result = kernels::attention(qkv[0], qkv[1], qkv[2], mask);
+    const auto [q, k, v] = kernels::attention_backward(t[1], qkv[0], qkv[1], qkv[2], result, mask);
     return Tensors{result.out, at::cat({q, k, v}, 2)};
   };
   check_op(device, in, op, {y, x.grad()}, 2 * tolerance(dtype), /*misalign=*/false);  // Probabilities are rounded too.
@@ -117,12 +125,19 @@ void check_attention(at::Device device, at::ScalarType dtype, const Shape& sizes
 
 TEST_P(Kernels, Attention) {
   for (const auto dtype : {at::kFloat, at::kBFloat16}) {
-    for (const Shape& sizes : {Shape{1, 2, 1, 8}, {37, 4, 2, 16}, {9, 3, 3, 22}, {130, 2, 1, 160}, {70, 4, 2, 256}}) {
+    for (const Shape& sizes : {Shape{1, 2, 1, 8},
+                               {37, 4, 2, 16},
+                               {9, 3, 3, 22},
+                               {130, 2, 1, 160},
+                               {70, 4, 2, 256},
+                               {256, 4, 2, 64},
+                               {64, 2, 1, 256}}) {
       SCOPED_TRACE(str(dtype, " ", at::IntArrayRef(sizes)));
-      check_attention(device(), dtype, sizes);
+      for (const bool masked : {false, true}) check_attention(device(), dtype, sizes, masked);
     }
   }
-  check_attention(device(), at::kHalf, {200, 4, 1, 64});
+  check_attention(device(), at::kHalf, {200, 4, 1, 64}, false);
+  check_attention(device(), at::kHalf, {192, 4, 1, 64}, true);
 }
 
 TEST_P(Kernels, CrossEntropyWholeAndInParts) {

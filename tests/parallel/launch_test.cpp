@@ -10,29 +10,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-Strings train_command(const TempDir& folder, const std::string& device, int steps) {
-  return {rhea_program(),
-          "train",
-          "--job.dump_folder",
-          folder.path(),
-          "--job.device",
-          device,
-          str("--training.steps=", steps),
-          "--training.dataset=random",
-          "--training.seq_len=8",
-          "--training.local_batch_size=1",
-          "--training.global_batch_size=4",
-          "--training.mixed_precision_param=float32",
-          "--model.dim=32",
-          "--model.n_layers=2",
-          "--model.n_heads=2",
-          "--model.vocab_size=64"};
-}
-
-Strings as_rank(int rank, int port) {
-  return {str("RANK=", rank), "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", str("MASTER_PORT=", port), "OMP_NUM_THREADS=1"};
-}
-
 void expect_the_one_process_result(const TempDir& folder, const std::string& device) {
   const TempDir alone;
   ASSERT_EQ(Process(train_command(alone, device, 4)).wait(), 0);
@@ -102,7 +79,7 @@ TEST(Rendezvous, ANewAttemptNeverSeesTheLastOnesKeys) {
       if (rank == late_rank) std::this_thread::sleep_for(std::chrono::milliseconds(50));
       const StorePtr own = isolate_attempt(store, rank, 2);
       EXPECT_EQ(own->add(str("communicator", rank), 1), 1);
-      EXPECT_EQ(exchange(*own, "topic", rank, 2, str(late_rank, rank)),
+      EXPECT_EQ(exchange(*own, "topic", rank, 2, str(late_rank, rank), false),
                 (Strings{str(late_rank, 0), str(late_rank, 1)}));
     };
     const std::jthread other(attempt, 1);

@@ -74,11 +74,40 @@ std::vector<nlohmann::json> read_metrics(const fs::path& folder) {
   return lines;
 }
 
+Strings train_command(const TempDir& folder, const std::string& device, int steps) {
+  return {rhea_program(),
+          "train",
+          "--job.dump_folder",
+          folder.path(),
+          "--job.device",
+          device,
+          str("--training.steps=", steps),
+          "--training.dataset=random",
+          "--training.seq_len=8",
+          "--training.local_batch_size=1",
+          "--training.global_batch_size=4",
+          "--training.mixed_precision_param=float32",
+          "--model.dim=32",
+          "--model.n_layers=2",
+          "--model.n_heads=2",
+          "--model.vocab_size=64"};
+}
+
+Strings as_rank(int rank, int port) {
+  return {str("RANK=", rank), "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", str("MASTER_PORT=", port), "OMP_NUM_THREADS=1"};
+}
+
+fs::path shared_folder() {
+  const char* folder = std::getenv("RHEA_TEST_FOLDER");
+  return folder != nullptr ? folder : "";
+}
+
 void on_ranks(int ranks, const std::function<void(const std::shared_ptr<World>&)>& body) {
-  if (std::getenv("RHEA_TEST_IS_RANK") != nullptr) return body(std::make_shared<World>());
+  if (!shared_folder().empty()) return body(std::make_shared<World>());
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  Process job({"-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "RHEA_TEST_IS_RANK=1", str("NGPU=", ranks),
-               launch_script(), fs::read_symlink("/proc/self/exe"),
+  const TempDir folder;
+  Process job({"-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "RHEA_TEST_FOLDER=" + folder.path().string(),
+               str("NGPU=", ranks), launch_script(), fs::read_symlink("/proc/self/exe"),
                str("--gtest_filter=", test.test_suite_name(), ".", test.name())});
   EXPECT_EQ(job.wait(), 0) << job.output();
   EXPECT_TRUE(mentions(job.output(), {"[  PASSED  ] 1 test"}));

@@ -36,6 +36,13 @@ std::string launch_script();
 int free_port();
 std::vector<nlohmann::json> read_metrics(const fs::path& folder);
 
+/// The program on a tiny model, and the variables that make it one of two ranks.
+Strings train_command(const TempDir& folder, const std::string& device, int steps);
+Strings as_rank(int rank, int port);
+
+/// Inside on_ranks: a folder that all ranks see.
+fs::path shared_folder();
+
 /// Runs the current test again as `ranks` processes, in each of which `body` runs. Call it once in a test.
 void on_ranks(int ranks, const std::function<void(const std::shared_ptr<World>&)>& body);
 

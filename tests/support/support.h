@@ -3,14 +3,11 @@
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
 
-#include <filesystem>
-
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/base/file.h"
 #include "rhea/kernels/common/tensor.h"
 
 namespace rhea::test {
-
-namespace fs = std::filesystem;
 
 bool has_gpu();
 

@@ -1,6 +1,6 @@
 #include "support/vectors.h"
 
-#include <cstring>
+#include "rhea/framework/checkpoint/safetensors.h"
 
 namespace rhea::test {
 namespace {
@@ -18,19 +18,9 @@ const nlohmann::json& vector_index() {
 }
 
 Named load_vectors(const std::string& file) {
-  const std::string bytes = read_file(vector_folder() / file);
-  uint64_t header_size = 0;
-  std::memcpy(&header_size, bytes.substr(0, sizeof(header_size)).c_str(), std::min(bytes.size(), sizeof(header_size)));
-  const auto header = nlohmann::json::parse(bytes.substr(sizeof(header_size), header_size));
-  const std::map<std::string, at::ScalarType> dtypes{{"F32", at::kFloat}, {"F64", at::kDouble}};
+  const SafetensorsReader reader(vector_folder() / file);
   Named tensors;
-  for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    const Tensor tensor = at::empty(entry["shape"].get<Shape>(), dtypes.at(entry["dtype"]));
-    bytes.copy(static_cast<char*>(tensor.data_ptr()), tensor.nbytes(),
-               sizeof(header_size) + header_size + entry["data_offsets"][0].get<size_t>());
-    tensors[name] = tensor;
-  }
+  for (const auto& entry : reader.entries()) tensors[entry.first] = reader.read(entry.first);
   return tensors;
 }
 

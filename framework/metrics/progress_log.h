@@ -1,8 +1,5 @@
 #pragma once
 
-#include <filesystem>
-#include <fstream>
-
 #include "rhea/framework/base/log.h"
 #include "rhea/framework/train/callback.h"
 
@@ -18,17 +15,6 @@ class ProgressLog final : public Callback {
  private:
   std::shared_ptr<Logger> logger_;
   int64_t total_steps_;
-};
-
-/// Writes config.yaml and metrics.jsonl. An earlier run's are moved to previous/<n>/.
-class RunFolder final : public Callback {
- public:
-  RunFolder(const std::filesystem::path& folder, const std::string& resolved_config);
-  void on_metrics(const StepMetrics& metrics) override;
-
- private:
-  std::filesystem::path path_;
-  std::ofstream file_;
 };
 
 }  // namespace rhea

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "rhea/framework/config/config.h"
+#include "rhea/framework/config/schema.h"
+
+namespace rhea::cli {
+
+void train(const Config& config);
+void plan(Config config);
+void print_default_ranks(const Config& config);
+void export_model(Config config);
+void generate(Config config);
+
+/// Reads a command's own arguments: the top-level keys that `describe` declares. They leave the config.
+void take_arguments(Config& config, const Schema::Describe& describe);
+
+}  // namespace rhea::cli

@@ -1,0 +1,81 @@
+// The commands that read a checkpoint.
+#include <iostream>
+
+#include "commands.h"
+#include "rhea/framework/hugging_face/export.h"
+#include "rhea/framework/train/checkpoints.h"
+#include "rhea/framework/train/trained_model.h"
+
+namespace rhea::cli {
+namespace {
+
+Shape parse_ids(const Strings& words) {
+  Shape ids;
+  std::string text = join(words, " ");
+  std::ranges::replace(text, ',', ' ');
+  std::istringstream stream(text);
+  for (int64_t id = 0; stream >> std::ws && !stream.eof(); ids.push_back(id)) {
+    if (!(stream >> id)) throw InputError("--ids must be token ids, such as 1,2,3, but is ", quote(join(words, " ")));
+  }
+  return ids;
+}
+
+}  // namespace
+
+void export_model(Config config) {
+  std::string output;
+  ExportOptions how;
+  take_arguments(config, [&](Schema& s) {
+    s.path("output", output, "A new folder");
+    s.field("max_file_bytes", how.most_bytes_per_file, "Of one weight file").at_least(1);
+  });
+  const Options options(config);
+  std::optional<CheckpointReader> checkpoint = find_checkpoint(options);
+  if (!checkpoint) throw InputError("there is no checkpoint in ", options.checkpoint_folder(), " to export");
+  how.dtype = options.checkpoint.export_dtype;
+  how.assets = options.model.hf_assets_path;
+  if (output.size() > 1 && output.ends_with('/')) output.pop_back();
+  if (output.empty()) {
+    output = export_to_run_folder(*checkpoint, options.job.dump_folder, how);
+  } else if (fs::exists(output) && !(fs::is_directory(output) && fs::is_empty(output))) {
+    throw InputError("--output ", quote(output), " exists already");
+  } else {
+    export_hf(*checkpoint, output, how);
+  }
+  std::cout << "Exported " << checkpoint->folder().string() << " to " << output << '\n';
+}
+
+void generate(Config config) {
+  constexpr int kBytes = 256;
+  std::string prompt = "\n";
+  Strings words;
+  std::string logits_file;
+  SamplingOptions sampling;
+  take_arguments(config, [&](Schema& s) {
+    s.field("prompt", prompt, "Text, for a model that was trained on bytes");
+    s.field("ids", words, "Token ids");
+    s.require(words.empty() || !s.is_set("prompt"), "ids", "cannot be combined with --prompt");
+    s.field("logits", logits_file, "A new safetensors file for the prompt's logits");
+    sampling.describe(s);
+  });
+  if (fs::exists(logits_file)) throw InputError("--logits ", quote(logits_file), " exists already");
+  const bool is_text = words.empty();
+  Shape ids = parse_ids(words);
+  for (const char byte : is_text ? prompt : "") ids.push_back(static_cast<uint8_t>(byte));
+
+  const TrainedModel model{Options(config)};
+  if (!logits_file.empty()) {
+    const Tensor logits = model.logits(ids);
+    write_safetensors(logits_file, {{"logits", type_of(at::kFloat, logits.sizes().vec())}},
+                      [&](size_t /*index*/) -> const Tensor& { return logits; });
+    return;
+  }
+  std::string lead = is_text ? prompt : "";
+  model.generate(ids, sampling, is_text ? kBytes : model.vocab_size(), [&](int64_t id) {
+    std::cout << std::exchange(lead, is_text ? "" : ",") << (is_text ? std::string(1, static_cast<char>(id)) : str(id))
+              << std::flush;
+  });
+  std::cout << '\n';
+}
+
+}  // namespace rhea::cli

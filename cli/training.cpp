@@ -1,0 +1,59 @@
+// The commands that train, or prepare to.
+#include <csignal>
+#include <iostream>
+
+#include "commands.h"
+#include "failure.h"
+#include "rhea/framework/train/trainer.h"
+#include "stop_signals.h"
+
+namespace rhea::cli {
+namespace {
+
+std::shared_ptr<Logger> logger_for(const Launch& launch) {
+  const char* variable = std::getenv("LOG_RANK");
+  const Strings ranks = split(variable != nullptr && *variable != '\0' ? variable : "0", ',');
+  bool logs = false;
+  for (const std::string& rank : ranks) {
+    if (rank.empty() || rank.find_first_not_of("0123456789") != std::string::npos) {
+      throw InputError("LOG_RANK must be ranks with commas between, such as 0,1, but is ", quote(variable));
+    }
+    if (rank.size() > 9 || std::stoi(rank) >= launch.world_size) {
+      throw InputError("LOG_RANK names rank ", rank, ", but the last rank is ", launch.world_size - 1);
+    }
+    logs = logs || rank == std::to_string(launch.rank);
+  }
+  return logs ? console_logger(ranks.size() > 1 ? str("[rank ", launch.rank, "] ") : "") : std::make_shared<Logger>();
+}
+
+}  // namespace
+
+void train(const Config& config) {
+  const Launch launch = Launch::detect();
+  Trainer trainer(config, {.logger = logger_for(launch),
+                           .world = std::make_shared<World>(launch),
+                           .on_stall = [](const std::string& message) { fail(message, 1); }});
+  std::optional<StopSignals> signals;
+  if (trainer.options().checkpoint.enable) {
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee` that reads the log.
+    signals.emplace([&] { trainer.request_stop(); });
+  }
+  reporting_errors([&] { trainer.train(); });
+}
+
+void plan(Config config) {
+  int world_size = 1;
+  take_arguments(config, [&](Schema& s) { s.field("world_size", world_size, "Ranks").between(1, 1 << 24); });
+  const Options options(config);
+  const bool on_gpu = options.job.device != DeviceChoice::kCpu;
+  const at::ScalarType dtype = options.training.compute_dtype(on_gpu);
+  const Plan planned = make_plan(options, world_size, dtype);
+  std::cout << planned.to_string() << compare_expert_dispatch(options, planned, dtype);
+}
+
+void print_default_ranks(const Config& config) {
+  const Options options(config);
+  std::cout << std::max(1, options.job.device == DeviceChoice::kCpu ? 0 : visible_gpus()) << '\n';
+}
+
+}  // namespace rhea::cli

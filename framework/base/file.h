@@ -1,0 +1,59 @@
+// Files whose every failure is an Error that names the path and the reason.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace rhea {
+
+namespace fs = std::filesystem;
+
+class File {
+ public:
+  /// Throws InputError.
+  static File open(const fs::path& path);
+
+  /// Never overwrites.
+  static File create(const fs::path& path);
+
+  /// Holds `folder`, which it creates if need be, against other processes for as long as it lives. Throws InputError if
+  /// another has it. A file system without locks grants it to all.
+  static File lock(const fs::path& folder);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) = delete;
+  ~File();
+
+  const fs::path& path() const { return path_; }
+  int64_t size() const;
+
+  /// Throws InputError unless all the bytes are there.
+  void read(int64_t offset, std::span<char> bytes) const;
+  std::string read(int64_t offset, int64_t count) const;
+
+  void write(std::string_view bytes) const;
+
+  /// Returns once the bytes, or a folder's entries, are on the disk.
+  void sync() const;
+
+ private:
+  File(fs::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+
+  fs::path path_;
+  int descriptor_;
+};
+
+/// Throws InputError for a file of more than `most_bytes`, before reading it.
+std::string read_text(const fs::path& path, int64_t most_bytes);
+
+/// Creates a file and syncs it.
+void write_durably(const fs::path& path, std::string_view bytes);
+
+/// Moves a file or folder in one step that a power cut cannot undo.
+void rename_durably(const fs::path& from, const fs::path& to);
+
+/// `parent`/1, or the first higher number that does not exist.
+fs::path next_numbered(const fs::path& parent);
+
+}  // namespace rhea

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "rhea/framework/checkpoint/format/safetensors_header.h"
+
+namespace rhea {
+
+/// How far a run has come.
+struct Progress {
+  int64_t step = 0;
+  int64_t samples = 0;  ///< Trained on, so also the number of the next.
+  int64_t tokens = 0;
+};
+
+/// What a checkpoint holds, and where. docs/checkpoints.md describes the format.
+struct Manifest {
+  static constexpr int kVersion = 1;
+  static constexpr const char* kFileName = "manifest.json";
+
+  /// An axis cut in ceil(L / parts) runs, of which rank r holds number r / stride % parts.
+  struct Split {
+    int64_t axis, parts, stride;
+  };
+
+  struct Entry {
+    TensorType type;  ///< Of the whole tensor.
+    std::vector<Split> splits;
+  };
+
+  struct Shard {
+    int64_t bytes = 0;
+    int64_t header_crc = 0, table_crc = 0;  ///< The table has a checksum for each block of each tensor.
+  };
+
+  Progress progress;
+  std::string config;         ///< The run's, resolved.
+  std::vector<Shard> shards;  ///< One file for each rank.
+  std::map<std::string, Entry> tensors;
+
+  /// Throws InputError if the text is damaged, or from a newer release.
+  static Manifest parse(std::string_view text);
+  std::string to_json() const;
+
+  static std::string shard_name(int64_t rank);
+};
+
+/// Adds the checksum of a manifest's content to it.
+std::string seal_manifest(Json content);
+
+}  // namespace rhea

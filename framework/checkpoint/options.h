@@ -1,0 +1,29 @@
+#pragma once
+
+#include "rhea/framework/checkpoint/folder.h"
+#include "rhea/framework/config/schema.h"
+#include "rhea/kernels/common/tensor.h"
+
+namespace rhea {
+
+struct CheckpointOptions {
+  bool enable = false;
+  std::string folder = "checkpoint";
+  int64_t interval = 500, keep_latest_k = 10, load_step = -1;
+  bool async = false;
+  Strings exclude_from_loading;
+  std::string initial_load_path;
+  bool initial_load_model_only = true, initial_load_in_hf = false;
+  bool last_save_model_only = false, last_save_in_hf = false;
+  at::ScalarType export_dtype = at::kFloat;
+  double timeout_seconds = 3600;
+
+  void describe(Schema& s);
+
+  bool loads(const std::string& part) const { return std::ranges::count(exclude_from_loading, part) == 0; }
+
+  /// The step's folder that initial_load_path names, itself or as the newest in a checkpoint or dump folder.
+  fs::path initial_checkpoint() const;
+};
+
+}  // namespace rhea

@@ -1,0 +1,31 @@
+// One rank's file in a checkpoint: safetensors whose last tensor has a checksum for each block of the others. Blocks
+// let a rank verify the part that it needs without reading the rest.
+#pragma once
+
+#include "rhea/framework/checkpoint/format/manifest.h"
+#include "rhea/framework/checkpoint/safetensors.h"
+
+namespace rhea {
+
+constexpr int64_t kChecksumBlock = 1 << 22;
+
+struct ShardPiece {
+  std::string name;
+  TensorType type;
+  Tensors chunks;  ///< Its bytes, on any device. All chunks but the last are whole blocks.
+};
+
+Manifest::Shard write_shard(const fs::path& path, const std::vector<ShardPiece>& pieces);
+
+/// Throws InputError, naming the file, when anything that it reads is damaged.
+class ShardReader final : public SafetensorsReader {
+ public:
+  ShardReader(const fs::path& path, const Manifest::Shard& expected);
+
+ private:
+  Tensor read_bytes(const std::string& name, int64_t begin, int64_t end) const override;
+
+  std::map<std::string, Tensor> checksums_;
+};
+
+}  // namespace rhea

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <map>
+
+#include "rhea/framework/nn/module.h"
+
+namespace rhea {
+
+/// Named tensors that are saved and loaded in place. A name begins with its part: one of the prefixes below.
+using State = std::map<std::string, ShardedTensor>;
+
+inline const std::string kModelPrefix = "model/", kOptimizerPrefix = "optimizer/", kScalerPrefix = "grad_scaler/";
+
+/// Adds tensors that are the same on every rank.
+inline void add_replicated(State& state, const std::string& prefix, const std::map<std::string, Tensor>& tensors) {
+  for (const auto& [name, tensor] : tensors)
+    state.emplace(prefix + name, ShardedTensor(tensor, Layout(tensor.sizes().vec(), {})));
+}
+
+/// Masters and buffers.
+inline State state_of(const Module& model) {
+  State state;
+  for (const Parameter* parameter : model.parameters())
+    state.emplace(kModelPrefix + parameter->name, parameter->master);
+  add_replicated(state, kModelPrefix, model.buffers());
+  return state;
+}
+
+}  // namespace rhea

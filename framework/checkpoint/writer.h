@@ -1,0 +1,40 @@
+#pragma once
+
+#include <future>
+
+#include "rhea/framework/checkpoint/folder.h"
+#include "rhea/framework/checkpoint/shard_file.h"
+#include "rhea/framework/checkpoint/state.h"
+#include "rhea/framework/distributed/world.h"
+
+namespace rhea {
+
+/// Saves a state again and again. Of the ranks that hold the same shard, the first writes it. Every rank makes the same
+/// calls, and a failure on one is thrown on all.
+class CheckpointWriter {
+ public:
+  /// With `in_background` it sets aside host memory for a copy of this rank's shards.
+  CheckpointWriter(const State& state, CheckpointFolder folder, World& world, bool in_background);
+
+  /// Returns when training may change the state again. Then only `keep_latest` checkpoints remain, unless that is 0.
+  void save(const Progress& progress, const std::string& config, int64_t keep_latest);
+
+  /// Waits until the last save is durable, and throws its failure.
+  void wait();
+
+  /// The same, if that save has ended; otherwise nothing.
+  void poll();
+
+ private:
+  void take_copy();
+  void write(Manifest manifest, const std::vector<ShardPiece>& pieces, int64_t keep_latest) const;
+
+  CheckpointFolder folder_;
+  World& world_;
+  bool in_background_;
+  Manifest blank_;
+  std::vector<ShardPiece> live_, copy_;
+  std::future<void> pending_;  // Last, so that its thread is joined first.
+};
+
+}  // namespace rhea

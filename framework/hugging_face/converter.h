@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "rhea/framework/base/json.h"
+#include "rhea/framework/base/registry.h"
+#include "rhea/framework/config/value.h"
+
+namespace rhea {
+
+/// Translates between one of rhea's models and the transformers library's layout of it.
+class HfConverter {
+ public:
+  /// A tensor of theirs: the whole of one of ours, or one index of its axis 0.
+  struct Counterpart {
+    std::string name;
+    std::optional<int64_t> index;
+  };
+
+  virtual ~HfConverter() = default;
+
+  /// The values of `model_type` that it reads.
+  virtual Strings model_types() const = 0;
+
+  /// From config.json to the `model` section, with every size. Throws InputError for a feature that the model lacks.
+  virtual Json read_config(const Json& config) const = 0;
+
+  /// From the resolved `model` section to config.json. Throws InputError if transformers has no such model.
+  virtual Json write_config(const Value& model) const = 0;
+
+  /// For a parameter or buffer whose axis 0 has `rows`. One with no counterpart must be zero.
+  virtual std::vector<Counterpart> counterparts(const std::string& name, int64_t rows) const = 0;
+};
+
+/// By the name of rhea's model.
+Registry<HfConverter>& hf_converters();
+
+/// Throws InputError if the model has none.
+std::unique_ptr<HfConverter> hf_converter_for(const std::string& model_name);
+
+}  // namespace rhea
+
+#define RHEA_REGISTER_HF_CONVERTER(model_name, Type) RHEA_REGISTER(::rhea::hf_converters(), model_name, Type)

@@ -1,0 +1,135 @@
+#include "rhea/framework/hugging_face/export.h"
+
+#include <ATen/ATen.h>
+#include <unistd.h>
+
+#include <iomanip>
+
+#include "rhea/framework/config/config.h"
+#include "rhea/framework/hugging_face/import.h"
+
+namespace rhea {
+namespace {
+
+constexpr std::array kAssets{"tokenizer.json",
+                             "tokenizer_config.json",
+                             "tokenizer.model",
+                             "vocab.json",
+                             "merges.txt",
+                             "special_tokens_map.json",
+                             "added_tokens.json",
+                             "chat_template.jinja",
+                             "generation_config.json"};
+
+struct Part {
+  std::string source;
+  Box box;
+};
+
+/// One safetensors file.
+struct Volume {
+  TensorTypes types;
+  std::vector<Part> parts;
+  int64_t bytes = 0;
+};
+
+Tensor read_part(CheckpointReader& checkpoint, const Part& part) {
+  Tensor tensor = at::empty(part.box.sizes, at::kFloat);
+  checkpoint.read(part.source, part.box, tensor);
+  return tensor;
+}
+
+std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter& converter,
+                                 const ExportOptions& options) {
+  std::vector<Volume> volumes(1);
+  for (const auto& [source, entry] : checkpoint.manifest().tensors) {
+    if (!source.starts_with(kModelPrefix)) continue;
+    const Part whole{source, Box::whole(entry.type.shape)};
+    const auto counterparts = converter.counterparts(source.substr(kModelPrefix.size()), entry.type.shape.at(0));
+    if (counterparts.empty() && read_part(checkpoint, whole).any().item<bool>())
+      throw InputError(source, " is not zero, and transformers has no place for it");
+    for (const auto& [name, index] : counterparts) {
+      Part part = whole;
+      if (index) std::tie(part.box.offsets[0], part.box.sizes[0]) = std::pair(*index, 1);
+      const TensorType type = type_of(options.dtype, {part.box.sizes.begin() + (index ? 1 : 0), part.box.sizes.end()});
+      if (volumes.back().bytes > 0 && volumes.back().bytes + type.bytes() > options.most_bytes_per_file)
+        volumes.emplace_back();
+      volumes.back().types.emplace_back(name, type);
+      volumes.back().parts.push_back(part);
+      volumes.back().bytes += type.bytes();
+    }
+  }
+  return volumes;
+}
+
+void write_weights(CheckpointReader& checkpoint, const std::vector<Volume>& volumes, const fs::path& folder) {
+  Json index;
+  int64_t total = 0;
+  for (size_t i = 0; i < volumes.size(); ++i) {
+    const Volume& volume = volumes[i];
+    const std::string number = str(std::setfill('0'), "-", std::setw(5), i + 1, "-of-", std::setw(5), volumes.size());
+    const std::string file = str("model", volumes.size() > 1 ? number : "", ".safetensors");
+    write_safetensors(folder / file, volume.types, [&](size_t t) {
+      return read_part(checkpoint, volume.parts[t]).view(volume.types[t].second.shape);
+    });
+    for (const auto& entry : volume.types) index["weight_map"][entry.first] = file;
+    index["metadata"]["total_size"] = total += volume.bytes;
+  }
+  if (volumes.size() > 1) write_durably(folder / "model.safetensors.index.json", index.dump(2) + '\n');
+}
+
+void require_assets(const fs::path& assets) {
+  if (!assets.empty() && !fs::is_directory(assets))
+    throw InputError("model.hf_assets_path ", quote(assets.string()), " is not a folder");
+}
+
+/// Copies the tokenizer, and takes what belongs to it from the config.json beside it.
+void adopt_assets(const fs::path& assets, const fs::path& folder, Json& config) {
+  for (const char* name : kAssets) {
+    if (fs::exists(assets / name)) write_durably(folder / name, read_text(assets / name, INT32_MAX));
+  }
+  if (!fs::exists(assets / "config.json")) return;
+  const Json original = read_json_file(assets / "config.json");
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (original.contains(key)) config[key] = original[key];
+  }
+  if (const char* key = "max_position_embeddings"; original.contains(key) && original[key].is_number())
+    config[key] = std::max(config[key], original[key]);
+}
+
+}  // namespace
+
+void check_exportable(const Value& model) {
+  hf_converter_for(model.at("name").text)->write_config(model);
+  require_assets(model.at("hf_assets_path").text);
+}
+
+void export_hf(CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
+               const std::function<void()>& make_way) {
+  const Value run = parse_yaml(checkpoint.manifest().config, checkpoint.folder());
+  const auto converter = hf_converter_for(run.at("model").at("name").text);
+  const fs::path assets = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
+  require_assets(assets);
+  Json config{{"max_position_embeddings", std::stoll(run.at("training").at("seq_len").text)},
+              {"bos_token_id", nullptr},
+              {"eos_token_id", nullptr}};
+  config.update(converter->write_config(run.at("model")));
+  config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
+  const std::vector<Volume> volumes = plan_volumes(checkpoint, *converter, options);
+
+  const fs::path unfinished = str(folder.string(), ".unfinished-", getpid());
+  try {
+    fs::create_directories(unfinished);
+    if (!assets.empty()) adopt_assets(assets, unfinished, config);
+    write_durably(unfinished / "config.json", config.dump(2) + '\n');
+    write_weights(checkpoint, volumes, unfinished);
+    make_way();
+    rename_durably(unfinished, folder);
+  } catch (...) {
+    std::error_code ignored;
+    fs::remove_all(unfinished, ignored);
+    throw;
+  }
+}
+
+}  // namespace rhea

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "rhea/framework/checkpoint/reader.h"
+#include "rhea/framework/config/value.h"
+
+namespace rhea {
+
+struct ExportOptions {
+  at::ScalarType dtype = at::kFloat;
+  fs::path assets;  ///< The folder with the tokenizer. By default, the one that the checkpoint's run named.
+  int64_t most_bytes_per_file = 5'000'000'000;
+};
+
+/// Throws InputError if a model with this resolved section could not be exported.
+void check_exportable(const Value& model);
+
+/// Writes a folder that transformers loads, holding one tensor in memory at a time. The folder appears only when it is
+/// complete; `make_way` is called just before that.
+void export_hf(
+    CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
+    const std::function<void()>& make_way = [] {});
+
+}  // namespace rhea

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "rhea/framework/base/file.h"
+#include "rhea/framework/hugging_face/converter.h"
+#include "rhea/framework/nn/module.h"
+
+namespace rhea {
+
+/// Throws InputError, naming the file.
+Json read_json_file(const fs::path& path);
+
+/// The `model` section for a Hugging Face folder's config.json.
+Value hf_model_options(const fs::path& folder);
+
+/// Reads this rank's parts of the weights. Throws InputError for a tensor that is missing, misshapen or left over.
+void load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model);
+
+}  // namespace rhea

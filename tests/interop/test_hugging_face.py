@@ -1,0 +1,177 @@
+"""Imports and exports, against the transformers library."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SIZES = {
+    "vocab_size": 259,
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+}
+LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "mlp_only_layers": [1]}
+FAMILIES = {
+    "llama": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, **LLAMA_3}},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"head_dim": 16, "norm_topk_prob": True, **EXPERTS},
+}
+IDS = [(7 * i * i + 3) % 259 for i in range(64)]
+BRIEFLY = ["--training.dataset=random", "--training.seq_len=64", "--training.steps=2", "--checkpoint.enable"]
+
+
+def save_random_model(folder, family, **changes):
+    """Its weights are so large that no mistake stays small."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **changes}))
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, mean=float(weight.dim() == 1), std=0.25)
+    model.save_pretrained(folder, max_shard_size="100KB" if family == "qwen3_moe" else "1GB")
+    return [f"--checkpoint.initial_load_path={folder}", "--checkpoint.initial_load_in_hf"]
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.requires_grad_(False)
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != "drop"}))
+
+
+@pytest.fixture
+def assert_same_logits(rhea, tmp_path):
+    def check(folder, *arguments):
+        file = tmp_path / "logits.safetensors"
+        file.unlink(missing_ok=True)
+        rhea("generate", "--ids", *map(str, IDS), f"--logits={file}", *arguments)
+        expected = load(folder)(torch.tensor([IDS])).logits[0]
+        torch.testing.assert_close(load_file(file)["logits"], expected, rtol=0, atol=1e-4 * expected.abs().max())
+
+    return check
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_when_imported_and_when_exported_from_a_mesh(rhea, assert_same_logits, tmp_path, family):
+    source = save_random_model(tmp_path / "source", family)
+    (tmp_path / "source/tokenizer.json").write_text("{}")
+    assert_same_logits(tmp_path / "source", *source)
+
+    mesh = ["--parallelism.tensor_parallel_degree=2", "--parallelism.expert_parallel_degree=2"]
+    rhea("train", *source, *BRIEFLY, *mesh, "--checkpoint.last_save_in_hf", "--optimizer.lr=1e-3", ranks=4)
+    assert_same_logits(tmp_path / "run/hf")
+    before, after = load(tmp_path / "source").state_dict(), load(tmp_path / "run/hf").state_dict()
+    assert all(0 < (after[name] - before[name]).abs().max() < 3e-3 for name in before), "two steps of at most lr"
+    assert (tmp_path / "run/hf/tokenizer.json").read_text() == "{}"
+
+
+def test_a_model_trained_from_scratch_exports_in_parts_and_for_old_readers(rhea, assert_same_logits, tmp_path):
+    rhea("train", *BRIEFLY, "--model.vocab_size=259", "--model.n_layers=1", "--model.rope_scaling.factor=4", ranks=2)
+    out = tmp_path / "out"
+    rhea("export", f"--output={out}/", "--max_file_bytes=1000000")
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    tensors = [tensor for name in set(index["weight_map"].values()) for tensor in load_file(out / name).values()]
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors)
+    assert_same_logits(out)
+    config = json.loads((out / "config.json").read_text())
+    assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 500000
+    assert config["rope_scaling"]["factor"] == 4
+    assert "exists already" in rhea("export", f"--output={out}", status=2)
+
+    for _ in range(2):
+        rhea("export", "--checkpoint.export_dtype=bfloat16")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/hf").dtype == torch.bfloat16
+    assert (tmp_path / "run/previous/1/hf/config.json").exists()
+
+
+@pytest.mark.parametrize("scaling", [None, {"type": "llama3", **LLAMA_3}])
+def test_the_old_rope_layout_loads(assert_same_logits, tmp_path, scaling):
+    source = save_random_model(tmp_path / "source", "llama")
+    edit_config(tmp_path / "source", rope_parameters="drop", head_dim="drop", rope_theta=500000, rope_scaling=scaling)
+    assert_same_logits(tmp_path / "source", *source)
+
+
+def test_greedy_sampling_matches_and_a_seed_repeats(rhea, tmp_path):
+    source = save_random_model(tmp_path / "source", "qwen3", eos_token_id=None)
+    expected = load(tmp_path / "source").generate(torch.tensor([IDS[:5]]), max_new_tokens=12, do_sample=False)[0, 5:]
+    prompt = ["--ids=" + ",".join(map(str, IDS[:5])), "--max_new_tokens=12"]
+    assert rhea("generate", *source, *prompt, "--temperature=0").strip() == ",".join(map(str, expected.tolist()))
+    texts = [rhea("generate", *source, "--prompt={é} %s", f"--debug.seed={seed}") for seed in (1, 1, 2)]
+    assert texts[0].startswith("{é} %s")
+    assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_size": "drop"}, "hidden_size"),
+        ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3."),
+        ({"num_hidden_layers": 2}, "holds the tensor model.layers.2."),
+        ({"intermediate_size": 71}, "[71, 48]"),
+        ({"tie_word_embeddings": True}, "model.tie_embeddings=false"),
+    ],
+)
+def test_a_folder_that_does_not_fit_is_refused(rhea, tmp_path, changes, word):
+    source = save_random_model(tmp_path / "source", "llama")
+    edit_config(tmp_path / "source", **changes)
+    assert word in rhea("train", *source, *BRIEFLY, status=2)
+
+
+def test_a_tied_head_may_be_stored_all_the_same(assert_same_logits, tmp_path):
+    source = save_random_model(tmp_path / "source", "qwen2")
+    tensors = load_file(tmp_path / "source/model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, tmp_path / "source/model.safetensors", {"format": "pt"})
+    assert_same_logits(tmp_path / "source", *source)
+
+
+def test_a_model_without_a_counterpart_is_refused_before_training(rhea):
+    output = rhea("train", *BRIEFLY, "--model.name=moe", "--checkpoint.last_save_in_hf", status=2)
+    assert "model.num_shared_experts=0" in output
+
+
+def test_a_published_model_keeps_its_loss_and_is_fine_tuned(rhea, tmp_path):
+    try:
+        patterns = ["*.json", "*.safetensors", "*.txt"]
+        source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    text = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    ids = torch.tensor(AutoTokenizer.from_pretrained(source)(text).input_ids[:513])
+    np.save(tmp_path / "ids.npy", ids.numpy())
+
+    def their_loss(folder):
+        logits = load(folder)(ids[:-1].view(4, 128)).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[1:]).item()
+
+    options = """
+        --checkpoint.initial_load_in_hf --checkpoint.enable --checkpoint.last_save_in_hf
+        --training.seq_len=128 --training.local_batch_size=4 --training.steps=2 --optimizer.lr=1e-4
+        --lr_scheduler.warmup_steps=0 --validation.enable --checkpoint.last_save_model_only"""
+    data = [f"--{section}.dataset_path={tmp_path / 'ids.npy'}" for section in ("training", "validation")]
+    rhea("train", f"--checkpoint.initial_load_path={source}", *options.split(), *data)
+    first, last = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    original, exported = their_loss(source), their_loss(tmp_path / "run/hf")
+    print(
+        f"imported: {first['loss']:.6f} against {original:.6f}; exported: {last['val_loss']:.6f} against {exported:.6f}"
+    )
+    assert first["loss"] == pytest.approx(original, abs=1e-3)
+    assert last["val_loss"] == pytest.approx(exported, abs=1e-3)
+    assert exported < original - 0.2
+    assert AutoTokenizer.from_pretrained(tmp_path / "run/hf")(text).input_ids[:513] == ids.tolist()
