@@ -85,7 +85,7 @@ if(RHEA_WITH_HOPPER)
   target_link_libraries(rhea_hopper PRIVATE rhea_options)
   target_link_libraries(rhea PRIVATE rhea_hopper)
 endif()
-set_source_files_properties(kernels/batched_matmul/batched_matmul.cpp PROPERTIES
+set_source_files_properties(kernels/batched_matmul/batched_matmul.cpp kernels/gated_matmul/gated_matmul.cpp PROPERTIES
   COMPILE_DEFINITIONS RHEA_WITH_HOPPER=$<BOOL:${RHEA_WITH_HOPPER}>)
 
 # Uses the library's precompiled header, which needs the same compiler flags.

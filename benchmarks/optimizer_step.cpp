@@ -59,7 +59,7 @@ void run_all() {
     Config config = Config().set("optimizer.name", name);
     if (name != "adamw" && name != "lion") config.set("optimizer.orthogonalizer", "gram");
     Optimizer optimizer(matrices, Options(config).optimizer, context.dims);
-    report(name, [&] { optimizer.step({one, flag, one, one, flag}); });
+    report(name, [&] { optimizer.step({one, flag, one, one, flag, one}); });
   }
   const Tensor head = model->head().parameters()[0]->master.local();
   report("default norms of the head", [&] { matrix_norms(head, options.metrics.norms.norms); }, Toggle::kOff);

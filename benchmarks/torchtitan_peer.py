@@ -68,6 +68,8 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
         "activation_checkpoint.mode": "none",
     }
     flags = [f"--{key}={value}" for key, value in settings.items()] + (["--compile.enable"] if args.compile else [])
+    if args.float8:
+        flags += ["--model.converters=quantize.linear.float8", "--quantize.linear.float8.filter_fqns=output"]
     with mock.patch("torchtitan.train.ParallelDims", AlwaysSharded):
         return Trainer(ConfigManager().parse_args(flags))
 
@@ -78,6 +80,7 @@ def main() -> None:
     parser.add_argument("batch", type=int)
     parser.add_argument("length", type=int)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--float8", action="store_true")
     args = parser.parse_args()
 
     rows = torch.randint(MODELS[args.workload]["vocab_size"], (32, args.batch, args.length + 1))

@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
 """Times the workloads in train_configs/bench through `rhea train`, beside torchtitan 0.2.2 if it is installed.
 
-A step's time is the median over windows of four steps, after seven untimed ones. Arguments that this script does
-not know go to rhea as overrides.
+A step's time is the median over windows of four steps, after seven untimed ones. The Qwen shapes take seconds for
+a step, so two are untimed and the next two averaged. Arguments that this script does not know go to rhea as overrides.
 """
 
 import argparse
 import importlib.util
 import json
+import math
 import os
 import re
 import socket
@@ -23,6 +24,9 @@ ROOT = Path(__file__).resolve().parent.parent
 # Steps enough for seconds of load, since a GPU runs faster until its power limit takes hold.
 STEPS = {"debug": 407, "160m": 67, "1b": 27, "8b-slice": 27, "moe": 67}
 UNTIMED_STEPS, WINDOW = 7, 4
+# Tokens per second in bf16 and FP8, as IST-DASLab/llmq publishes them for one H100.
+LLMQ = {"qwen-0.5b": (149_000, 164_000), "qwen-1.5b": (59_000, 73_000)}
+LLMQ_TOKENS_PER_STEP = 512 * 1024
 
 
 @dataclass(order=True)
@@ -37,9 +41,10 @@ def config_of(workload: str) -> Path:
 
 
 def time_rhea(program: Path, workload: str, overrides: list[str]) -> Timing:
+    total, untimed, window = (4, 2, 2) if workload in LLMQ else (STEPS[workload], UNTIMED_STEPS, WINDOW)
     with tempfile.TemporaryDirectory() as folder:
         command = [str(program), "train", f"--job.config_file={config_of(workload)}", f"--job.dump_folder={folder}"]
-        command += [f"--training.steps={STEPS[workload]}", *overrides]
+        command += [f"--training.steps={total}", *overrides]
         started, first_step = time.perf_counter(), 0.0
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             for line in process.stdout or []:
@@ -48,17 +53,18 @@ def time_rhea(program: Path, workload: str, overrides: list[str]) -> Timing:
         if process.returncode != 0:
             sys.exit(f"rhea failed on {workload}")
         steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    if steps[-1]["skipped"] or len(steps) < UNTIMED_STEPS + WINDOW:
+    if steps[-1]["skipped"] or len(steps) < untimed + window:
         sys.exit(f"{workload} skipped updates or logged too few steps, so its time means nothing")
-    times = [step["step_ms"] for step in steps[UNTIMED_STEPS:]]
-    step_ms = statistics.median(statistics.mean(times[i : i + WINDOW]) for i in range(0, len(times), WINDOW))
+    times = [step["step_ms"] for step in steps[untimed:]]
+    step_ms = statistics.median(statistics.mean(times[i : i + window]) for i in range(0, len(times), window))
     return Timing(step_ms, steps[-1]["peak_gib"], f"{first_step:.1f}")
 
 
-def time_torchtitan(workload: str, mode: str) -> Timing:
+def time_torchtitan(workload: str, mode: str, float8: bool) -> Timing:
     config = dict(re.findall(r"(\w+): (\d+)$", config_of(workload).read_text(), re.MULTILINE))
     command = [sys.executable, str(ROOT / "benchmarks" / "torchtitan_peer.py"), workload]
     command += [config["local_batch_size"], config["seq_len"], *(["--compile"] if mode == "compiled" else [])]
+    command += ["--float8"] if float8 else []
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
@@ -70,7 +76,7 @@ def time_torchtitan(workload: str, mode: str) -> Timing:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--workloads", nargs="+", choices=[*STEPS, *LLMQ], default=list(STEPS))
     parser.add_argument(
         "--peer",
         nargs="*",
@@ -78,6 +84,7 @@ def main() -> None:
         default=["eager", "compiled"],
         help="torchtitan's modes to time; the fastest is shown",
     )
+    parser.add_argument("--float8", action="store_true", help="for rhea and its peer; torchtitan needs torchao for it")
     parser.add_argument("--rhea", type=Path, default=ROOT / "build" / "rhea", help="the program")
     args, overrides = parser.parse_known_args()
     if not args.rhea.exists():
@@ -86,12 +93,16 @@ def main() -> None:
         print("torchtitan is not installed, so rhea runs alone", file=sys.stderr)
         args.peer = []
 
-    print("| Workload | rhea, ms | GiB | To end of step 1, s | torchtitan, ms | GiB | Speed-up |")
+    print("| Workload | rhea, ms | GiB | To end of step 1, s | Peer, ms | GiB | Speed-up |")
     print("|---" * 7 + "|")
     for workload in args.workloads:
-        ours = time_rhea(args.rhea, workload, overrides)
+        ours = time_rhea(args.rhea, workload, [f"--training.float8={args.float8}", *overrides])
         row = f"| `{workload}` | {ours.step_ms:.1f} | {ours.peak_gib:.1f} | {ours.note} |"
-        if peer := min((time_torchtitan(workload, mode) for mode in args.peer), default=None):
+        if workload in LLMQ:
+            peers = [Timing(1000 * LLMQ_TOKENS_PER_STEP / LLMQ[workload][args.float8], math.nan, "llmq, published")]
+        else:
+            peers = [time_torchtitan(workload, mode, args.float8) for mode in args.peer]
+        if peer := min(peers, default=None):
             row += f" {peer.step_ms:.1f} ({peer.note}) | {peer.peak_gib:.1f} | {peer.step_ms / ours.step_ms:.2f}x |"
         print(row if peer else row + " | | |", flush=True)
 

@@ -1,5 +1,6 @@
 // The rhea program. Exit status: 0 done, 2 bad configuration or input, 1 anything else.
 #include <c10/util/Logging.h>
+#include <sys/resource.h>
 
 #include <csignal>
 #include <iostream>
@@ -54,6 +55,10 @@ void take_arguments(Config& config, const Schema::Describe& describe) {
 int main(int argc, char** argv) {
   c10::initLogging();             // Reads TORCH_CPP_LOG_LEVEL.
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {  // A checkpoint may have thousands of shards.
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   rhea::cli::reporting_errors([&] { rhea::cli::run({argv + 1, argv + argc}); });
   return 0;
 }

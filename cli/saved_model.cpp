@@ -36,13 +36,12 @@ void export_model(Config config) {
   how.assets = options.model.hf_assets_path;
   if (output.size() > 1 && output.ends_with('/')) output.pop_back();
   if (output.empty()) {
-    output = export_to_run_folder(*checkpoint, options.job.dump_folder, how);
+    std::cout << export_to_run_folder(*checkpoint, options.job.dump_folder, how) << '\n';
   } else if (fs::exists(output) && !(fs::is_directory(output) && fs::is_empty(output))) {
     throw InputError("--output ", quote(output), " exists already");
   } else {
-    export_hf(*checkpoint, output, how);
+    std::cout << export_hf(*checkpoint, output, how) << '\n';
   }
-  std::cout << "Exported " << checkpoint->folder().string() << " to " << output << '\n';
 }
 
 void generate(Config config) {
@@ -63,7 +62,11 @@ void generate(Config config) {
   Shape ids = parse_ids(words);
   for (const char byte : is_text ? prompt : "") ids.push_back(static_cast<uint8_t>(byte));
 
-  const TrainedModel model{Options(config)};
+  const Options options(config);
+  if (is_text && fs::exists(fs::path(options.model.hf_assets_path) / "tokenizer.json") &&
+      !options.model.hf_assets_path.empty())
+    throw InputError("this model has a tokenizer, and --prompt feeds it bytes. Give it token ids with --ids.");
+  const TrainedModel model(options);
   if (!logits_file.empty()) {
     const Tensor logits = model.logits(ids);
     write_safetensors(logits_file, {{"logits", type_of(at::kFloat, logits.sizes().vec())}},

@@ -14,7 +14,7 @@ void CheckpointOptions::describe(Schema& s) {
            "`async` copies the state to pinned host memory and writes it while training goes on");
   s.field("load_step", load_step, "The step to load; -1 is the newest").at_least(-1);
   s.choices("exclude_from_loading", exclude_from_loading, {"optimizer", "dataloader", "grad_scaler"},
-            "Parts that start afresh");
+            "Parts that start afresh, once");
   s.path("initial_load_path", initial_load_path, "A checkpoint to start from, while the run has none of its own");
   s.field("initial_load_model_only", initial_load_model_only, "Take only its weights, and start at step 1");
   s.field("initial_load_in_hf", initial_load_in_hf, "It is a Hugging Face folder, which also gives the model's sizes");

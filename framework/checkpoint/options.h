@@ -20,8 +20,6 @@ struct CheckpointOptions {
 
   void describe(Schema& s);
 
-  bool loads(const std::string& part) const { return std::ranges::count(exclude_from_loading, part) == 0; }
-
   /// The step's folder that initial_load_path names, itself or as the newest in a checkpoint or dump folder.
   fs::path initial_checkpoint() const;
 };

@@ -32,24 +32,23 @@ at::ScalarType dtype_of(const TensorType& type) {
   throw InputError("rhea does not read tensors of dtype ", type.dtype);
 }
 
-SafetensorsReader::SafetensorsReader(fs::path path) : path_(std::move(path)) {
-  naming_source(path_, [&] {
-    const File file = File::open(path_);
-    const std::string header = file.read(0, safetensors_header_size(file.read(0, sizeof(uint64_t)), file.size()));
-    entries_ = parse_safetensors_header(header, file.size());
+SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(File::open(path)) {
+  naming_source(path, [&] {
+    const std::string header = file_.read(0, safetensors_header_size(file_.read(0, sizeof(uint64_t)), file_.size()));
+    entries_ = parse_safetensors_header(header, file_.size());
     header_crc_ = crc32c(header);
   });
 }
 
 const TensorEntry& SafetensorsReader::entry(const std::string& name) const {
   const auto found = entries_.find(name);
-  if (found == entries_.end()) throw InputError(path_.string(), " lacks the tensor ", name);
+  if (found == entries_.end()) throw InputError(path().string(), " lacks the tensor ", name);
   return found->second;
 }
 
 Tensor SafetensorsReader::read(const std::string& name, const Box& box) const {
   const TensorType& type = entry(name).type;
-  const at::ScalarType dtype = naming_source(path_, [&] { return dtype_of(type); });
+  const at::ScalarType dtype = naming_source(path(), [&] { return dtype_of(type); });
   if (box.numel() == 0) return at::empty(box.sizes, dtype);
   if (type.shape.empty()) return read_bytes(name, 0, type.bytes()).view(dtype).squeeze();
   const int64_t row_bytes = type.bytes() / type.shape[0];
@@ -65,7 +64,7 @@ Tensor SafetensorsReader::read(const std::string& name) const { return read(name
 
 Tensor SafetensorsReader::read_bytes(const std::string& name, int64_t begin, int64_t end) const {
   Tensor bytes = at::empty({end - begin}, at::kByte);
-  File::open(path_).read(entry(name).offset + begin, {static_cast<char*>(bytes.data_ptr()), bytes.nbytes()});
+  file_.read(entry(name).offset + begin, {static_cast<char*>(bytes.data_ptr()), bytes.nbytes()});
   return bytes;
 }
 

@@ -14,14 +14,14 @@ inline std::string_view bytes_in(const Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
-/// Reads parts of a file's tensors. It keeps no file open, so there can be thousands of readers.
+/// Reads parts of a file's tensors. It keeps the file open, so a running job may remove it meanwhile.
 class SafetensorsReader {
  public:
   /// Throws InputError, naming the file.
-  explicit SafetensorsReader(fs::path path);
+  explicit SafetensorsReader(const fs::path& path);
   virtual ~SafetensorsReader() = default;
 
-  const fs::path& path() const { return path_; }
+  const fs::path& path() const { return file_.path(); }
   const std::map<std::string, TensorEntry>& entries() const { return entries_; }
   uint32_t header_crc() const { return header_crc_; }
 
@@ -37,7 +37,7 @@ class SafetensorsReader {
   virtual Tensor read_bytes(const std::string& name, int64_t begin, int64_t end) const;
 
  private:
-  fs::path path_;
+  File file_;
   std::map<std::string, TensorEntry> entries_;
   uint32_t header_crc_;
 };

@@ -31,21 +31,18 @@ std::vector<ShardPiece> blank_host_copy(std::vector<ShardPiece> pieces) {
 CheckpointWriter::CheckpointWriter(const State& state, CheckpointFolder folder, World& world, bool in_background)
     : folder_(std::move(folder)), world_(world), in_background_(in_background) {
   for (const auto& [name, tensor] : state) {
-    blank_.tensors[name] = entry_for(tensor);
+    entries_[name] = entry_for(tensor);
     const Tensor& local = tensor.local();
     if (local.numel() == 0 || std::ranges::count(tensor.layout().first_holders(), world.launch().rank) == 0) continue;
     live_.push_back(
         {name, type_of(local.scalar_type(), local.sizes().vec()), local.view(-1).view(at::kByte).split(kChunk)});
   }
-  // Pinning takes seconds, which the first steps hide.
-  if (in_background) pending_ = std::async(std::launch::async, [this] { copy_ = blank_host_copy(live_); });
+  if (in_background) copy_ = blank_host_copy(live_);  // Now, because pinning takes seconds.
 }
 
-void CheckpointWriter::save(const Progress& progress, const std::string& config, int64_t keep_latest) {
+void CheckpointWriter::save(Manifest manifest, int64_t keep_latest) {
   wait();
-  Manifest manifest = blank_;
-  manifest.progress = progress;
-  manifest.config = config;
+  manifest.tensors = entries_;
   if (!in_background_) return write(std::move(manifest), live_, keep_latest);
   take_copy();
   pending_ = std::async(std::launch::async, [=, this] { write(manifest, copy_, keep_latest); });

@@ -17,7 +17,8 @@ class CheckpointWriter {
   CheckpointWriter(const State& state, CheckpointFolder folder, World& world, bool in_background);
 
   /// Returns when training may change the state again. Then only `keep_latest` checkpoints remain, unless that is 0.
-  void save(const Progress& progress, const std::string& config, int64_t keep_latest);
+  /// `manifest` says what the run was; its shards and tensors are filled in here.
+  void save(Manifest manifest, int64_t keep_latest);
 
   /// Waits until the last save is durable, and throws its failure.
   void wait();
@@ -32,7 +33,7 @@ class CheckpointWriter {
   CheckpointFolder folder_;
   World& world_;
   bool in_background_;
-  Manifest blank_;
+  std::map<std::string, Manifest::Entry> entries_;
   std::vector<ShardPiece> live_, copy_;
   std::future<void> pending_;  // Last, so that its thread is joined first.
 };

@@ -12,7 +12,7 @@ constexpr std::string_view kNpyMagic = "\x93NUMPY", kLlmqMagic = "BIN.TOK\n";
 constexpr int32_t kGpt2Magic = 20240520, kLlama3Magic = 20240801, kEvaluationMagic = 20240522;
 constexpr int64_t kHeaderBytes = 1024;  // Of llm.c and llmq.
 constexpr std::string_view kRawHint =
-    "If it holds bare token ids, as nanoGPT's files do, set training.dataset_format to uint16 or uint32.";
+    "If it holds bare token ids, as nanoGPT's files do, set its section's dataset_format to uint16 or uint32.";
 
 TokenLayout checked(std::string_view bytes, const TokenLayout& layout) {
   const int64_t payload = std::ssize(bytes) - layout.offset;
@@ -26,7 +26,7 @@ TokenLayout checked(std::string_view bytes, const TokenLayout& layout) {
 TokenLayout raw_layout(std::string_view bytes, int width) {
   if (bytes.size() % width != 0) {
     throw InputError("its ", with_commas(std::ssize(bytes)), " bytes are not a whole number of ", width,
-                     "-byte tokens. It is cut short, or training.dataset_format is wrong.");
+                     "-byte tokens. It is cut short, or dataset_format is wrong.");
   }
   return {0, std::ssize(bytes) / width, width};
 }
@@ -139,7 +139,7 @@ TokenLayout locate_tokens(std::string_view bytes, std::string_view extension, To
   if (format == TokenFormat::kLlmq) return llmq_layout(bytes);
   if (format == TokenFormat::kNpy) return npy_layout(bytes);
   if (format_by_magic(bytes) != TokenFormat::kAuto)
-    throw InputError("it has a header, so training.dataset_format should be auto");
+    throw InputError("it has a header, so dataset_format should be auto");
   if (format == TokenFormat::kText) return {.offset = 0, .count = std::ssize(bytes), .width = 1, .is_text = true};
   return raw_layout(bytes, format == TokenFormat::kUint32 ? 4 : 2);
 }

@@ -157,7 +157,7 @@ void TokenStream::read(const File& file, int64_t first, std::span<int64_t> token
     if (id < 0 || id >= vocab_size_) {
       throw InputError(file.path.string(), ": token ", with_commas(first + i), " has the id ", id,
                        ", but model.vocab_size is ", vocab_size_,
-                       ". Raise that, or check the tokenizer and training.dataset_format.");
+                       ". Raise that, or check the tokenizer and dataset_format.");
     }
     tokens[i] = id;
   }

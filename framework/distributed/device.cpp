@@ -31,6 +31,7 @@ DeviceInfo gpu_info(c10::DeviceIndex index) {
   const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(index);
   DeviceInfo info{gpu.name, std::string(gpu.uuid.bytes, sizeof(gpu.uuid.bytes)),
                   static_cast<double>(gpu.totalGlobalMem)};
+  info.has_float8 = 10 * gpu.major + gpu.minor >= 89;
   for (const auto& [name, teraflops] : kPeakTeraflops) {
     if (!info.peak_flops && info.name.find(name) != std::string::npos) info.peak_flops = teraflops * 1e12;
   }
@@ -68,6 +69,13 @@ DeviceInfo device_info([[maybe_unused]] c10::Device device) {
   const int threads = at::get_num_threads();
   return {.name = str("CPU, ", threads, threads == 1 ? " thread" : " threads"),
           .memory_bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
+}
+
+void require_float8(const DeviceInfo& gpu, at::ScalarType dtype) {
+  if (!gpu.has_float8)
+    throw InputError("training.float8 needs compute capability 8.9 or higher, which ", gpu.name, " lacks");
+  if (dtype != at::kBFloat16)
+    throw InputError("training.float8 needs training.mixed_precision_param bfloat16 on a GPU");
 }
 
 std::optional<double> allocated_bytes([[maybe_unused]] c10::Device device) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
 
 #include <optional>
 #include <string>
@@ -19,9 +20,13 @@ struct DeviceInfo {
   std::string identity;  ///< The same in two processes only if they share a GPU.
   double memory_bytes;
   std::optional<double> peak_flops;  ///< Dense 16-bit, by the maker's data sheet.
+  bool has_float8 = false;
 };
 
 DeviceInfo device_info(c10::Device device);
+
+/// Throws InputError, naming the GPU, unless it can multiply in FP8 beside `dtype`.
+void require_float8(const DeviceInfo& gpu, c10::ScalarType dtype);
 
 /// What LibTorch has allocated on a GPU.
 std::optional<double> allocated_bytes(c10::Device device);

@@ -104,12 +104,12 @@ void check_exportable(const Value& model) {
   require_assets(model.at("hf_assets_path").text);
 }
 
-void export_hf(CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
-               const std::function<void()>& make_way) {
+std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
+                      const std::function<void()>& make_way) {
   const Value run = parse_yaml(checkpoint.manifest().config, checkpoint.folder());
   const auto converter = hf_converter_for(run.at("model").at("name").text);
   const fs::path assets = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
-  require_assets(assets);
+  require_assets(options.assets);
   Json config{{"max_position_embeddings", std::stoll(run.at("training").at("seq_len").text)},
               {"bos_token_id", nullptr},
               {"eos_token_id", nullptr}};
@@ -130,6 +130,10 @@ void export_hf(CheckpointReader& checkpoint, const fs::path& folder, const Expor
     fs::remove_all(unfinished, ignored);
     throw;
   }
+  const bool has_tokenizer = std::ranges::any_of(std::array{"tokenizer.json", "tokenizer.model", "vocab.json"},
+                                                 [&](const char* name) { return fs::exists(folder / name); });
+  return str("Exported ", checkpoint.folder().string(), " to ", folder.string(),
+             has_tokenizer ? "" : ", without a tokenizer (see model.hf_assets_path)");
 }
 
 }  // namespace rhea

@@ -15,8 +15,8 @@ struct ExportOptions {
 void check_exportable(const Value& model);
 
 /// Writes a folder that transformers loads, holding one tensor in memory at a time. The folder appears only when it is
-/// complete; `make_way` is called just before that.
-void export_hf(
+/// complete; `make_way` is called just before that. Returns a line for the user.
+std::string export_hf(
     CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
     const std::function<void()>& make_way = [] {});
 

@@ -61,12 +61,16 @@ void NormOptions::describe(Schema& s) {
 
 void NormOptions::mark_tracked(const Parameters& parameters) const {
   if (log_norm_freq == 0) return;
-  for (Parameter* p : parameters)
-    p->is_tracked = patterns.empty() && (p->role == Role::kEmbedding || p->role == Role::kHead);
+  const auto track = [&](const std::function<bool(const Parameter&)>& is_wanted) {
+    for (Parameter* p : parameters) {
+      if (is_wanted(*p)) p->update.emplace(p->grad.padded().to(at::kFloat), p->layout());
+    }
+  };
+  if (patterns.empty()) track([](const Parameter& p) { return p.role == Role::kEmbedding || p.role == Role::kHead; });
   for (const std::string& text : patterns) {
     const NamePattern pattern(text, "metrics.norm_parameters");
     pattern.require_a_match(names_of(parameters));
-    for (Parameter* p : parameters) p->is_tracked = p->is_tracked || pattern.matches(p->name);
+    track([&](const Parameter& p) { return pattern.matches(p.name); });
   }
 }
 
@@ -74,10 +78,10 @@ void NormTracker::after_step(Trainer& trainer) {
   if (!trainer.options().metrics.norms.is_due(trainer.steps_taken())) return;
   const bool skipped = trainer.scaler().consecutive_skips().item<int>() > 0;
   for (const Parameter* parameter : trainer.model().parameters()) {
-    if (!parameter->is_tracked) continue;
-    if (skipped || !parameter->has_grad) parameter->grad.local().zero_();
+    if (!parameter->update) continue;
+    if (skipped || !parameter->has_grad) parameter->update->local().zero_();
     report(trainer, "param", *parameter, whole_of(parameter->master));
-    report(trainer, "update", *parameter, whole_of(parameter->grad));  // The step has left its update there.
+    report(trainer, "update", *parameter, whole_of(*parameter->update));
   }
 }
 

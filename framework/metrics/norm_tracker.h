@@ -14,7 +14,7 @@ struct NormOptions {
   void describe(Schema& s);
   bool is_due(int64_t step) const { return log_norm_freq > 0 && step % log_norm_freq == 0; }
 
-  /// Sets is_tracked. Throws InputError for a pattern that matches nothing.
+  /// Gives the tracked ones an `update`. Throws InputError for a pattern that matches nothing.
   void mark_tracked(const Parameters& parameters) const;
 };
 

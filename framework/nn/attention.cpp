@@ -30,7 +30,7 @@ Attention::Attention(const Scope& scope, const AttentionShape& shape, Tensor rop
   }
 }
 
-Tensor Attention::operator()(const Tensor& x, const Batch& batch) { return output_(attend(qkv_(x), batch)); }
+Tensor Attention::operator()(const Activation& x, const Batch& batch) { return output_(attend(qkv_(x), batch)); }
 
 double Attention::flops_per_token(int64_t length) const {
   // As torchtitan and PaLM count: the causal mask saves nothing.

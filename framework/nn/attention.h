@@ -16,7 +16,7 @@ class Attention : public Module {
  public:
   Attention(const Scope& scope, const AttentionShape& shape, Tensor rope_table, Init input_init, Init output_init);
 
-  Tensor operator()(const Tensor& x, const Batch& batch);
+  Tensor operator()(const Activation& x, const Batch& batch);
 
   double flops_per_token(int64_t length) const override;
 

@@ -5,6 +5,7 @@
 namespace rhea {
 
 class BlockRunner;
+class Float8Scales;
 class Recomputer;
 
 /// What all layers of a model share. It outlives the model.
@@ -15,6 +16,8 @@ struct Context {
   uint64_t seed = 0;
   int64_t max_length = 0;  ///< Of a sequence.
   ExpertDispatchOptions expert_dispatch;
+  at::ScalarType matrix_gradient_dtype = at::kFloat;  ///< For the roles matrix and expert; other gradients are fp32.
+  Float8Scales* float8 = nullptr;                     ///< Set while Linears multiply in FP8.
 
   BlockRunner* block_runner = nullptr;  ///< Attaches sharding and recomputation at block boundaries.
   Recomputer* recomputer = nullptr;     ///< Set while a block runs whose cheap activations are to be dropped.

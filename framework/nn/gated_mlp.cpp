@@ -2,6 +2,9 @@
 
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/recompute.h"
+#include "rhea/framework/nn/sequence_parallel.h"
+#include "rhea/kernels/gated_matmul/gated_matmul.h"
+#include "rhea/kernels/matmul/matmul.h"
 #include "rhea/kernels/swiglu/swiglu.h"
 
 namespace rhea {
@@ -13,17 +16,46 @@ GatedMlp::GatedMlp(const Scope& scope, int64_t dim, int64_t hidden, Init gate_in
                            Linear::Split::kColumns)),
       down_(add<Linear>("w2", hidden, dim, up_and_down_init, Linear::Split::kRows)) {}
 
-Tensor GatedMlp::operator()(const Tensor& x) { return down_(swiglu(gate_up_(x), context())); }
+Tensor GatedMlp::operator()(const Activation& x) {
+  const Activation all = x.float8 ? x : gather_tokens(x.value, tp());
+  return scatter_tokens(down_.float8() != nullptr ? in_float8(all) : in_compute_dtype(all.value), tp());
+}
 
-Tensor swiglu(const Tensor& gate_up, const Context& context) {
+Tensor GatedMlp::in_compute_dtype(const Tensor& x) {
   const auto forward = [&] {
-    const Tensor out = kernels::swiglu(gate_up);
-    offer_to_recompute(context, out, [input = gate_up.variable_data()] { return kernels::swiglu(input); });
-    return Forward{{out}, {gate_up}};
+    const auto [gate_up, hidden] = kernels::gated_matmul(x.contiguous(), gate_up_.weight().value());
+    offer_to_recompute(context(), hidden, [input = gate_up] { return kernels::swiglu(input); });
+    return Forward{{kernels::matmul(hidden, down_.weight().value().t())}, {x, gate_up, hidden}};
   };
-  return differentiable({gate_up}, forward, [](const Tensors& grads, const Tensors& saved) {
-    return Tensors{kernels::swiglu_backward(grads[0], saved[0])};
-  })[0];
+  const auto backward = [this](const Tensors& grads, const Tensors& saved) {
+    down_.add_weight_gradient(grads[0], saved[2]);
+    const Tensor grad = kernels::gated_matmul_backward(grads[0], down_.weight().value(), saved[1]);
+    gate_up_.add_weight_gradient(grad, saved[0]);
+    return Tensors{kernels::matmul(grad, gate_up_.weight().value())};
+  };
+  return differentiable({x}, forward, backward)[0];
+}
+
+Tensor GatedMlp::in_float8(const Activation& x) {
+  const Float8Product& first = *gate_up_.float8();
+  const Float8Product& second = *down_.float8();
+  const Float8Input input = first.input(x);
+  const auto forward = [&] {
+    const Tensor gate_up = first.forward(input.plain);
+    const auto activate = [&](const Tensor& range) { return kernels::quantized_swiglu(gate_up, range); };
+    return Forward{{second.forward(second.with_input_range(activate))}, {gate_up}};
+  };
+  const auto backward = [&first, &second, transposed = input.transposed](const Tensors& grads, const Tensors& saved) {
+    const kernels::Quantized outer = second.gradient(grads[0]);
+    const Tensor hidden = second.input_gradient(outer);
+    const auto inner = first.with_gradient_range([&](const Tensor& range) {
+      return kernels::quantized_swiglu_backward(hidden, saved[0], range, second.input_range());
+    });
+    second.add_weight_gradient(outer, inner.transposed_hidden);
+    first.add_weight_gradient(inner.gate_up, transposed());
+    return Tensors{first.input_gradient(inner.gate_up)};
+  };
+  return differentiable({x.value}, forward, backward)[0];
 }
 
 }  // namespace rhea

@@ -9,13 +9,14 @@ class GatedMlp : public Module {
  public:
   GatedMlp(const Scope& scope, int64_t dim, int64_t hidden, Init gate_init, Init up_and_down_init);
 
-  Tensor operator()(const Tensor& x);
+  Tensor operator()(const Activation& x);
 
  private:
+  // Each is one autograd function, so that SwiGLU can join the kernels on either side of it.
+  Tensor in_compute_dtype(const Tensor& x);
+  Tensor in_float8(const Activation& x);
+
   Linear &gate_up_, &down_;
 };
-
-/// silu(gate) * up, for gate_up = [gate | up].
-Tensor swiglu(const Tensor& gate_up, const Context& context);
 
 }  // namespace rhea

@@ -34,27 +34,41 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
   }
   weight_ = &add_weight(matrices);
   if (bias) bias_ = &add_weight(biases);
+  if (context().float8 != nullptr) float8_.emplace(*context().float8, *weight_);
 }
 
-Tensor Linear::operator()(const Tensor& x) {
-  if (split_ != Split::kRows) return product(split_ == Split::kColumns ? gather_tokens(x, tp()) : x, bias_);
+Tensor Linear::operator()(const Activation& x) {
+  if (split_ != Split::kRows)
+    return product(split_ == Split::kNone || x.float8 ? x : gather_tokens(x.value, tp()), bias_);
   const Tensor sum = scatter_tokens(product(x, nullptr), tp());
   return bias_ != nullptr ? sum + bias_->tensor() : sum;  // After the sum over ranks, so that it counts once.
 }
 
-Tensor Linear::product(const Tensor& x, Weight* bias) {
+void Linear::add_weight_gradient(const Tensor& grad, const Tensor& x) const {
+  const auto [buffer, accumulate] = weight_->claim_gradient();
+  kernels::matmul_into(buffer, grad.t(), x, accumulate);
+}
+
+Tensor Linear::product(const Activation& x, Weight* bias) {
+  const Float8Product* narrow = float8();
+  const Float8Input input = narrow != nullptr ? narrow->input(x) : Float8Input();
   const auto forward = [&] {
-    const Tensor matrix = weight_->value().t();
-    return Forward{{bias != nullptr ? at::addmm(bias->value(), x, matrix) : x.mm(matrix)}, {x}};
+    const OptionalTensor added = bias != nullptr ? OptionalTensor(bias->value()) : std::nullopt;
+    if (narrow != nullptr) return Forward{{narrow->forward(input.plain, added)}};
+    return Forward{{kernels::matmul(x.value, weight_->value().t(), added)}, {x.value}};
   };
-  const auto backward = [this, bias](const Tensors& grads, const Tensors& saved) {
-    const Tensor& grad = grads[0];
-    const auto [buffer, accumulate] = weight_->claim_gradient();
-    kernels::matmul_into(buffer, grad.t(), saved[0], accumulate);
-    if (bias != nullptr) bias->add_gradient(grad.sum(0, /*keepdim=*/false, at::kFloat));
-    return Tensors{grad.mm(weight_->value())};
+  const auto backward = [this, bias, narrow, transposed = input.transposed](const Tensors& grads,
+                                                                            const Tensors& saved) {
+    if (bias != nullptr) bias->add_gradient(grads[0].sum(0, /*keepdim=*/false, at::kFloat));
+    if (narrow == nullptr) {
+      add_weight_gradient(grads[0], saved[0]);
+      return Tensors{kernels::matmul(grads[0], weight_->value())};
+    }
+    const kernels::Quantized grad = narrow->gradient(grads[0]);
+    narrow->add_weight_gradient(grad, transposed());
+    return Tensors{narrow->input_gradient(grad)};
   };
-  return differentiable({x}, forward, backward)[0];
+  return differentiable({x.value}, forward, backward)[0];
 }
 
 }  // namespace rhea

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/framework/nn/float8_product.h"
 #include "rhea/framework/nn/module.h"
 
 namespace rhea {
@@ -26,16 +27,24 @@ class Linear : public Module {
   Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>& projections, Split split,
          bool bias = false);
 
-  Tensor operator()(const Tensor& x);
+  Tensor operator()(const Activation& x);
+
+  /// For layers that run the product inside an autograd function of their own.
+  Weight& weight() const { return *weight_; }
+  void add_weight_gradient(const Tensor& grad, const Tensor& x) const;
+
+  /// Null unless products are in FP8 now.
+  const Float8Product* float8() const { return context().float8 != nullptr && float8_ ? &*float8_ : nullptr; }
 
   double flops_per_token(int64_t /*length*/) const override { return flops_; }
 
  private:
-  Tensor product(const Tensor& x, Weight* bias);
+  Tensor product(const Activation& x, Weight* bias);
 
   Split split_;
   Weight* weight_ = nullptr;
   Weight* bias_ = nullptr;
+  std::optional<Float8Product> float8_;
   double flops_ = 0;
 };
 

@@ -18,11 +18,13 @@ struct Init {
 struct Parameter {
   std::string name;
   Role role;
-  ShardedTensor master;     ///< fp32.
-  ShardedTensor grad;       ///< fp32, times the loss scale. Valid only while has_grad.
-  ShardedTensor compute;    ///< The master in the compute dtype, or the master itself.
-  bool has_grad = false;    ///< Whether this step's backward pass has reached it.
-  bool is_tracked = false;  ///< On the steps when norms are due, its update then replaces its gradient.
+  ShardedTensor master;   ///< fp32.
+  ShardedTensor grad;     ///< fp32 or bf16, times the loss scale. Valid only while has_grad.
+  ShardedTensor compute;  ///< The master in the compute dtype, or the master itself.
+  bool has_grad = false;  ///< Whether this step's backward pass has reached it.
+
+  /// If its norms are tracked: fp32, where a step leaves its update when they are due. It may be `grad`'s memory.
+  std::optional<ShardedTensor> update;
 
   /// If each expert has several matrices, which take turns along axis 0: their names, for the last part of `name`.
   std::vector<std::string> interleaved;

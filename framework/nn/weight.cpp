@@ -49,7 +49,8 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
   const Shape shard_shape = with_rows(shape_, c10::sum_integers(shard_rows));
   const Tensor master = at::zeros(shard_shape, context.options().dtype(at::kFloat));
   shard_value_ = context.dtype == at::kFloat ? master : at::zeros(shard_shape, context.options());
-  shard_grad_ = at::zeros(shard_shape, master.options());
+  const bool is_matrix = specs[0].role == Role::kMatrix || specs[0].role == Role::kExpert;
+  shard_grad_ = master.new_zeros(shard_shape, is_matrix ? context.matrix_gradient_dtype : at::kFloat);
   for (int64_t i = 0, row = 0; i < std::ssize(specs); row += shard_rows[i++]) {
     const auto part = [&](const Tensor& all) { return ShardedTensor(all.narrow(0, row, shard_rows[i]), layouts[i]); };
     parameters_.push_back({specs[i].name, specs[i].role, part(master), part(shard_grad_), part(shard_value_)});

@@ -34,7 +34,7 @@ class Weight {
   Tensor tensor();
 
   struct GradientTarget {
-    Tensor buffer;    ///< fp32, shaped like value().
+    Tensor buffer;    ///< Shaped like value(); fp32, or for a matrix perhaps the compute dtype.
     bool accumulate;  ///< If false the buffer holds nothing yet, and all of it must be written.
   };
 

@@ -10,7 +10,7 @@ using kernels::UpdateControl;
 
 Tensor MatrixBatch::gradients() const {
   const Tensor factor = control[offsetof(UpdateControl, grad_factor) / sizeof(float)];
-  return at::stack(grads).mul_(factor).masked_fill_(skipped(), 0);
+  return at::stack(grads).to(at::kFloat).mul_(factor).masked_fill_(skipped(), 0);
 }
 
 Matrices MatrixBatch::accumulate(const Tensor& momentum, const Momentum& weights) const {

@@ -14,7 +14,7 @@ struct MatrixPlan {
   /// How much of a matrix `transform` must see at once. Parts that suffice are not exchanged.
   enum class Reach : uint8_t { kElement, kRow, kMatrix };
 
-  /// fp32, starting at zero.
+  /// fp32 as the rule sees it, starting at zero.
   struct State {
     enum class Kind : uint8_t {
       kPerWeight,    ///< [count, local rows, local columns], for `prepare` and `finish`.

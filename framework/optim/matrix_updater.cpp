@@ -42,7 +42,7 @@ struct MatrixView {
 /// The parameters with one role, shape and layout.
 class Stack {
  public:
-  Stack(Parameters parameters, const MatrixRule& rule, const ParallelDims& dims)
+  Stack(Parameters parameters, const MatrixRule& rule, at::ScalarType state_type, const ParallelDims& dims)
       : parameters_(std::move(parameters)),
         rule_(rule),
         plan_(rule.plan(*parameters_[0])),
@@ -58,7 +58,8 @@ class Stack {
       if (state.kind == Kind::kPerWeight) shape.push_back(part[1]);
       if (state.kind == Kind::kPerRow && !exchanged_)
         throw Error("the state ", state.name, " needs a rule that reaches whole matrices");
-      states_.push_back(parameters_[0]->master.local().new_zeros(shape));
+      states_.push_back(
+          parameters_[0]->master.local().new_zeros(shape, state.kind == Kind::kPerWeight ? state_type : at::kFloat));
     }
   }
 
@@ -73,8 +74,12 @@ class Stack {
         batch.grads.push_back(parameter.grad.local().flatten().narrow(0, offset, part.numel()).view(part.sizes));
         targets.push_back(update_target(parameter, offset));
       }
-      for (const Tensor& state : states_) batch.state.push_back(state.narrow(0, first, count));
+      for (const Tensor& state : states_) batch.state.push_back(state.narrow(0, first, count).to(at::kFloat));
       const Matrices direction(rule_.finish(transformed(batch), batch).contiguous(), view_.matrix);
+      for (size_t s = 0; s < states_.size(); ++s) {
+        if (states_[s].scalar_type() != at::kFloat)
+          kernels::round_stochastically_into(states_[s].narrow(0, first, count), batch.state[s], control);
+      }
       kernels::apply_directions(targets, direction.values, static_cast<float>(plan_.scale),
                                 update_args(options, *parameters_[0], control));
     });
@@ -88,6 +93,8 @@ class Stack {
         const Tensor workspace = at::empty({x.values.size(0), workspace_elements()}, options);
         return x.values;
       };
+      Tensors widened;
+      for (const Tensor& state : states_) widened.push_back(state.narrow(0, 0, count).to(at::kFloat));
       Matrices x(at::empty({count, part[0], part[1]}, options), view_.matrix);
       if (exchanged_) transform_whole(std::move(x), group_, transform);
       for (size_t s = 0; s < states_.size(); ++s) {
@@ -191,7 +198,8 @@ class MatrixUpdater final : public Updater {
     for (Parameter* parameter : parameters) alike[stack_key(*parameter)].push_back(parameter);
     try {
       for (auto& entry : alike)
-        stacks_.emplace_back(std::move(entry.second), dynamic_cast<const MatrixRule&>(*group_.rule), dims);
+        stacks_.emplace_back(std::move(entry.second), dynamic_cast<const MatrixRule&>(*group_.rule),
+                             state_dtype(group_.step), dims);
     } catch (const InputError& error) {
       throw InputError(group_.label, " (", group_.name, "): ", error.what());
     }

@@ -34,9 +34,9 @@ Optimizer::Optimizer(Parameters parameters, const OptimizerOptions& options, con
 
 void Optimizer::step(const StepControl& control) {
   const at::NoGradGuard no_grad;
-  const Tensor packed =
-      at::cat({control.grad_factor, control.skip, control.lr_factor, control.decay_factor, control.keep_updates})
-          .to(at::kFloat);
+  const Tensor packed = at::cat({control.grad_factor, control.skip, control.lr_factor, control.decay_factor,
+                                 control.keep_updates, control.step})
+                            .to(at::kFloat);
   for (const auto& [name, updater] : updaters_) {
     const Activity activity("the optimizer " + name);
     updater->step(packed);

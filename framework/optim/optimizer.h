@@ -10,7 +10,8 @@ struct StepControl {
   Tensor grad_factor;  ///< Unscaling and clipping together.
   Tensor skip;         ///< If not zero, no weight and no state changes.
   Tensor lr_factor, decay_factor;
-  Tensor keep_updates;  ///< If not zero, each tracked parameter's update replaces its gradient.
+  Tensor keep_updates;  ///< If not zero, each tracked parameter's `update` is written.
+  Tensor step;          ///< Seeds stochastic rounding.
 };
 
 class Optimizer {

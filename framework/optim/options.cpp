@@ -5,7 +5,8 @@
 namespace rhea {
 namespace {
 
-/// A group shares the main learning rate and weight decay, and with the same rule all its other options too.
+/// A group shares the main learning rate, weight decay and state dtype, and with the same rule all its other options
+/// too.
 void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, const Value& main_values) {
   if (main != nullptr) group.name = main->name;
   s.choice("name", group.name, optimizer_registry().names(), "The update rule");
@@ -15,10 +16,13 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
     if (group.name == main->name) s.inherit(main_values);
     group.step.lr = main->step.lr;
     group.step.weight_decay = main->step.weight_decay;
+    group.step.bf16_state = main->step.bf16_state;
   }
   s.field("lr", group.step.lr, "Peak learning rate").between(0, 1e9);
   s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay").at_least(0);
   s.field("cautious_wd", group.step.cautious_wd, "Decay a weight only where the update also moves it towards zero");
+  s.choice("state_dtype", group.step.bf16_state, {{"float32", false}, {"bfloat16", true}},
+           "Dtype of the state that is kept for each weight; bfloat16 is rounded stochastically");
   group.rule->describe(s);
   group.rule->settle(s, group.step);
 }

@@ -1,5 +1,7 @@
 #include "rhea/framework/optim/updater.h"
 
+#include <map>
+
 #include "rhea/kernels/common/op.h"
 
 namespace rhea {
@@ -17,23 +19,26 @@ class ElementwiseUpdater final : public Updater {
     steps_ = at::zeros({std::ssize(parameters_)}, fp32.dtype(at::kInt));
     for (const Parameter* parameter : parameters_) {
       auto& states = states_.emplace_back();
-      for (int s = 0; s < rule_.state_count(); ++s) states.push_back(ShardedTensor::zeros(parameter->layout(), fp32));
+      for (int s = 0; s < rule_.state_count(); ++s)
+        states.push_back(ShardedTensor::zeros(parameter->layout(), fp32.dtype(state_dtype(group_.step))));
     }
   }
 
   void step(const Tensor& control) override {
     const Tensor applied = (control[offsetof(kernels::UpdateControl, skip) / sizeof(float)] == 0).to(at::kInt);
-    std::vector<kernels::UpdateSlot> slots;
+    std::map<at::ScalarType, std::vector<kernels::UpdateSlot>> by_gradient_dtype;
     for (int64_t i = 0, run = 0; i <= std::ssize(parameters_); ++i) {
       if (i < std::ssize(parameters_) && parameters_[i]->has_grad) {
-        slots.push_back(slot(i));
+        by_gradient_dtype[parameters_[i]->grad.local().scalar_type()].push_back(slot(i));
       } else {
         steps_.slice(0, run, i) += applied;  // One launch for each run of parameters with a gradient.
         run = i + 1;
       }
     }
-    if (!rule_.update(slots, update_args(group_.step, *parameters_[0], control))) {
-      throw InputError("the optimizer ", group_.name, " was compiled without CUDA");
+    kernels::UpdateArgs args = update_args(group_.step, *parameters_[0], control);
+    for (const auto& [dtype, slots] : by_gradient_dtype) {
+      args.bf16_grads = dtype == at::kBFloat16;
+      if (!rule_.update(slots, args)) throw InputError("the optimizer ", group_.name, " was compiled without CUDA");
     }
   }
 
@@ -51,10 +56,10 @@ class ElementwiseUpdater final : public Updater {
   kernels::UpdateSlot slot(int64_t i) const {
     const Parameter& parameter = *parameters_[i];
     kernels::UpdateSlot slot{.target = update_target(parameter),
-                             .grad = address<float>(parameter.grad.local()),
+                             .grad = address(parameter.grad.local()),
                              .step = address<int32_t>(steps_) + i,
                              .size = parameter.master.local().numel()};
-    for (int s = 0; s < rule_.state_count(); ++s) slot.state[s] = address<float>(states_[i][s].local());
+    for (int s = 0; s < rule_.state_count(); ++s) slot.state[s] = address(states_[i][s].local());
     return slot;
   }
 
@@ -75,7 +80,7 @@ kernels::UpdateTarget update_target(const Parameter& parameter, int64_t offset) 
   const Tensor& copy = parameter.compute.local();
   return {.weight = address<float>(parameter.master.local()) + offset,
           .copy = copy.is_cuda() && parameter.has_compute_copy() ? address<uint16_t>(copy) + offset : nullptr,
-          .update = parameter.is_tracked ? address<float>(parameter.grad.local()) + offset : nullptr};
+          .update = parameter.update ? address<float>(parameter.update->local()) + offset : nullptr};
 }
 
 kernels::UpdateArgs update_args(const StepOptions& step, const Parameter& any, const Tensor& control) {
@@ -85,6 +90,7 @@ kernels::UpdateArgs update_args(const StepOptions& step, const Parameter& any, c
           .cautious = step.cautious_wd,
           .on_gpu = control.is_cuda(),
           .copy_dtype = kernels::dtype_of(any.compute.local()),
+          .bf16_state = step.bf16_state,
           .stream = control.is_cuda() ? kernels::stream_of(control) : nullptr};
 }
 

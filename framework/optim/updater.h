@@ -28,6 +28,8 @@ class Updater {
 
 std::unique_ptr<Updater> make_elementwise_updater(Parameters parameters, const GroupOptions& group);
 
+inline at::ScalarType state_dtype(const StepOptions& step) { return step.bf16_state ? at::kBFloat16 : at::kFloat; }
+
 /// Where an update goes, from element `offset` of the parameter's shard on.
 kernels::UpdateTarget update_target(const Parameter& parameter, int64_t offset = 0);
 kernels::UpdateArgs update_args(const StepOptions& step, const Parameter& any, const Tensor& control);

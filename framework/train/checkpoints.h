@@ -9,7 +9,7 @@ namespace rhea {
 /// A run's checkpoints: where it starts from, and what it saves. Every rank makes the same calls.
 class Checkpoints {
  public:
-  Checkpoints(const Options& options, TrainStep& step, World& world, Logger& logger);
+  Checkpoints(const Options& options, TrainStep& step, std::string data_summary, World& world, Logger& logger);
 
   /// Loads the run's own checkpoint, or else the initial one, or nothing.
   Progress restore();
@@ -26,11 +26,15 @@ class Checkpoints {
 
  private:
   std::optional<fs::path> own_checkpoint();
+  std::optional<fs::path> choose_own() const;
+  Strings changes_since(const CheckpointReader& checkpoint) const;
+  bool is_restart_of(const CheckpointReader& checkpoint) const;
   Progress resume(const fs::path& path);
   Progress start_from_initial();
 
   const Options& options_;
   Model& model_;
+  std::string data_summary_;
   World& world_;
   Logger& logger_;
   CheckpointFolder folder_;
@@ -39,7 +43,7 @@ class Checkpoints {
   std::optional<CheckpointWriter> writer_;
 };
 
-/// Exports to hf/ in the dump folder, and returns that path. An earlier export moves to previous/<n>/.
-fs::path export_to_run_folder(CheckpointReader& checkpoint, const fs::path& run, const ExportOptions& options);
+/// Exports to hf/ in the dump folder, and returns what export_hf does. An earlier export moves to previous/<n>/.
+std::string export_to_run_folder(CheckpointReader& checkpoint, const fs::path& run, const ExportOptions& options);
 
 }  // namespace rhea

@@ -17,12 +17,21 @@ void check_tp_divides(std::string_view section, int64_t sequences, int64_t lengt
 /// If the run starts from Hugging Face: that model's options, which also displace any other model's name and flavor.
 Value imported_model(Value& root, const fs::path& folder) {
   CheckpointOptions checkpoint;
-  if (const Value* given = root.find("checkpoint"))
-    Schema::read(*given, [&](Schema& s) { checkpoint.describe(s); }, "checkpoint", folder);
+  JobOptions job;
+  const auto read = [&](const char* name, auto& options) {
+    if (const Value* given = root.find(name))
+      Schema::read(*given, [&](Schema& s) { options.describe(s); }, name, folder);
+  };
+  read("checkpoint", checkpoint);
   if (!checkpoint.initial_load_in_hf) return {};
   if (Value* model = root.find("model"))
     std::erase_if(model->items, [](const Value& item) { return item.key == "name" || item.key == "flavor"; });
-  return hf_model_options(checkpoint.initial_load_path);
+  read("job", job);
+  const auto own = CheckpointFolder(fs::path(job.dump_folder) / checkpoint.folder).find(-1);
+  if (!own || fs::is_directory(checkpoint.initial_load_path)) return hf_model_options(checkpoint.initial_load_path);
+  Value model = parse_yaml(CheckpointReader(*own).manifest().config, *own).at("model");  // The folder has gone since.
+  std::erase_if(model.items, [](const Value& item) { return item.key == "hf_assets_path"; });
+  return model;
 }
 
 }  // namespace
@@ -60,6 +69,11 @@ void TrainingOptions::describe(Schema& s) {
   s.choice("mixed_precision_param", precision,
            {{"auto", std::nullopt}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat}},
            "Dtype of activations and of the weights in use; `auto` is bfloat16 on a GPU and float32 on the CPU");
+  s.field("float8", float8, "Multiply in E4M3 in the blocks' linear layers; the CPU only imitates it");
+  s.require(!float8 || precision != at::kHalf, "float8", "needs mixed_precision_param bfloat16");
+  s.choice(
+      "gradient_dtype", float32_gradients, {{"auto", false}, {"float32", true}},
+      "`auto` leaves the blocks' matrix gradients in bfloat16 if nothing is added to them: on one rank, in one pass");
   std::string fp32 = "float32";
   s.choice("mixed_precision_reduce", fp32, {fp32}, "Dtype in which gradients are accumulated and reduced");
   s.choice("dtype", fp32, {fp32}, "Dtype of the master weights");

@@ -31,6 +31,7 @@ struct TrainingOptions {
   int64_t local_batch_size = 8, global_batch_size = -1, seq_len = 2048, steps = 10'000;
   double max_norm = 1;
   std::optional<at::ScalarType> precision;
+  bool float8 = false, float32_gradients = false;
   int64_t loss_chunk_tokens = 0;
 
   void describe(Schema& s);

@@ -6,6 +6,7 @@
 #include "rhea/framework/metrics/readback.h"
 #include "rhea/framework/nn/mixture_of_experts.h"
 #include "rhea/kernels/attention/attention.h"
+#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 namespace rhea {
@@ -18,6 +19,24 @@ ExpertDispatchOptions dispatch_for(const Options& options) {
   return dispatch;
 }
 
+/// What a step reads besides its batch, in this order.
+enum Input : uint8_t { kLrFactor, kDecayFactor, kKeepUpdates, kStep, kStop, kInputs };
+
+at::ScalarType matrix_gradient_dtype(const Options& options, const ParallelDims& dims, at::ScalarType dtype) {
+  const bool is_summed = dims.world.size() > 1 || options.training.batch_plan(dims).micro_batches > 1;
+  return dtype == at::kBFloat16 && !is_summed && !options.training.float32_gradients ? dtype : at::kFloat;
+}
+
+std::unique_ptr<Float8Scales> float8_scales(const TrainingOptions& options, const Mesh& tp) {
+  if (!options.float8) return nullptr;
+  if (options.local_batch_size * options.seq_len / tp.size() % kernels::kFloat8Multiple != 0) {
+    throw InputError("training.float8 needs each TP rank's share of a pass to be a multiple of ",
+                     kernels::kFloat8Multiple, " tokens, but a pass has ", options.local_batch_size, " x ",
+                     options.seq_len);
+  }
+  return std::make_unique<Float8Scales>();
+}
+
 }  // namespace
 
 TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype)
@@ -25,19 +44,23 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       max_norm_(options.training.max_norm),
       documents_(options.training.documents),
       plan_(options.training.batch_plan(dims)),
+      float8_(float8_scales(options.training, dims.tp)),
       context_{dims,
                device,
                dtype,
                static_cast<uint64_t>(options.debug.seed),
                std::max(options.training.seq_len, options.validation.seq_len.value_or(0)),
-               dispatch_for(options)},
+               dispatch_for(options),
+               matrix_gradient_dtype(options, dims, dtype),
+               float8_.get()},
       model_(options.model.factory->build(context_)),
       executor_(*model_, {options.activation_checkpoint, options.parallelism.reshard_after_forward,
                           options.compile.buckets_blocks(), options.training.loss_chunk_tokens}),
       optimizer_(model_->parameters(), options.optimizer, dims),
       scaler_(options.grad_scaler, dtype, device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))),
-      schedule_(batch_.new_empty({4}, at::kFloat)) {
+      schedule_(batch_.new_empty({kInputs}, at::kFloat)) {
+  if (float8_) float8_->allocate(device);
   if (const int64_t vocab_size = model_->head().vocab_size(); documents_.separator >= vocab_size)
     throw InputError("training.document_separator must be below model.vocab_size ", vocab_size);
   int64_t results = kStepResults;
@@ -49,11 +72,17 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
 void TrainStep::set_inputs(const Tensor& batch, const ScheduleFactors& factors, Flags flags) {
   const Tensor schedule =
       at::empty(schedule_.sizes(), at::TensorOptions(at::kFloat).pinned_memory(schedule_.is_cuda()));
-  std::ranges::copy(
-      std::array{factors.lr, factors.weight_decay, flags.keep_updates ? 1.0 : 0.0, flags.stop ? 1.0 : 0.0},
-      schedule.data_ptr<float>());
+  std::ranges::copy(std::array{factors.lr, factors.weight_decay, flags.keep_updates ? 1.0 : 0.0,
+                               static_cast<double>(flags.step % (1 << 24)), flags.stop ? 1.0 : 0.0},
+                    schedule.data_ptr<float>());
   schedule_.copy_(schedule, /*non_blocking=*/true);
   batch_.copy_(batch, /*non_blocking=*/true);
+}
+
+std::map<std::string, Tensor> TrainStep::scaling_state() const {
+  std::map<std::string, Tensor> state = scaler_.state();
+  if (float8_) state["float8_ranges"] = float8_->table();
+  return state;
 }
 
 Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& grad_scale) const {
@@ -64,7 +93,9 @@ Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& grad_scale) const 
 
 Tensor TrainStep::evaluate(const Tensor& tokens, const Tensor& labels) {
   const auto capacity = std::exchange(context_.expert_dispatch.capacity_factor, std::nullopt);
+  context_.float8 = nullptr;
   Tensor loss = executor_.evaluate(batch_of(tokens, {}), labels);
+  context_.float8 = float8_.get();
   context_.expert_dispatch.capacity_factor = capacity;
   return loss;
 }
@@ -89,14 +120,15 @@ Tensor TrainStep::compute_gradients() {
 
 /// Every copy of a shard is read, so that a non-finite value on any rank is seen, and each counts for its fraction.
 Tensor TrainStep::share_of_squared_norm(const Tensor& inverse_scale) {
-  std::map<int, Tensors> by_copies;
+  std::map<std::pair<int, at::ScalarType>, Tensors> alike;
   for (const Parameter* parameter : model_->parameters()) {
+    const Tensor& grad = parameter->grad.local();
     if (parameter->has_grad)
-      by_copies[context_.dims.world.size() / parameter->layout().shards()].push_back(parameter->grad.local());
+      alike[{context_.dims.world.size() / parameter->layout().shards(), grad.scalar_type()}].push_back(grad);
   }
   Tensor share = at::zeros_like(inverse_scale);
-  for (const auto& [copies, grads] : by_copies) {
-    share.add_(multi_tensor_l2_norm(grads, inverse_scale, scaler_.found_inf()).total.square(), 1.0 / copies);
+  for (const auto& [kind, grads] : alike) {
+    share.add_(multi_tensor_l2_norm(grads, inverse_scale, scaler_.found_inf()).total.square(), 1.0 / kind.first);
   }
   return share;
 }
@@ -106,8 +138,9 @@ void TrainStep::update(const Tensor& loss) {
   const at::NoGradGuard no_grad;
   const Tensor inverse_scale = scaler_.inverse_scale();
   const Tensor squares = share_of_squared_norm(inverse_scale);
+  if (float8_) scaler_.found_inf().masked_fill_(float8_->overflowed(), 1);
   const Tensors schedule = schedule_.split(1);
-  const Tensor totals = at::cat({loss, squares, scaler_.found_inf().to(at::kFloat), schedule[3]});
+  const Tensor totals = at::cat({loss, squares, scaler_.found_inf().to(at::kFloat), schedule[kStop]});
   context_.dims.world.all_reduce(totals);
   const Tensors total = totals.split(1);
   const Tensor grad_norm = total[1].sqrt();
@@ -116,7 +149,9 @@ void TrainStep::update(const Tensor& loss) {
   // Clipping compares the unscaled norm; the optimizer applies both factors as it reads the gradient.
   const Tensor grad_factor =
       max_norm_ > 0 ? inverse_scale * (max_norm_ / (grad_norm + kClipEps)).clamp_max(1) : inverse_scale;
-  optimizer_.step({grad_factor, scaler_.found_inf(), schedule[0], schedule[1], schedule[2]});
+  optimizer_.step({grad_factor, scaler_.found_inf(), schedule[kLrFactor], schedule[kDecayFactor],
+                   schedule[kKeepUpdates], schedule[kStep]});
+  if (float8_) float8_->end_step(context_.dims.world, scaler_.found_inf());
 
   results_.slice(0, kLoss, kSkipped).copy_(at::cat({total[0], grad_norm, scaler_.scale(), total[3]}));
   Tensors statistics;

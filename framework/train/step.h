@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/framework/nn/float8_scales.h"
 #include "rhea/framework/optim/optimizer.h"
 #include "rhea/framework/train/options.h"
 
@@ -12,6 +13,7 @@ class TrainStep {
   TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype);
 
   struct Flags {
+    int64_t step;
     bool keep_updates;
     bool stop;  ///< This rank's wish, which the step's results bring to all.
   };
@@ -25,7 +27,7 @@ class TrainStep {
   Tensor compute_gradients();
   void update(const Tensor& loss);
 
-  /// This rank's part of the summed loss of one pass. It changes nothing, and no expert drops a token.
+  /// This rank's part of the summed loss of one pass. It changes nothing, drops no token, and never uses FP8.
   Tensor evaluate(const Tensor& tokens, const Tensor& labels);
 
   /// Indexed by StepResult.
@@ -36,6 +38,9 @@ class TrainStep {
   Optimizer& optimizer() { return optimizer_; }
   GradScaler& scaler() { return scaler_; }
 
+  /// The loss scaler's state, and FP8's scales.
+  std::map<std::string, Tensor> scaling_state() const;
+
  private:
   Batch batch_of(const Tensor& tokens, const Tensor& grad_scale) const;
   Tensor share_of_squared_norm(const Tensor& inverse_scale);
@@ -44,6 +49,7 @@ class TrainStep {
   double max_norm_;
   DocumentOptions documents_;
   BatchPlan plan_;
+  std::unique_ptr<Float8Scales> float8_;
   Context context_;
   std::unique_ptr<Model> model_;
   Executor executor_;

@@ -80,6 +80,7 @@ Trainer::Trainer(const Config& config, TrainerParts parts)
       watchdog_(parts.on_stall ? parts.on_stall : [this](const std::string& /*message*/) { world_->abandon(); }),
       graph_([this] { train_step_->run(); }, options_.compile.cuda_graph, device_, *logger_),
       readback_(device_) {
+  if (options_.training.float8 && device_.is_cuda()) require_float8(device_info_, dtype_);
   // Linux would grant the host memory, and then kill the process without a word.
   const double needed = device_.is_cpu() ? foreseen_peak_bytes(options_, plan_, dtype_) : plan_.persistent_bytes();
   if (needed > device_info_.memory_bytes) throw Error(memory_advice(plan_, device_info_));
@@ -92,7 +93,7 @@ Trainer::Trainer(const Config& config, TrainerParts parts)
   introduce();
   loader_ = std::make_unique<Loader>(data_, plan_.batch, dims_.batch, plan_.vocab_size, device_);
   guarded([&] { train_step_ = std::make_unique<TrainStep>(options_, dims_, device_, dtype_); });
-  checkpoints_ = std::make_unique<Checkpoints>(options_, *train_step_, *world_, *logger_);
+  checkpoints_ = std::make_unique<Checkpoints>(options_, *train_step_, data_->summary(), *world_, *logger_);
   guarded([&] { progress_ = checkpoints_->restore(); }, Wait::kForDisk);
   latest_.step = resumed_at_ = progress_.step;
   guarded([&] { world_->agree([&] { add_writers(); }); });
@@ -142,7 +143,7 @@ void Trainer::queue_step() {
   seed_generator(device_, random_bits(random_key(options_.debug.seed, str("rank ", dims_.world.rank())), step));
   readback_.start_clock();
   train_step_->set_inputs(loader_->load(progress_.samples), factors,
-                          {options_.metrics.norms.is_due(step), stop_requested_});
+                          {step, options_.metrics.norms.is_due(step), stop_requested_});
   graph_.run();
   progress_ = {step, progress_.samples + samples_per_step(),
                progress_.tokens + samples_per_step() * plan_.batch.length};

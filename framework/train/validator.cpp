@@ -83,6 +83,7 @@ void Validator::after_step(Trainer& trainer) {
     if (dims.tp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
   }
   dims.world.all_reduce(totals);
+  if (totals[1].item<double>() == 0) throw InputError("the validation data has no target that its masks leave in");
   trainer.report("val_loss", (totals[0] / totals[1]).item<double>());
 }
 

@@ -18,8 +18,7 @@ Tensor general_product(const Tensor& a, const Tensor& b, double alpha, const Opt
 bool suits_hopper_kernel(const Tensor& operand) {
   constexpr int64_t kSmallest = 128;  // Below half a tile, most of the kernel's work would be padding.
   const auto fits = [](int64_t size) { return size >= kSmallest && size % 8 == 0 && size <= (1 << 18); };
-  return operand.element_size() == 2 && fits(operand.size(1)) && fits(operand.size(2)) &&
-         reinterpret_cast<uintptr_t>(address(operand)) % 16 == 0;
+  return operand.element_size() == 2 && fits(operand.size(1)) && fits(operand.size(2)) && is_aligned(operand);
 }
 
 Tensor product(const Tensor& a, const Tensor& b, double alpha, const OptionalTensor& addend, double beta,

@@ -1,12 +1,7 @@
-// A persistent product kernel for Hopper. A cluster of two blocks computes a 256 x 256 tile and shares its loads of b.
-// In each block, one thread feeds a ring of shared-memory stages, and two warpgroups multiply 64 rows each.
-//
-// A finished tile waits in registers, and leaves box by box while the tensor cores work on the next, whose addend takes
-// its place. Otherwise they would idle through every tile's stores, which a symmetric result doubles.
-#include <algorithm>
-
+// Batched products with an addend, and with symmetric results of which only the lower tiles are computed. The next
+// tile's addend takes the place of each box that leaves the registers.
 #include "rhea/kernels/batched_matmul/launch.h"
-#include "rhea/kernels/common/hopper.cuh"
+#include "rhea/kernels/common/product_pipeline.cuh"
 
 namespace rhea::kernels {
 namespace {
@@ -14,25 +9,9 @@ namespace {
 using namespace hopper;
 using Args = BatchedMatmulArgs;
 
-constexpr int kTile = 256;
-constexpr int kBoxesAcross = kTile / kBox;
-constexpr int kPiece = 16;
-constexpr int kThreads = 3 * kWarpgroup;
-constexpr int kStages = 4;
-
-// Shared memory, from an address that is a multiple of the swizzle's period.
-constexpr uint32_t kAlignment = 1024;
-constexpr uint32_t kStageBytes = 6 * kBoxBytes;  // Two boxes of a, then four of b.
-constexpr uint32_t kOutboxes = kStages * kStageBytes;
-constexpr uint32_t kStageBarriers = kOutboxes + 4 * kBoxBytes;
-constexpr uint32_t kOutboxBarriers = kStageBarriers + kStages * 16;
-constexpr size_t kSharedBytes = kAlignment + kOutboxBarriers + 16;
-
 struct Maps {
   CUtensorMap a, b, out, addend;
 };
-
-RHEA_HOST_DEVICE int tiles_along(int size) { return (size + kTile - 1) / kTile; }
 
 RHEA_HOST_DEVICE int tiles_per_matrix(const Args& a) {
   return a.symmetric ? tiles_along(a.m) * (tiles_along(a.m) + 1) / 2 : tiles_along(a.m) * tiles_along(a.n);
@@ -51,60 +30,24 @@ __device__ Place locate(const Args& a, int number) {
     tile.x = static_cast<int>((__fsqrt_rn(static_cast<float>(8 * index + 1)) - 1) / 2);
     tile.y = index - tile.x * (tile.x + 1) / 2;
   }
-  return {number / tiles_per_matrix(a), tile.x * kTile + static_cast<int>(blockIdx.x % 2) * (kTile / 2),
-          tile.y * kTile};
+  return {number / tiles_per_matrix(a), tile.x * kTile + half_of_tile() * (kTile / 2), tile.y * kTile};
 }
-
-/// One step along the ring of stages.
-struct Stage {
-  uint32_t base;
-  uint32_t count = 0;
-
-  __device__ uint32_t boxes() const { return base + count % kStages * kStageBytes; }
-  __device__ uint32_t parity() const { return count / kStages % 2; }
-  __device__ Barrier full() const { return {base + kStageBarriers + count % kStages * 16}; }
-  __device__ Barrier empty() const { return {full().address + 8}; }
-
-  /// Both blocks' copies write a stage, so each warpgroup tells both that it is done.
-  __device__ void release_previous() const {
-    if (threadIdx.x % kWarpgroup < 2) Stage{base, count - 1}.empty().arrive_in(threadIdx.x % kWarpgroup);
-  }
-};
 
 __device__ void produce(const Args& a, const Maps& maps, Stage stage) {
-  const auto first_box = static_cast<int>(blockIdx.x % 2) * 2;
   for (int tile = blockIdx.x / 2; tile < a.count * tiles_per_matrix(a); tile += gridDim.x / 2) {
     const Place at = locate(a, tile);
-#pragma unroll 1
-    for (int k = 0; k < a.k; k += kBox, ++stage.count) {
-      const auto corner = [&](bool k_major, int other) {
-        return k_major ? int3{k, other, at.matrix} : int3{other, k, at.matrix};
+    const auto corners = [&](bool k_major, int first) {
+      return [=](int box, int k) {
+        return k_major ? int3{k, first + box * kBox, at.matrix} : int3{first + box * kBox, k, at.matrix};
       };
-      stage.empty().wait(stage.parity() ^ 1);
-      stage.full().expect(kStageBytes);
-      for (int i = 0; i < 2; ++i) {
-        const int box = first_box + i;
-        copy_box(stage.boxes() + i * kBoxBytes, maps.a, corner(a.a_is_k_major, at.row + i * kBox), stage.full());
-        copy_box_to_both(stage.boxes() + (2 + box) * kBoxBytes, maps.b, corner(a.b_is_k_major, at.column + box * kBox),
-                         stage.full());
-      }
-    }
+    };
+    feed_tile(stage, a.k, maps.a, corners(a.a_is_k_major, at.row), maps.b, corners(a.b_is_k_major, at.column));
   }
 }
 
-/// A warp's 16 rows of a box.
-using Strip = Piece[kBox / kPiece];
-
-/// A warpgroup's two boxes of shared memory, through which results leave and addends arrive.
-struct Outbox {
-  uint32_t base;
-  int warpgroup;
-
-  __device__ uint32_t box() const { return base + kOutboxes + warpgroup * 2 * kBoxBytes; }
-  __device__ uint32_t mirror() const { return box() + kBoxBytes; }
-  __device__ Barrier ready() const { return {base + kOutboxBarriers + warpgroup * 8}; }
-  __device__ static int row() { return static_cast<int>(threadIdx.x % kWarpgroup / kWarp * kPiece); }
-  __device__ static bool leads() { return threadIdx.x % kWarpgroup == 0; }
+struct Outbox : Outboxes {
+  __device__ uint32_t box() const { return Outboxes::box(0); }
+  __device__ uint32_t mirror() const { return Outboxes::box(1); }
 
   __device__ static bool is_wanted(const Args& a, const Place& at) {
     return at.row < a.m && at.column < a.n && (!a.symmetric || at.column <= at.row);
@@ -125,7 +68,7 @@ struct Outbox {
 
   __device__ void request_addend(const Args& a, const Maps& maps, const Place& at) const {
     if (leads()) {
-      wait_for_stores();
+      wait_for_stores<0>();
       ready().expect(has_addend(a, at) ? kBoxBytes : 0);
       if (has_addend(a, at)) copy_box(box(), maps.addend, {at.column, at.row, at.matrix}, ready());
     }
@@ -155,29 +98,9 @@ __device__ void round_tile(const Args& a, const float (&sums)[128], Strip (&stri
   }
 }
 
-/// Multiplies the stages numbered [first, last) of a tile, for its first N columns.
-template <class T, int N, bool AIsKMajor, bool BIsKMajor>
-__device__ void multiply(float (&sums)[128], Stage& stage, int warpgroup, int first, int last) {
-#pragma unroll 1
-  for (int step = first; step < last; ++step, ++stage.count) {
-    stage.full().wait(stage.parity());
-    begin_products();
-#pragma unroll
-    for (int slice = 0; slice < kBox / 16; ++slice) {
-      start_product<T, N, AIsKMajor, BIsKMajor>(
-          sums, operand_descriptor<AIsKMajor>(stage.boxes() + warpgroup * kBoxBytes, slice),
-          operand_descriptor<BIsKMajor>(stage.boxes() + 2 * kBoxBytes, slice), step > 0 || slice > 0);
-    }
-    commit_products();
-    wait_for_products<1>();
-    if (step > 0) stage.release_previous();
-  }
-}
-
 template <class T, bool AIsKMajor, bool BIsKMajor>
-__device__ void consume(const Args& a, const Maps& maps, Stage stage) {
+__device__ void consume(const Args& a, const Maps& maps, Stage stage, const Outbox& outbox) {
   constexpr int kStepsPerCopy = 4;  // Long enough for a box to leave, or to arrive.
-  const Outbox outbox{stage.base, __shfl_sync(~0U, static_cast<int>(threadIdx.x / kWarpgroup), 0) - 1};
   const Place nowhere{0, a.m, a.n};
   float sums[128] = {};
   Strip strips[kBoxesAcross] = {};
@@ -232,23 +155,8 @@ __device__ void consume(const Args& a, const Maps& maps, Stage stage) {
 template <class T, bool AIsKMajor, bool BIsKMajor>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
     matmul_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Args a) {
-  extern __shared__ uint8_t shared[];
-  const auto base = static_cast<uint32_t>(round_up(__cvta_generic_to_shared(shared), kAlignment));
-  if (threadIdx.x < kStages) {
-    Stage{base, threadIdx.x}.full().init(1);
-    Stage{base, threadIdx.x}.empty().init(4);
-  }
-  if (threadIdx.x < 2) Outbox{base, static_cast<int>(threadIdx.x)}.ready().init(1);
-  sync_cluster();
-  if (threadIdx.x < kWarpgroup) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 0) produce(a, maps, {base});
-    __syncwarp();
-  } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<T, AIsKMajor, BIsKMajor>(a, maps, {base});
-  }
-  sync_cluster();  // A block's shared memory must outlive its partner's signals to it.
+  run_pipeline([&](Stage stage) { produce(a, maps, stage); },
+               [&](Stage stage, Outboxes boxes) { consume<T, AIsKMajor, BIsKMajor>(a, maps, stage, {boxes}); });
 }
 
 template <class T>
@@ -261,16 +169,13 @@ auto kernel_for(const Args& a) {
 
 void launch_batched_matmul(const Args& a, Stream stream) {
   const auto kernel = a.dtype == Dtype::kFloat16 ? kernel_for<__half>(a) : kernel_for<__nv_bfloat16>(a);
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const auto operand = [&](const void* data, bool k_major, int other) {
     return k_major ? tensor_map(data, a.count, other, a.k) : tensor_map(data, a.count, a.k, other);
   };
   const Maps maps{operand(a.a, a.a_is_k_major, a.m), operand(a.b, a.b_is_k_major, a.n),
                   tensor_map(a.out, a.count, a.m, a.n),
                   tensor_map(a.addend != nullptr ? a.addend : a.out, a.count, a.m, a.n)};
-  const unsigned clusters =
-      std::min(device_attribute(cudaDevAttrMultiProcessorCount) / 2, a.count * tiles_per_matrix(a));
-  launch(kernel, {2 * clusters, kThreads, kSharedBytes}, stream, maps, a);
+  launch_pipeline(kernel, a.count * tiles_per_matrix(a), stream, maps, a);
 }
 
 }  // namespace rhea::kernels

@@ -58,6 +58,12 @@ void dispatch(Dtype dtype, const Function& function) {
   }
 }
 
+/// The same, for a choice between bf16 and fp32.
+template <class Function>
+void dispatch_bf16(bool is_bf16, const Function& function) {
+  return is_bf16 ? function.template operator()<__nv_bfloat16>() : function.template operator()<float>();
+}
+
 inline void check_cuda(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }

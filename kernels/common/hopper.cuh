@@ -14,15 +14,15 @@ constexpr int kWarpgroup = 128;
 constexpr int kBox = 64;
 constexpr uint32_t kBoxBytes = kBox * kBox * 2;
 
-/// Describes contiguous 16-bit [count, outer, inner]. A box reads zeros where it sticks out.
-inline CUtensorMap tensor_map(const void* data, uint64_t count, uint64_t outer, uint64_t inner) {
+/// Describes 16-bit [count, outer, inner], with `gap` elements after each row. A box reads zeros where it sticks out.
+inline CUtensorMap tensor_map(const void* data, uint64_t count, uint64_t outer, uint64_t inner, uint64_t gap = 0) {
   static const auto encode = [] {  // Looked up, not linked, so that the program starts without a driver.
     void* function = nullptr;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint64_t sizes[] = {inner, outer, count};
-  const cuuint64_t byte_strides[] = {2 * inner, 2 * inner * outer};
+  const cuuint64_t byte_strides[] = {2 * (inner + gap), 2 * (inner + gap) * outer};
   const cuuint32_t box[] = {kBox, kBox, 1};
   const cuuint32_t element_steps[] = {1, 1, 1};
   CUtensorMap map;
@@ -74,6 +74,13 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int3 at, Ba
       "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(done.address)
       : "memory");
+}
+
+/// Brings a box as far as the L2 cache.
+__device__ inline void prefetch_box(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
+               "r"(at.z)
+               : "memory");
 }
 
 /// One read fills the same place, and signals the same barrier, in both blocks of a cluster.
@@ -183,9 +190,14 @@ __device__ inline void write_mirrored_piece(const Piece& piece, uint32_t box, in
                : "memory");
 }
 
+__device__ inline void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
+}
+
 /// Makes a warpgroup's writes to shared memory visible to tensor copies.
 __device__ inline void publish_to_copies(int warpgroup) {
-  asm volatile("fence.proxy.async.shared::cta;\n bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  sync_warpgroup(warpgroup);
 }
 
 /// What sticks out of the tensor is not written.
@@ -197,7 +209,10 @@ __device__ inline void store_box(const CUtensorMap& map, int3 at, uint32_t box) 
       : "memory");
 }
 
-/// Returns once this thread's stores have read their boxes.
-__device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+/// Returns once all but the last `InFlight` of this thread's stores have read their boxes.
+template <int InFlight>
+__device__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(InFlight) : "memory");
+}
 
 }  // namespace rhea::kernels::hopper

@@ -52,6 +52,15 @@ Dtype dtype_of(const Tensor& tensor) {
   return Dtype::kFloat32;
 }
 
+bool is_aligned(const Tensor& tensor) {
+  constexpr int kBytes = 16;
+  const auto fits = [&](int64_t stride) {
+    return stride == 1 || (stride > 0 && stride * tensor.element_size() % kBytes == 0);
+  };
+  return std::ranges::count(tensor.strides(), 1) == 1 && std::ranges::all_of(tensor.strides(), fits) &&
+         reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kBytes == 0;
+}
+
 #if RHEA_WITH_CUDA
 Stream stream_of(const Tensor& tensor) { return c10::cuda::getCurrentCUDAStream(tensor.device().index()).stream(); }
 int multiprocessors_of(const Tensor& tensor) {

@@ -70,6 +70,9 @@ Stream stream_of(const Tensor& tensor);
 int multiprocessors_of(const Tensor& tensor);
 bool is_hopper(const Tensor& tensor);
 
+/// Whether its address, and each stride but the one that is 1, are multiples of 16 bytes, as tensor copies need.
+bool is_aligned(const Tensor& tensor);
+
 template <class T = void>
 T* address(const Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;

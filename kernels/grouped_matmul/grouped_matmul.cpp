@@ -9,9 +9,7 @@ namespace {
 
 bool has_tensor_core_kernel(const Tensor& a, const Tensor& b, const Tensor& ends) {
   constexpr int64_t kMostGroups = 1023;
-  const auto aligned = [](const Tensor& x) {
-    return x.size(-1) % 8 == 0 && reinterpret_cast<uintptr_t>(address(x)) % 16 == 0;
-  };
+  const auto aligned = [](const Tensor& x) { return x.size(-1) % 8 == 0 && is_aligned(x); };
   return is_hopper(a) && a.scalar_type() == at::kBFloat16 && aligned(a) && aligned(b) && ends.size(0) <= kMostGroups;
 }
 
@@ -51,7 +49,8 @@ void outer(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& en
   check("a", a).floating().dims(2).contiguous();
   check("b", b).like(a).dims(2).shape({a.size(0), b.size(1)}).contiguous();
   check("ends", ends).beside(a).dtype(at::kInt).dims(1).contiguous();
-  check("out", out).beside(a).dtype(at::kFloat).shape({ends.size(0), a.size(1), b.size(1)}).contiguous();
+  check("out", out).beside(a).shape({ends.size(0), a.size(1), b.size(1)}).contiguous();
+  if (out.dtype() != a.dtype()) check("out", out).dtype(at::kFloat);
   if (has_tensor_core_kernel(a, b, ends)) {
     const Tensor product = at::_grouped_mm(a.t(), b, ends);
     static_cast<void>(accumulate ? out.add_(product) : out.copy_(product));
@@ -68,7 +67,8 @@ void outer(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& en
                          .out_width = b.size(1),
                          .outer = true,
                          .accumulate = accumulate,
-                         .dtype = dtype_of(a)};
+                         .dtype = dtype_of(a),
+                         .out_is_fp32 = out.scalar_type() == at::kFloat};
   if (a.is_cuda()) RHEA_LAUNCH(a, launch_grouped, args);
 }
 

@@ -11,7 +11,7 @@ namespace rhea::kernels {
 /// The result's rows after the last group are not written.
 Tensor grouped_matmul(const Tensor& x, const Tensor& matrices, const Tensor& ends);
 
-/// Writes a[rows of g]^T @ b[rows of g] into out[g] (contiguous fp32), or adds it there.
+/// Writes a[rows of g]^T @ b[rows of g] into out[g] (contiguous; fp32 or their dtype), or adds it there.
 /// The Hopper kernel rounds each product to bf16 first.
 void grouped_outer_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& ends, bool accumulate);
 

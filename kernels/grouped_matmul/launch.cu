@@ -71,7 +71,7 @@ __global__ void rows_kernel(GroupedArgs g) {
   }
 }
 
-template <class T>
+template <class T, class Out>
 __global__ void outer_kernel(GroupedArgs g) {
   const int64_t group = blockIdx.z;
   const int64_t begin = group > 0 ? g.ends[group - 1] : 0;
@@ -79,7 +79,7 @@ __global__ void outer_kernel(GroupedArgs g) {
   const int64_t column = int64_t{blockIdx.y} * kTile;
   const Operand<T> a{static_cast<const T*>(g.a) + begin * g.a_width + row, g.a_width - row, 1, g.a_width};
   const Operand<T> b{static_cast<const T*>(g.b) + begin * g.out_width + column, g.out_width - column, 1, g.out_width};
-  multiply_tile(static_cast<float*>(g.out) + (group * g.a_width + row) * g.out_width + column, g.out_width, a, b,
+  multiply_tile(static_cast<Out*>(g.out) + (group * g.a_width + row) * g.out_width + column, g.out_width, a, b,
                 g.ends[group] - begin, g.accumulate);
 }
 
@@ -88,8 +88,10 @@ __global__ void outer_kernel(GroupedArgs g) {
 void launch_grouped(const GroupedArgs& g, Stream stream) {
   const dim3 blocks(g.outer ? ceil_div(g.a_width, kTile) : ceil_div(g.rows, kTile) + g.groups,
                     ceil_div(g.out_width, kTile), g.outer ? g.groups : 1);
-  dispatch(g.dtype,
-           [&]<class T>() { launch(g.outer ? outer_kernel<T> : rows_kernel<T>, {blocks, kSide * kSide}, stream, g); });
+  dispatch(g.dtype, [&]<class T>() {
+    const auto outer = g.out_is_fp32 ? outer_kernel<T, float> : outer_kernel<T, T>;
+    launch(g.outer ? outer : rows_kernel<T>, {blocks, kSide * kSide}, stream, g);
+  });
 }
 
 }  // namespace rhea::kernels

@@ -8,4 +8,7 @@ namespace rhea::kernels {
 /// product is never rounded to 16 bits. All three may be strided as cuBLAS allows.
 void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate = false);
 
+/// a @ b + bias, in their dtype.
+Tensor matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias = {});
+
 }  // namespace rhea::kernels

@@ -1,9 +1,10 @@
 #include "rhea/kernels/matrix_step/launch.h"
+#include "rhea/kernels/random/rounding.h"
 
 namespace rhea::kernels {
 namespace {
 
-template <class T>
+template <class Grad, class T>
 struct MomentumOp {
   using Slot = MomentumSlot;
   Momentum m;
@@ -11,7 +12,7 @@ struct MomentumOp {
   float* partials;
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
-    ChunkPacks<float> grads;
+    ChunkPacks<Grad> grads;
     ChunkPacks<float> before;
     chunk.load_all(slot.grad, grads);
     chunk.load_all(slot.momentum, before);
@@ -63,11 +64,35 @@ struct ApplyOp {
   }
 };
 
+struct RoundingOp {
+  using Slot = ScaleSlot;
+  const UpdateControl* control;
+
+  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+    ChunkPacks<float> values;
+    chunk.load_all(slot.in, values);
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) {
+      Floats<kChunkPack> rounded;
+#pragma unroll
+      for (int i = 0; i < kChunkPack; ++i) rounded[i] = round_stochastically(values[p][i], control->step);
+      store(static_cast<__nv_bfloat16*>(slot.out) + chunk.pack_index(p), rounded, chunk.end - chunk.pack_index(p));
+    }
+  }
+};
+
 }  // namespace
 
-void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const UpdateControl* control, Dtype dtype,
-                     float* partials, Stream stream) {
-  dispatch(dtype, [&]<class T>() { launch_multi_tensor(MomentumOp<T>{momentum, control, partials}, slots, stream); });
+void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const UpdateControl* control,
+                     bool bf16_grads, Dtype dtype, float* partials, Stream stream) {
+  dispatch_bf16(bf16_grads, [&]<class Grad>() {
+    dispatch(dtype,
+             [&]<class T>() { launch_multi_tensor(MomentumOp<Grad, T>{momentum, control, partials}, slots, stream); });
+  });
+}
+
+void launch_stochastic_rounding(const ScaleSlot& slot, const UpdateControl* control, Stream stream) {
+  launch_multi_tensor(RoundingOp{control}, {&slot, 1}, stream);
 }
 
 void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "rhea/kernels/multi_tensor/launch.h"
 #include "rhea/kernels/multi_tensor/weight_step.h"
 
 namespace rhea::kernels {
@@ -12,7 +13,7 @@ struct Momentum {
 };
 
 struct MomentumSlot {
-  const float* grad;
+  const void* grad;
   float* momentum;
   void* out;
   int64_t size;
@@ -25,8 +26,11 @@ struct DirectionSlot {
 };
 
 /// Writes each chunk's sum of squares of X to `partials`, as launch_squares would.
-void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const UpdateControl* control, Dtype dtype,
-                     float* partials, Stream stream);
+void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const UpdateControl* control,
+                     bool bf16_grads, Dtype dtype, float* partials, Stream stream);
+
+/// From fp32 to bf16.
+void launch_stochastic_rounding(const ScaleSlot& slot, const UpdateControl* control, Stream stream);
 
 void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,
                              Stream stream);

@@ -1,7 +1,7 @@
 #include "rhea/kernels/matrix_step/matrix_step.h"
 
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/multi_tensor/launch.h"
+#include "rhea/kernels/random/rounding.h"
 
 namespace rhea::kernels {
 namespace {
@@ -23,7 +23,7 @@ Tensor norms_from(const Tensor& partials) {
 
 Tensor momentum_twin(const Tensors& grads, const Tensor& momentum, const Momentum& m, const UpdateControl& control) {
   if (control.skip != 0 || grads.empty()) return at::zeros_like(momentum);
-  const Tensor grad = at::stack(grads).view_as(momentum) * control.grad_factor;
+  const Tensor grad = at::stack(grads).view_as(momentum).to(at::kFloat) * control.grad_factor;
   momentum.copy_(m.keep * momentum + m.add * grad);
   return m.of_momentum * momentum + m.of_gradient * grad;
 }
@@ -48,8 +48,14 @@ MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum,
   check("control", control).like(momentum).shape({sizeof(UpdateControl) / sizeof(float)}).contiguous();
   check.that(std::ssize(grads) == momentum.size(0), grads.size(), " gradients do not match ", momentum.size(0),
              " matrices");
-  for (const Tensor& grad : grads)
-    check("a gradient", grad).like(momentum).shape(momentum.sizes().slice(1)).contiguous();
+  const bool bf16_grads = !grads.empty() && grads[0].scalar_type() == at::kBFloat16;
+  for (const Tensor& grad : grads) {
+    check("a gradient", grad)
+        .beside(momentum)
+        .shape(momentum.sizes().slice(1))
+        .contiguous()
+        .dtype(bf16_grads ? at::kBFloat16 : at::kFloat);
+  }
   if (momentum.is_cpu()) {
     const Tensor x = momentum_twin(grads, momentum, weights, *address<UpdateControl>(control)).to(dtype);
     return {x, frobenius_norms(x)};
@@ -60,13 +66,24 @@ MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum,
   std::vector<MomentumSlot> slots;
   slots.reserve(grads.size());
   for (int64_t i = 0; i < x.size(0); ++i) {
-    slots.push_back({address<float>(grads[i]), static_cast<float*>(matrix_address(momentum, i)), matrix_address(x, i),
-                     matrix_size(x)});
+    slots.push_back(
+        {address(grads[i]), static_cast<float*>(matrix_address(momentum, i)), matrix_address(x, i), matrix_size(x)});
   }
   if (x.is_cuda())
-    RHEA_LAUNCH(x, launch_momentum, slots, weights, address<UpdateControl>(control), dtype_of(x),
+    RHEA_LAUNCH(x, launch_momentum, slots, weights, address<UpdateControl>(control), bf16_grads, dtype_of(x),
                 address<float>(partials));
   return {x, norms_from(partials)};
+}
+
+void round_stochastically_into(const Tensor& out, const Tensor& values, const Tensor& control) {
+  const ArgCheck check("round_stochastically_into");
+  check("values", values).dtype(at::kFloat).beside(control).contiguous();
+  check("out", out).dtype(at::kBFloat16).beside(values).shape(values.sizes()).contiguous();
+  const ScaleSlot slot{address(values), address(out), values.numel()};
+  const auto* how = address<UpdateControl>(control);
+  if (out.is_cuda()) RHEA_LAUNCH(out, launch_stochastic_rounding, slot, how);
+  for (int64_t i = 0; out.is_cpu() && i < slot.size; ++i)
+    static_cast<at::BFloat16*>(slot.out)[i] = round_stochastically(static_cast<const float*>(slot.in)[i], how->step);
 }
 
 Tensor frobenius_norms(const Tensor& stack) {

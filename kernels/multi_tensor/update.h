@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "rhea/kernels/multi_tensor/weight_step.h"
+#include "rhea/kernels/random/rounding.h"
 
 namespace rhea::kernels {
 
@@ -16,8 +17,8 @@ constexpr int kMaxRuleStates = 4;
 
 struct UpdateSlot {
   UpdateTarget target;
-  const float* grad;
-  float* state[kMaxRuleStates];
+  const void* grad;
+  void* state[kMaxRuleStates];
   const int32_t* step;  ///< How many updates this tensor has had, this one included.
   int64_t size;
 };
@@ -50,7 +51,7 @@ struct Direction {
 };
 
 #ifdef __CUDACC__
-template <class Rule>
+template <class Rule, class Grad, class Stored>
 struct UpdateOp {
   using Slot = UpdateSlot;
   static constexpr int kStates = kRuleStates<Rule>;
@@ -66,12 +67,12 @@ struct UpdateOp {
       const int64_t index = chunk.pack_index(p);
       const int64_t left = chunk.end - index;
       const auto weights = load<kChunkPack>(slot.target.weight + index, left);
-      const auto grads = load<kChunkPack>(slot.grad + index, left);
-      Pack<float, kChunkPack> before[kStates + 1];
+      const auto grads = load<kChunkPack>(static_cast<const Grad*>(slot.grad) + index, left);
+      Pack<Stored, kChunkPack> before[kStates + 1];
       Floats<kChunkPack> after[kStates + 1];
       Floats<kChunkPack> directions;
 #pragma unroll
-      for (int s = 0; s < kStates; ++s) before[s] = load<kChunkPack>(slot.state[s] + index, left);
+      for (int s = 0; s < kStates; ++s) before[s] = load<kChunkPack>(static_cast<Stored*>(slot.state[s]) + index, left);
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) {
         typename Direction<Rule>::States states;
@@ -79,10 +80,11 @@ struct UpdateOp {
         for (int s = 0; s < kStates; ++s) states[s] = before[s][i];
         directions[i] = direction(grads[i], states);
 #pragma unroll
-        for (int s = 0; s < kStates; ++s) after[s][i] = states[s];
+        for (int s = 0; s < kStates; ++s)
+          after[s][i] = sizeof(Stored) == 2 ? round_stochastically(states[s], args.control->step) : states[s];
       }
 #pragma unroll
-      for (int s = 0; s < kStates; ++s) store(slot.state[s] + index, after[s], left);
+      for (int s = 0; s < kStates; ++s) store(static_cast<Stored*>(slot.state[s]) + index, after[s], left);
       step.apply(index, left, weights, directions);
     }
   }
@@ -95,10 +97,21 @@ void update_on_cpu(const Rule& rule, const UpdateSlot& slot, const UpdateArgs& a
   const Direction<Rule> direction(rule, args, slot);
   const WeightStep step(args, slot.target);
   for (int64_t i = 0; i < slot.size; ++i) {
+    const auto read = [i](const void* data, bool is_bf16) {
+      return is_bf16 ? std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[i]} << 16)
+                     : static_cast<const float*>(data)[i];
+    };
     typename Direction<Rule>::States states;
-    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = slot.state[s][i];
-    step.apply_on_cpu(i, direction(slot.grad[i], states));
-    for (int s = 0; s < kRuleStates<Rule>; ++s) slot.state[s][i] = states[s];
+    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = read(slot.state[s], args.bf16_state);
+    step.apply_on_cpu(i, direction(read(slot.grad, args.bf16_grads), states));
+    for (int s = 0; s < kRuleStates<Rule>; ++s) {
+      if (args.bf16_state) {
+        const float rounded = round_stochastically(states[s], args.control->step);
+        static_cast<uint16_t*>(slot.state[s])[i] = std::bit_cast<uint32_t>(rounded) >> 16;
+      } else {
+        static_cast<float*>(slot.state[s])[i] = states[s];
+      }
+    }
   }
 }
 
@@ -110,7 +123,11 @@ bool update_weights(const Rule& rule, std::span<const UpdateSlot> slots, const U
     return true;
   }
 #ifdef __CUDACC__
-  launch_multi_tensor(UpdateOp<Rule>{rule, args}, slots, args.stream);
+  dispatch_bf16(args.bf16_grads, [&]<class Grad>() {
+    dispatch_bf16(args.bf16_state, [&]<class Stored>() {
+      launch_multi_tensor(UpdateOp<Rule, Grad, Stored>{rule, args}, slots, args.stream);
+    });
+  });
   return true;
 #else
   return false;

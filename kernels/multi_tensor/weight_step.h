@@ -15,6 +15,7 @@ struct UpdateControl {
   float skip;         ///< If not zero, no weight and no state is written.
   float lr_factor, decay_factor;
   float keep_update;  ///< If not zero, the update is also written to the targets that have a place for it.
+  float step;         ///< Seeds stochastic rounding.
 };
 
 struct UpdateTarget {
@@ -29,6 +30,7 @@ struct UpdateArgs {
   bool cautious;  ///< Decay a weight only where the step also moves it towards zero.
   bool on_gpu;
   Dtype copy_dtype;
+  bool bf16_grads, bf16_state;  ///< Otherwise fp32.
   Stream stream;
 };
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "rhea/kernels/common/cuda.cuh"
+#include "rhea/kernels/float8/quantizer.cuh"
 #include "rhea/kernels/rms_norm/launch.h"
 
 namespace rhea::kernels {
@@ -12,7 +13,7 @@ constexpr int kMinThreads = 256;  // Narrow rows share a block.
 
 __device__ int column_of(int pack) { return static_cast<int>((pack * blockDim.x + threadIdx.x) * kPack); }
 
-template <class T, int Packs>
+template <class T, int Packs, bool ToFloat8>
 __global__ void __launch_bounds__(kMaxThreads) forward_kernel(RmsNormArgs a) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int width = row < a.rows ? a.width : 0;
@@ -36,6 +37,7 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(RmsNormArgs a) {
   }
   const float inverse_rms = rsqrtf(reduce_row(squares) / static_cast<float>(a.width) + a.eps);
   if (threadIdx.x == 0 && row < a.rows) a.inverse_rms[row] = inverse_rms;
+  Quantizer quantizer(ToFloat8 ? a.range : nullptr);
 #pragma unroll
   for (int p = 0; p < Packs; ++p) {
     const int column = column_of(p);
@@ -43,8 +45,14 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(RmsNormArgs a) {
     Floats<> normed;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) normed[i] = x[p][i] * inverse_rms * weight[i];
-    store(static_cast<T*>(a.normed) + start + column, normed, width - column);
+    if constexpr (ToFloat8) {
+      if (column < width)
+        *reinterpret_cast<uint2*>(static_cast<uint8_t*>(a.normed) + start + column) = quantizer(normed);
+    } else {
+      store(static_cast<T*>(a.normed) + start + column, normed, width - column);
+    }
   }
+  if constexpr (ToFloat8) quantizer.report();
 }
 
 /// Adds `values` over threadIdx.y; the result is in the threads of row 0.
@@ -128,7 +136,8 @@ void dispatch_width(Dtype dtype, int width, const Function& function) {
 
 void launch_rms_norm(const RmsNormArgs& args, Stream stream) {
   dispatch_width(args.dtype, args.width, [&]<class T, int Packs>(dim3 threads) {
-    launch(forward_kernel<T, Packs>, {static_cast<unsigned>(ceil_div(args.rows, threads.y)), threads}, stream, args);
+    launch(args.range != nullptr ? forward_kernel<T, Packs, true> : forward_kernel<T, Packs, false>,
+           {static_cast<unsigned>(ceil_div(args.rows, threads.y)), threads}, stream, args);
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/kernels/common/types.h"
+#include "rhea/kernels/float8/launch.h"
 
 namespace rhea::kernels {
 
@@ -15,6 +15,7 @@ struct RmsNormArgs {
   int width;
   float eps;
   Dtype dtype;
+  Float8Range* range;  ///< If set, `normed` is E4M3.
 };
 
 struct RmsNormBackwardArgs {

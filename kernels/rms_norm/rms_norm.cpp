@@ -1,6 +1,7 @@
 #include "rhea/kernels/rms_norm/rms_norm.h"
 
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/rms_norm/launch.h"
 
 namespace rhea::kernels {
@@ -9,11 +10,13 @@ namespace {
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 using Pair = std::tuple<Tensor, Tensor>;
 
-Triple forward_twin(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps) {
+Triple forward_twin(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
+                    const OptionalTensor& range) {
   const Tensor sum = addend ? x + *addend : Tensor();
   const Tensor wide = (addend ? sum : x).to(at::kFloat);
   const Tensor inverse_rms = (wide.square().mean(1) + eps).rsqrt();
-  return {(wide * inverse_rms.unsqueeze(1) * weight).to(x.dtype()), sum, inverse_rms};
+  const Tensor normed = wide * inverse_rms.unsqueeze(1) * weight;
+  return {range ? quantize(normed, *range, Layouts::kPlain).plain.values : normed.to(x.dtype()), sum, inverse_rms};
 }
 
 Pair backward_twin(const Tensor& grad_normed, const OptionalTensor& grad_sum, const Tensor& sum,
@@ -32,13 +35,15 @@ void check_rows(const ArgCheck& check, const Tensor& x, const Tensor& weight) {
              kMaxNormWidth);
 }
 
-Triple forward(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps) {
+Triple forward(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
+               const OptionalTensor& range) {
   const ArgCheck check("add_rms_norm");
   check_rows(check, x, weight);
   if (addend) check("addend", *addend).like(x).shape(x.sizes()).contiguous();
-  if (x.is_cpu()) return forward_twin(x, addend, weight, eps);
+  if (range) check_quantizable(check, x, *range);
+  if (x.is_cpu()) return forward_twin(x, addend, weight, eps, range);
 
-  const Tensor normed = at::empty_like(x);
+  const Tensor normed = at::empty_like(x, range ? at::kFloat8_e4m3fn : x.scalar_type());
   const Tensor sum = addend ? at::empty_like(x) : Tensor();
   const Tensor inverse_rms = x.new_empty({x.size(0)}, at::kFloat);
   const RmsNormArgs args{.normed = address(normed),
@@ -50,7 +55,8 @@ Triple forward(const Tensor& x, const OptionalTensor& addend, const Tensor& weig
                          .rows = x.size(0),
                          .width = static_cast<int>(x.size(1)),
                          .eps = static_cast<float>(eps),
-                         .dtype = dtype_of(x)};
+                         .dtype = dtype_of(x),
+                         .range = address<Float8Range>(range)};
   if (x.is_cuda()) RHEA_LAUNCH(x, launch_rms_norm, args);
   return {normed, sum, inverse_rms};
 }
@@ -87,14 +93,16 @@ Pair backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const T
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<forward>(library,
-                  "add_rms_norm(Tensor x, Tensor? addend, Tensor weight, float eps) -> (Tensor, Tensor, Tensor)");
+                  "add_rms_norm(Tensor x, Tensor? addend, Tensor weight, float eps, Tensor(a!)? range) "
+                  "-> (Tensor, Tensor, Tensor)");
   define<backward>(library,
                    "add_rms_norm_backward(Tensor grad_normed, Tensor? grad_sum, Tensor sum, Tensor inverse_rms, "
                    "Tensor weight) -> (Tensor, Tensor)");
 }
 
-RmsNormResult add_rms_norm(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps) {
-  const auto [normed, sum, inverse_rms] = call<forward>("rhea::add_rms_norm", x, addend, weight, eps);
+RmsNormResult add_rms_norm(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
+                           const OptionalTensor& range) {
+  const auto [normed, sum, inverse_rms] = call<forward>("rhea::add_rms_norm", x, addend, weight, eps, range);
   return {normed, addend ? sum : x, inverse_rms};
 }
 

@@ -13,7 +13,9 @@ struct RmsNormResult {
 };
 
 /// A residual addition and an RMS norm in one pass. x, addend: contiguous [rows, width]; weight: [width]; one dtype.
-RmsNormResult add_rms_norm(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps);
+/// With a range (see float8.h), `normed` is quantized.
+RmsNormResult add_rms_norm(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
+                           const OptionalTensor& range = {});
 
 struct RmsNormGradients {
   Tensor input;   ///< Of x and of the addend alike; includes grad_sum.

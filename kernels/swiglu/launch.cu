@@ -1,10 +1,9 @@
 #include "rhea/kernels/common/cuda.cuh"
+#include "rhea/kernels/swiglu/formula.cuh"
 #include "rhea/kernels/swiglu/launch.h"
 
 namespace rhea::kernels {
 namespace {
-
-__device__ float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
 
 /// Handles one pack. In the backward pass, returns its share of the row weight's gradient.
 template <class T, bool Backward>
@@ -23,17 +22,17 @@ __device__ float swiglu_pack(const SwigluArgs& a, int64_t row, int64_t column) {
     Floats<> grad_up;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      const float s = sigmoid(gate[i]);
-      grad_gate[i] = weight * grad[i] * up[i] * s * (1.0F + gate[i] * (1.0F - s));
-      grad_up[i] = weight * grad[i] * gate[i] * s;
-      grad_weight += grad[i] * gate[i] * s * up[i];
+      const Swiglu unit(gate[i], up[i]);
+      grad_gate[i] = unit.grad_gate(weight * grad[i]);
+      grad_up[i] = unit.grad_up(weight * grad[i]);
+      grad_weight += grad[i] * unit.value();
     }
     store(out + wide, grad_gate, left);
     store(out + wide + a.width, grad_up, left);
   } else {
     Floats<> result;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) result[i] = weight * gate[i] * sigmoid(gate[i]) * up[i];
+    for (int i = 0; i < kPack; ++i) result[i] = weight * Swiglu(gate[i], up[i]).value();
     store(out + narrow, result, left);
   }
   return grad_weight;

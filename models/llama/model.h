@@ -25,11 +25,11 @@ class TransformerBlock final : public Block {
         feed_forward_(add<FeedForward>(name, o.dim, shape, kInit, deep_init)) {}
 
   void forward(Residual& x, const Batch& batch) override {
-    x += attention_(attention_norm_(x), batch);
+    x += attention_(attention_norm_.for_linear(x), batch);
     if constexpr (std::is_invocable_v<FeedForward&, Tensor, Batch>) {
       x += feed_forward_(ffn_norm_(x), batch);
     } else {
-      x += feed_forward_(ffn_norm_(x));
+      x += feed_forward_(ffn_norm_.for_linear(x));
     }
   }
 

@@ -151,6 +151,27 @@ TEST(ResumeOptions, WindingBackKeepsTheLaterCheckpointsAside) {
   EXPECT_EQ(CheckpointFolder(dir.path() / "superseded/1").steps(), (Shape{6, 8}));
 }
 
+TEST(ResumeOptions, WindingBackAndExclusionsActOnce) {
+  const TempDir dir;
+  const Strings saving = saving_to(dir.path()) + Strings{"checkpoint.interval=2"};
+  train_and_save(tiny_config("cpu", saving), 4);
+  const Strings job = saving + Strings{"checkpoint.load_step=2", "checkpoint.exclude_from_loading=dataloader"};
+  for (int launch = 0; launch < 2; ++launch) train_and_save(tiny_config("cpu", job), 3);
+  EXPECT_EQ(CheckpointReader(dir.path() / "step-8").manifest().progress.samples, 6 * 4);
+  EXPECT_EQ(TestRun(tiny_config("cpu", job + Strings{"optimizer.lr=1"})).trainer->steps_taken(), 2);
+}
+
+TEST(ResumeOptions, ChangesThatNoShapeShowsDrawAWarning) {
+  const TempDir dir;
+  train_and_save(tiny_config("cpu", saving_to(dir.path())), 1);
+  const TestRun tuned(
+      tiny_config("cpu", {"checkpoint.initial_load_path=" + dir.path().string(), "model.rope_theta=10"}));
+  EXPECT_TRUE(mentions(tuned.log->text, {"model.rope_theta"}));
+  const TestRun other(tiny_config("cpu", saving_to(dir.path())),
+                      {.data = masked_source(67, [](int64_t) { return 1; })});
+  EXPECT_TRUE(mentions(other.log->text, {"the data was uniform random tokens"}));
+}
+
 TEST(ResumeOptions, AModelOnlyCheckpointDisplacesNoOther) {
   const TempDir dir;
   const Strings saving = saving_to(dir.path()) + Strings{"checkpoint.interval=2", "checkpoint.keep_latest_k=1"};
@@ -181,7 +202,7 @@ TEST(CheckpointFormat, ARankReadsOnlyTheBlocksThatItNeeds) {
   World world{Launch{}};
   State saved;
   add_replicated(saved, "", {{"w", values}});
-  CheckpointWriter(saved, CheckpointFolder(dir.path()), world, false).save({}, "", 0);
+  CheckpointWriter(saved, CheckpointFolder(dir.path()), world, false).save({}, 0);
   std::fstream(dir.path() / "step-0" / Manifest::shard_name(0)).seekp(kChecksumBlock / 2) << "damage";
   CheckpointReader reader(dir.path() / "step-0");
   const Tensor part = at::empty({2, 5});

@@ -8,7 +8,7 @@ build=${RHEA_BUILD_DIR:-build} seconds=${1:-300} parsers=("${@:2}")
 
 mkdir -p "$build/fuzz"
 "${CLANG:-clang++}" -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-  -D_GLIBCXX_ASSERTIONS -I"$build/include" -Itests tests/fuzz/{fuzzer,parsers}.cpp \
+  -D_GLIBCXX_ASSERTIONS -DFMT_HEADER_ONLY -I"$build/include" -Itests tests/fuzz/{fuzzer,parsers}.cpp \
   framework/base/{crc32c,json,text}.cpp framework/checkpoint/format/*.cpp framework/data/token_format.cpp \
   -o "$build/fuzz/fuzzer"
 for parser in "${parsers[@]}"; do

@@ -133,6 +133,15 @@ def test_a_folder_that_does_not_fit_is_refused(rhea, tmp_path, changes, word):
     assert word in rhea("train", *source, *BRIEFLY, status=2)
 
 
+def test_a_fine_tune_resumes_and_exports_when_its_source_has_gone(rhea, assert_same_logits, tmp_path):
+    source = save_random_model(tmp_path / "source", "qwen3_moe")
+    rhea("train", *source, *BRIEFLY)
+    (tmp_path / "source").rename(tmp_path / "moved")
+    assert "step 3/3" in rhea("train", *source, *BRIEFLY, "--training.steps=3")
+    assert "without a tokenizer" in rhea("export")
+    assert_same_logits(tmp_path / "run/hf")
+
+
 def test_a_tied_head_may_be_stored_all_the_same(assert_same_logits, tmp_path):
     source = save_random_model(tmp_path / "source", "qwen2")
     tensors = load_file(tmp_path / "source/model.safetensors")

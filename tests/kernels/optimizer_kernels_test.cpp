@@ -97,7 +97,8 @@ TEST_P(OptimizerKernels, TakesSlicesAndDecaysOnlyTheTakenOnes) {
 TEST_P(OptimizerKernels, MomentumAndStep) {
   for (const auto dtype : kDtypes) {
     for (const Shape& size : kStacks) {
-      const Tensors in{at::randn(size), at::randn(size), at::randn(size), at::tensor({0.5F, 0.0F, 2.0F, 3.0F, 1.0F})};
+      const Tensors in{at::randn(size), at::randn(size), at::randn(size),
+                       at::tensor({0.5F, 0.0F, 2.0F, 3.0F, 1.0F, 7.0F})};
       const Tensor momentum = 0.9 * in[1] + 0.2 * 0.5 * in[0];
       const Tensor x = 0.7 * momentum + 0.3 * 0.5 * in[0];
       const Op op = [&](const Tensors& t) {

@@ -6,7 +6,7 @@ namespace rhea::test {
 
 using Op = std::function<Tensors(const Tensors&)>;
 
-constexpr std::array kDtypes{at::kFloat, at::kHalf, at::kBFloat16};
+inline constexpr std::array kDtypes{at::kFloat, at::kHalf, at::kBFloat16};
 
 /// Twice the relative error of one rounding, or a sum's error in fp32.
 inline double tolerance(at::ScalarType dtype) {

@@ -28,10 +28,10 @@ ProbeHook::Function& probe_hook() {
 
 class ProbeBlock final : public Block {
  public:
-  ProbeBlock(const Scope& scope, int64_t dim)
+  ProbeBlock(const Scope& scope, int64_t dim, int64_t hidden)
       : Block(scope),
         norm_(add<RmsNorm>("norm", dim, 1e-5)),
-        mlp_(add<GatedMlp>("mlp", dim, 18, Init::normal(0.2), Init::normal(0.2))),
+        mlp_(add<GatedMlp>("mlp", dim, hidden, Init::normal(0.2), Init::normal(0.2))),
         mix_(add<Linear>("mix", dim, dim, Init::normal(0.2), Linear::Split::kRows, /*bias=*/true)),
         spread_(add<Linear>("spread", dim, dim, Init::normal(0.2), Linear::Split::kColumns, /*bias=*/true)),
         gain_(add_weight({{"gain", {dim}, Role::kVector, Init::normal(1)}})) {}
@@ -52,8 +52,11 @@ class ProbeBlock final : public Block {
 class Probe final : public Model {
  public:
   struct Options {
-    int64_t width = 18;
-    void describe(Schema& s) { s.field("width", width, "Of the residual stream").at_least(1); }
+    int64_t width = 18, hidden = 18;
+    void describe(Schema& s) {
+      s.field("width", width, "Of the residual stream").at_least(1);
+      s.field("hidden", hidden, "Of the MLP").at_least(1);
+    }
   };
   static Schema::Choices<Options> flavors() { return {{"small", {}}}; }
 
@@ -63,8 +66,8 @@ class Probe final : public Model {
         layers_(add<Blocks>("layers")),
         head_(add<Head>("output", 67, o.width, Init::normal(0.2))),
         spare_(add_weight({{"spare", {o.width}, Role::kVector, Init::constant(1)}})) {
-    layers_.append<ProbeBlock>(o.width);
-    layers_.append<ProbeBlock>(o.width);
+    layers_.append<ProbeBlock>(o.width, o.hidden);
+    layers_.append<ProbeBlock>(o.width, o.hidden);
   }
 
   Tensor forward(const Batch& batch) override {
@@ -112,7 +115,12 @@ Config probe_config(const std::string& device, const Strings& overrides) {
 
 void plain_step(Optimizer& optimizer, at::Device device) {
   const Tensor one = at::ones({1}, device);
-  optimizer.step({.grad_factor = one, .skip = 0 * one, .lr_factor = one, .decay_factor = one, .keep_updates = 0 * one});
+  optimizer.step({.grad_factor = one,
+                  .skip = 0 * one,
+                  .lr_factor = one,
+                  .decay_factor = one,
+                  .keep_updates = 0 * one,
+                  .step = one});
 }
 
 TestRun::TestRun(Config config, TrainerParts parts) {

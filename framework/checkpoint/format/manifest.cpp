@@ -48,7 +48,8 @@ Manifest Manifest::parse(std::string_view text) {
   return naming_source(kFileName, [&] {
     const Json content = unseal(text);
     Manifest manifest{{count_at(content, "step"), count_at(content, "samples"), count_at(content, "tokens")},
-                      content.at("config")};
+                      content.at("config"),
+                      content.at("data")};
     int64_t total_bytes = 0;
     for (const Json& shard : content.at("shards")) {
       manifest.shards.push_back(
@@ -67,9 +68,9 @@ Manifest Manifest::parse(std::string_view text) {
 }
 
 std::string Manifest::to_json() const {
-  Json content{{"format", kFormat},           {"version", kVersion},       {"step", progress.step},
-               {"samples", progress.samples}, {"tokens", progress.tokens}, {"config", config},
-               {"tensors", Json::object()}};
+  Json content{
+      {"format", kFormat},         {"version", kVersion}, {"step", progress.step}, {"samples", progress.samples},
+      {"tokens", progress.tokens}, {"config", config},    {"data", data},          {"tensors", Json::object()}};
   for (const Shard& shard : shards)
     content["shards"].push_back(
         {{"bytes", shard.bytes}, {"header_crc", shard.header_crc}, {"table_crc", shard.table_crc}});

@@ -33,6 +33,7 @@ struct Manifest {
 
   Progress progress;
   std::string config;         ///< The run's, resolved.
+  std::string data;           ///< Its data source's summary.
   std::vector<Shard> shards;  ///< One file for each rank.
   std::map<std::string, Entry> tensors;
 

@@ -50,6 +50,8 @@ training:
   steps: 6
   max_norm: 1
   mixed_precision_param: float32
+  float8: false
+  gradient_dtype: auto
   mixed_precision_reduce: float32
   dtype: float32
   loss_chunk_tokens: 0
@@ -58,6 +60,7 @@ optimizer:
   lr: 0.05
   weight_decay: 0.01
   cautious_wd: false
+  state_dtype: float32
   mu: 0.95
   nesterov: false
   adjust_lr: spectral_norm
@@ -75,6 +78,7 @@ optimizer:
     lr: 0.05
     weight_decay: 0.01
     cautious_wd: false
+    state_dtype: float32
     beta1: 0.9
     beta2: 0.95
     eps: 1e-08

@@ -1,0 +1,58 @@
+#include "rhea/framework/nn/float8_product.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+
+using kernels::Float8;
+using kernels::Layouts;
+using kernels::Quantized;
+
+Float8Product::Float8Product(Float8Scales& scales, Weight& weight)
+    : scales_(scales), weight_(weight), input_(scales.add()), matrix_(scales.add()), gradient_(scales.add()) {
+  for (const Parameter& parameter : weight.parameters()) {
+    Shape sides = parameter.layout().global_shape();
+    for (const Layout outer = parameter.layout().outer(); const Cut& cut : outer.cuts())
+      sides[cut.axis] = sides[cut.axis] % cut.mesh.size() == 0 ? sides[cut.axis] / cut.mesh.size() : 1;
+    if (sides[0] % kernels::kFloat8Multiple == 0 && sides[1] % kernels::kFloat8Multiple == 0) continue;
+    throw InputError("training.float8 needs each TP rank's part of a matrix to have sides that are multiples of ",
+                     kernels::kFloat8Multiple, ", but ", parameter.name, " is ",
+                     at::IntArrayRef(parameter.layout().global_shape()));
+  }
+}
+
+Quantized Float8Product::quantize(const Tensor& x, Float8Scales::Slot slot, Layouts layouts) const {
+  return scales_.with_range(slot, [&](const Tensor& range) { return kernels::quantize(x, range, layouts); });
+}
+
+Float8Input Float8Product::input(const Activation& x) const {
+  if (x.float8) return *x.float8;
+  const Tensor data = x.value.variable_data().contiguous();
+  return {quantize(data, input_, Layouts::kPlain).plain,
+          [this, data] { return quantize(data, input_, Layouts::kTransposed).transposed; }};
+}
+
+Quantized Float8Product::gradient(const Tensor& grad) const { return quantize(grad, gradient_, Layouts::kBoth); }
+
+Tensor Float8Product::multiply(const Float8& a, const Float8& b, const kernels::Float8Sum& sum) const {
+  Tensor out = weight_.value().new_empty({a.values.size(0), b.values.size(0)});
+  kernels::float8_matmul_into(out, a, b, sum);
+  return out;
+}
+
+Tensor Float8Product::forward(const Float8& x, const OptionalTensor& bias) const {
+  return multiply(x, quantize(weight_.value(), matrix_, Layouts::kPlain).plain, {.bias = bias, .fast = true});
+}
+
+Tensor Float8Product::input_gradient(const Quantized& grad) const {
+  return multiply(grad.plain, quantize(weight_.value(), matrix_, Layouts::kTransposed).transposed, {});
+}
+
+void Float8Product::add_weight_gradient(const Quantized& grad, const Float8& transposed_x) const {
+  const auto [buffer, accumulate] = weight_.claim_gradient();
+  kernels::float8_matmul_into(buffer, grad.transposed, transposed_x, {.accumulate = accumulate});
+}
+
+}  // namespace rhea

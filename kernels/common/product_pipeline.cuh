@@ -1,0 +1,128 @@
+// The frame of a persistent product kernel for Hopper. A cluster of two blocks computes a 256 x 256 tile and shares its
+// loads of b. In each block, one thread feeds a ring of shared-memory stages, and two warpgroups multiply 64 rows each.
+//
+// A finished tile waits in registers, and leaves box by box while the tensor cores work on the next. Otherwise they
+// would idle through every tile's epilogue.
+#pragma once
+
+#include <algorithm>
+
+#include "rhea/kernels/common/hopper.cuh"
+
+namespace rhea::kernels::hopper {
+
+constexpr int kTile = 256;
+constexpr int kBoxesAcross = kTile / kBox;
+constexpr int kPiece = 16;
+constexpr int kThreads = 3 * kWarpgroup;
+constexpr int kStages = 4;
+
+// Shared memory, from an address that is a multiple of the swizzle's period.
+constexpr uint32_t kAlignment = 1024;
+constexpr uint32_t kStageBytes = 6 * kBoxBytes;  // Two boxes of a, then four of b.
+constexpr uint32_t kOutboxes = kStages * kStageBytes;
+constexpr uint32_t kStageBarriers = kOutboxes + 4 * kBoxBytes;
+constexpr uint32_t kOutboxBarriers = kStageBarriers + kStages * 16;
+constexpr size_t kSharedBytes = kAlignment + kOutboxBarriers + 16;
+
+RHEA_HOST_DEVICE inline int tiles_along(int size, int tile = kTile) { return (size + tile - 1) / tile; }
+
+/// Which half of a tile's rows is this block's.
+__device__ inline int half_of_tile() { return static_cast<int>(blockIdx.x % 2); }
+
+/// One step along the ring of stages.
+struct Stage {
+  uint32_t base;
+  uint32_t count = 0;
+
+  __device__ uint32_t boxes() const { return base + count % kStages * kStageBytes; }
+  __device__ uint32_t parity() const { return count / kStages % 2; }
+  __device__ Barrier full() const { return {base + kStageBarriers + count % kStages * 16}; }
+  __device__ Barrier empty() const { return {full().address + 8}; }
+
+  /// Both blocks' copies write a stage, so each warpgroup tells both that it is done.
+  __device__ void release_previous() const {
+    if (threadIdx.x % kWarpgroup < 2) Stage{base, count - 1}.empty().arrive_in(threadIdx.x % kWarpgroup);
+  }
+};
+
+/// Feeds the ring with one tile's k values. a_at(i, k) and b_at(i, k) give the corner of the tile's i-th box.
+template <class A, class B>
+__device__ void feed_tile(Stage& stage, int depth, const CUtensorMap& a, const A& a_at, const CUtensorMap& b,
+                          const B& b_at) {
+#pragma unroll 1
+  for (int k = 0; k < depth; k += kBox, ++stage.count) {
+    stage.empty().wait(stage.parity() ^ 1);
+    stage.full().expect(kStageBytes);
+    for (int i = 0; i < 2; ++i) {
+      const int box = 2 * half_of_tile() + i;
+      copy_box(stage.boxes() + i * kBoxBytes, a, a_at(i, k), stage.full());
+      copy_box_to_both(stage.boxes() + (2 + box) * kBoxBytes, b, b_at(box, k), stage.full());
+    }
+  }
+}
+
+/// Multiplies the stages numbered [first, last) of a tile, for its first N columns.
+template <class T, int N, bool AIsKMajor, bool BIsKMajor>
+__device__ void multiply(float (&sums)[128], Stage& stage, int warpgroup, int first, int last) {
+#pragma unroll 1
+  for (int step = first; step < last; ++step, ++stage.count) {
+    stage.full().wait(stage.parity());
+    begin_products();
+#pragma unroll
+    for (int slice = 0; slice < kBox / 16; ++slice) {
+      start_product<T, N, AIsKMajor, BIsKMajor>(
+          sums, operand_descriptor<AIsKMajor>(stage.boxes() + warpgroup * kBoxBytes, slice),
+          operand_descriptor<BIsKMajor>(stage.boxes() + 2 * kBoxBytes, slice), step > 0 || slice > 0);
+    }
+    commit_products();
+    wait_for_products<1>();
+    if (step > 0) stage.release_previous();
+  }
+}
+
+/// A warp's 16 rows of a box.
+using Strip = Piece[kBox / kPiece];
+
+/// A warpgroup's two boxes of shared memory, through which results leave and an epilogue's inputs arrive.
+struct Outboxes {
+  uint32_t base;
+  int warpgroup;
+
+  __device__ uint32_t box(int i) const { return base + kOutboxes + (2 * warpgroup + i) * kBoxBytes; }
+  __device__ Barrier ready() const { return {base + kOutboxBarriers + warpgroup * 8}; }
+  __device__ static int row() { return static_cast<int>(threadIdx.x % kWarpgroup / kWarp * kPiece); }
+  __device__ static bool leads() { return threadIdx.x % kWarpgroup == 0; }
+};
+
+/// A kernel's whole body: one thread runs produce(stage), and two warpgroups run consume(stage, outboxes).
+template <class Produce, class Consume>
+__device__ void run_pipeline(const Produce& produce, const Consume& consume) {
+  extern __shared__ uint8_t shared[];
+  const auto base = static_cast<uint32_t>(round_up(__cvta_generic_to_shared(shared), kAlignment));
+  if (threadIdx.x < kStages) {
+    Stage{base, threadIdx.x}.full().init(1);
+    Stage{base, threadIdx.x}.empty().init(4);
+  }
+  if (threadIdx.x < 2) Outboxes{base, static_cast<int>(threadIdx.x)}.ready().init(1);
+  sync_cluster();
+  if (threadIdx.x < kWarpgroup) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == 0) produce(Stage{base});
+    __syncwarp();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(Stage{base}, Outboxes{base, __shfl_sync(~0U, static_cast<int>(threadIdx.x / kWarpgroup), 0) - 1});
+    if (Outboxes::leads()) wait_for_stores<0>();
+  }
+  sync_cluster();  // A block's shared memory must outlive its partner's signals to it.
+}
+
+template <class... Params>
+void launch_pipeline(void (*kernel)(Params...), int tiles, Stream stream, const std::type_identity_t<Params>&... args) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+  const unsigned clusters = std::min(device_attribute(cudaDevAttrMultiProcessorCount) / 2, tiles);
+  launch(kernel, {2 * clusters, kThreads, kSharedBytes}, stream, args...);
+}
+
+}  // namespace rhea::kernels::hopper

@@ -1,0 +1,54 @@
+// E4M3 matrices and their products. Hopper multiplies only operands that both run along k, so a matrix that serves two
+// products is needed as it lies and transposed.
+//
+// A range is four fp32 on the device (a Float8Range): the unit that codes are multiples of, and the largest magnitude
+// seen, which every op here raises. Values beyond 448 units saturate. Inputs are contiguous, bf16 on a GPU, and have
+// sides that are multiples of 16.
+#pragma once
+
+#include "rhea/kernels/common/tensor.h"
+
+namespace rhea::kernels {
+
+class ArgCheck;
+
+constexpr int64_t kFloat8Multiple = 16;
+constexpr float kLargestFloat8 = 448;
+
+struct Float8 {
+  Tensor values, range;
+};
+
+enum class Layouts : uint8_t { kPlain, kTransposed, kBoth };
+
+struct Quantized {
+  Float8 plain, transposed;  ///< One that was not asked for has no values.
+};
+
+Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts);
+
+/// The transpose of what add_rms_norm gave with this range, from what it saved.
+Float8 transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range);
+
+Float8 quantized_swiglu(const Tensor& gate_up, const Tensor& range);
+
+struct QuantizedSwigluGradient {
+  Quantized gate_up;
+  Float8 transposed_hidden;  ///< Made again here, so that the forward pass need not keep it.
+};
+
+QuantizedSwigluGradient quantized_swiglu_backward(const Tensor& grad, const Tensor& gate_up, const Tensor& grad_range,
+                                                  const Tensor& hidden_range);
+
+struct Float8Sum {
+  OptionalTensor bias;
+  bool accumulate = false;
+  bool fast = false;  ///< Sums with fewer bits. It suits the forward pass, whose sums are short.
+};
+
+/// Writes a @ b^T into `out`, or adds it there.
+void float8_matmul_into(const Tensor& out, const Float8& a, const Float8& b, const Float8Sum& sum = {});
+
+void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& range);
+
+}  // namespace rhea::kernels

@@ -1,0 +1,18 @@
+#pragma once
+
+namespace rhea::kernels {
+
+__device__ inline float squash(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+
+/// One hidden unit. Every kernel takes it from here, so a recomputed value has the same bits.
+struct Swiglu {
+  float gate, up, sigmoid;
+
+  __device__ Swiglu(float gate_value, float up_value) : gate(gate_value), up(up_value), sigmoid(squash(gate_value)) {}
+
+  __device__ float value() const { return gate * sigmoid * up; }
+  __device__ float grad_gate(float grad) const { return grad * up * sigmoid * (1.0F + gate * (1.0F - sigmoid)); }
+  __device__ float grad_up(float grad) const { return grad * (gate * sigmoid); }
+};
+
+}  // namespace rhea::kernels

@@ -1,0 +1,145 @@
+// FP8 products, and gradients and optimizer state in bf16.
+#include "rhea/kernels/matrix_step/matrix_step.h"
+#include "support/process.h"
+#include "support/training.h"
+
+namespace rhea::test {
+namespace {
+
+const Strings kBf16{"model.dim=64", "model.ffn_dim=96", "model.qkv_bias=true", "training.seq_len=16",
+                    "training.mixed_precision_param=bfloat16"};
+const Strings kFloat8 = kBf16 + Strings{"training.float8=true"};
+
+// E4M3 rounds by 2.7% in the mean, and a gradient has passed through some thirty quantized tensors.
+constexpr double kFloat8Noise = 0.15;
+
+ON_EACH_DEVICE(Precision);
+
+TEST_P(Precision, Float8GradientsFollowBf16sFromTheFirstStepOn) {
+  const Strings frozen{"optimizer.lr=0"};
+  TestRun wide(tiny_config(device_name(), kBf16 + frozen));
+  TestRun narrow(tiny_config(device_name(), kFloat8 + frozen));
+  for (const int steps : {1, 3}) {
+    EXPECT_TRUE(all_close(narrow.steps(steps).gradients(), wide.steps(steps).gradients(), kFloat8Noise));
+    EXPECT_FALSE(all_close(narrow.gradients(), wide.gradients(), 0.02)) << "the products are not in FP8";
+  }
+  EXPECT_EQ(narrow.trainer->is_captured(), on_gpu());
+}
+
+TEST_P(Precision, Float8ScalesFollowAGradientThatShrinks) {
+  const Tensor factor = at::ones({1}, device());
+  const ProbeHook hook([&](const Tensor& hidden, Weight& /*spare*/) { return scale_gradient(hidden, factor); });
+  const Config config =
+      probe_config(device_name(), {"model.width=32", "model.hidden=32", "optimizer.lr=0", "training.float8=true",
+                                   "training.mixed_precision_param=bfloat16"});
+  const auto gradient = [&](TestRun& run, int steps, double scale) {
+    factor.fill_(scale);
+    return run.steps(steps).gradients().at("layers.0.mlp.w1.weight").to(at::kDouble) / scale;
+  };
+  TestRun steady(config);
+  TestRun run(config);
+  run.steps(1);
+  EXPECT_FALSE(is_close(gradient(run, 1, 0x1p-20), gradient(steady, 2, 1), 0.5)) << "it underflows at the old scale";
+  EXPECT_TRUE(is_close(gradient(run, 280, 0x1p-20), gradient(steady, 280, 1), 0.05));
+  gradient(run, 1, INFINITY);
+  EXPECT_EQ(run.metrics.back().skipped, 1);
+  EXPECT_TRUE(is_close(gradient(run, 1, 0x1p-20), gradient(steady, 2, 1), 0.05));
+}
+
+TEST_P(Precision, Float8RecomputesAndResumesBitForBitUnderEveryOptimizer) {
+  for (const std::string& name : optimizer_registry().names()) {
+    SCOPED_TRACE(name);
+    const TempDir dir;
+    const Strings exact =
+        kFloat8 + Strings{"debug.deterministic=true", "optimizer.name=" + name, "training.global_batch_size=8"};
+    const Strings saving = exact + Strings{"checkpoint.enable=true", "checkpoint.folder=" + dir.path().string()};
+    TestRun(tiny_config(device_name(), saving + Strings{"activation_checkpoint.mode=full"})).steps(3).trainer->finish();
+    TestRun resumed(tiny_config(device_name(), saving + Strings{"activation_checkpoint.mode=selective",
+                                                                "activation_checkpoint.selective_ac_option=op"}));
+    EXPECT_TRUE(
+        all_close(resumed.steps(3).weights(), TestRun(tiny_config(device_name(), exact)).steps(6).weights(), 0));
+  }
+}
+
+ON_EACH_DEVICE(PrecisionMesh);
+
+TEST_P(PrecisionMesh, Float8UnderShardingAndTp) {
+  on_ranks(4, [&](const WorldPtr& world) {
+    const TempDir dir;
+    const Strings frozen{"optimizer.lr=0"};
+    TestRun alone(tiny_config(device_name(), kBf16 + frozen + Strings{"training.local_batch_size=8"}));
+    alone.steps(3);
+    for (const Degrees& degrees : {Degrees{1, 4, 1}, {1, 2, 2}}) {
+      TestRun run(tiny_config(device_name(), kFloat8 + frozen + degrees.overrides(8, 2)), {.world = world});
+      EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), kFloat8Noise));
+      EXPECT_EQ(run.trainer->is_captured(), on_gpu());
+      const Tensor& table = run.trainer->model().context().float8->table();
+      const Tensor tables = run.trainer->dims().world.all_gather(table.unsqueeze(0));
+      EXPECT_TRUE(at::equal(tables, table.expand_as(tables)));
+    }
+  });
+}
+
+TEST(PrecisionOptions, WhatFloat8CannotTakeIsNamed) {
+  const auto start = [](const std::string& change) {
+    const TestRun run(tiny_config("cpu", kFloat8 + Strings{change}));
+  };
+  EXPECT_TRUE(throws([&] { start("model.ffn_dim=50"); }, {"training.float8", "w1.weight is [50, 64]"}));
+  EXPECT_TRUE(throws([&] { start("training.seq_len=7"); }, {"training.float8", "4 x 7"}));
+  EXPECT_TRUE(throws([&] { start("training.mixed_precision_param=float16"); }, {"training.float8", "bfloat16"}));
+  EXPECT_TRUE(
+      throws([] { require_float8({.name = "NVIDIA A100"}, at::kBFloat16); }, {"training.float8", "NVIDIA A100"}));
+}
+
+TEST_P(Precision, AGradientStaysInBf16OnlyIfNothingIsAddedToIt) {
+  for (const Strings& model :
+       {Strings{"optimizer.name=adamw"}, {"optimizer.name=muon", "model.name=moe", "model.moe_inter_dim=24"}}) {
+    const auto matrix_dtype = [](const TestRun& run) {
+      return run.gradients().at("layers.0.attention.wq.weight").scalar_type();
+    };
+    TestRun narrow(tiny_config(device_name(), kBf16 + model));
+    TestRun wide(tiny_config(device_name(), kBf16 + model + Strings{"training.gradient_dtype=float32"}));
+    EXPECT_TRUE(all_close(narrow.steps(1).gradients(), wide.steps(1).gradients(), 0x1p-7));
+    EXPECT_TRUE(all_close(narrow.optimizer_state(), wide.optimizer_state(), 0x1p-6));
+    EXPECT_EQ(matrix_dtype(narrow), at::kBFloat16);
+    EXPECT_EQ(matrix_dtype(wide), at::kFloat);
+    EXPECT_EQ(
+        matrix_dtype(
+            TestRun(tiny_config(device_name(), kBf16 + model + Strings{"training.global_batch_size=8"})).steps(1)),
+        at::kFloat);
+  }
+}
+
+TEST_P(Precision, StochasticRoundingHasNoBias) {
+  const Tensor values = at::cat({at::randn({4099}), at::tensor({0.0F, 1.5F, INFINITY, NAN})}).to(device());
+  const Tensor rounded = at::empty_like(values, at::kBFloat16);
+  const Tensor sum = at::zeros_like(values, at::kDouble);
+  constexpr int kSteps = 1024;
+  for (int step = 1; step <= kSteps; ++step) {
+    kernels::round_stochastically_into(rounded, values, at::full({6}, step, values.options()));
+    sum.add_(rounded);
+  }
+  EXPECT_TRUE(is_close(sum.slice(0, 0, -2) / kSteps, values.slice(0, 0, -2), 0x1p-12));  // To nearest: about 2^-9.
+  EXPECT_TRUE(at::allclose(rounded.slice(0, -4).to(at::kFloat), values.slice(0, -4), 0, 0, /*equal_nan=*/true));
+}
+
+TEST_P(Precision, Bf16StateKeepsChangesThatRoundingToNearestWouldLose) {
+  // With beta2 = 0.999, a step changes the mean square by less than half of bf16's spacing.
+  for (const Strings& rule : {Strings{"optimizer.beta2=0.999"}, {"optimizer.name=normuon", "optimizer.mu=0.999"}}) {
+    const Strings frozen = rule + Strings{"optimizer.lr=0", "model.n_layers=1", "model.ffn_dim=128"};
+    TestRun wide(tiny_config(device_name(), frozen));
+    TestRun narrow(tiny_config(device_name(), frozen + Strings{"optimizer.state_dtype=bfloat16"}));
+    for (TestRun* run : {&wide, &narrow}) {
+      run->steps(1);
+      for (const StateTensor& state : run->trainer->optimizer().state()) state.value.local().fill_(1);
+      run->steps(100);
+    }
+    const std::string name = str("layers.0.feed_forward.w1.weight/", rule.size() == 1 ? "state1" : "momentum");
+    const Tensor state = narrow.optimizer_state().at(name);
+    EXPECT_EQ(state.scalar_type(), at::kBFloat16);
+    EXPECT_TRUE(is_close(state, wide.optimizer_state().at(name), 0.05));  // It has decayed by 10%.
+  }
+}
+
+}  // namespace
+}  // namespace rhea::test

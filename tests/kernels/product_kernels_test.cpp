@@ -1,0 +1,122 @@
+// Products with SwiGLU as their epilogue, products through cuBLASLt, and FP8.
+#include "rhea/kernels/float8/float8.h"
+#include "rhea/kernels/gated_matmul/gated_matmul.h"
+#include "rhea/kernels/matmul/matmul.h"
+#include "rhea/kernels/rms_norm/rms_norm.h"
+#include "rhea/kernels/swiglu/swiglu.h"
+#include "support/formulas.h"
+#include "support/kernel_check.h"
+
+namespace rhea::test {
+namespace {
+
+using formula::leaf;
+
+Tensor gated(const Tensor& gate_up) { return at::silu(gate_up.chunk(2, 1)[0]) * gate_up.chunk(2, 1)[1]; }
+
+ON_EACH_DEVICE(ProductKernels);
+
+TEST_P(ProductKernels, GatedMatmulAndItsDerivative) {
+  // The last has more tiles than a GPU has clusters, in a band that is not full.
+  std::vector<Shape> shapes{{5, 7, 9}, {128, 128, 128}, {300, 136, 200}, {131, 1096, 392}};
+  if (on_gpu()) shapes.push_back({2600, 192, 2056});
+  for (const auto dtype : {at::kHalf, at::kBFloat16}) {
+    for (const Shape& s : shapes) {
+      SCOPED_TRACE(str(dtype, " ", at::IntArrayRef(s)));
+      const auto weight = [&](int64_t rows, int64_t columns) {
+        return random({rows, columns}, dtype) / std::sqrt(s[1]);
+      };
+      const Tensors in{random({s[0], s[1]}, dtype), weight(2 * s[2], s[1]), weight(s[1], s[2]),
+                       random({s[0], 2 * s[2]}, dtype)};
+      const Tensor product = leaf(in[0]).mm(leaf(in[1]).t());
+      const Tensor saved = leaf(in[3]);
+      gated(saved).backward(leaf(in[0]).mm(leaf(in[2])).detach());
+      const auto on_device = [&](int i) { return in[i].to(device()); };
+      const auto [gate_up, hidden] = kernels::gated_matmul(on_device(0), on_device(1));
+      EXPECT_TRUE(is_close(gate_up, product, tolerance(dtype)));
+      EXPECT_TRUE(is_close(hidden, gated(product), tolerance(dtype)));
+      EXPECT_TRUE(at::equal(hidden, kernels::swiglu(gate_up))) << "recomputation relies on this";
+      EXPECT_TRUE(is_close(kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3)), saved.grad(),
+                           tolerance(dtype)));
+    }
+  }
+}
+
+TEST_P(ProductKernels, EveryLayoutWithBiasAndAccumulation) {
+  for (const int64_t size : {24L, on_gpu() ? 1104L : 40L}) {  // The larger is timed on a GPU.
+    const Tensor a = random({size, size + 8}, at::kBFloat16).to(device());
+    const Tensor b = random({size + 8, size + 16}, at::kBFloat16).to(device());
+    const Tensor bias = 10 * random({size + 16}, at::kBFloat16).to(device());
+    const Tensor expected = a.to(at::kDouble).mm(b.to(at::kDouble));
+    for (const Tensor& left : {a, a.t().contiguous().t()}) {
+      for (const Tensor& right : {b, b.t().contiguous().t()}) {
+        EXPECT_TRUE(is_close(kernels::matmul(left, right, bias), expected + bias, tolerance(at::kBFloat16)));
+        const Tensor twice = at::full_like(expected, NAN, at::kFloat);
+        for (const bool accumulate : {false, true}) kernels::matmul_into(twice, left, right, accumulate);
+        EXPECT_TRUE(is_close(twice, 2 * expected, tolerance(at::kFloat)));
+      }
+    }
+  }
+}
+
+Tensor new_range(at::Device device, float unit) { return at::tensor({unit, 0.0F, 0.0F, 0.0F}).to(device); }
+Tensor decoded(const kernels::Float8& x) {
+  return x.values.cpu().to(at::kFloat).to(at::kDouble) * x.range[0].item<float>();
+}
+
+/// Each value is the nearest that E4M3 has, or the largest.
+void expect_quantized(const kernels::Float8& actual, const Tensor& exact) {
+  const auto unit = actual.range[0].item<float>();
+  const Tensor wanted = exact.detach().clamp(-448 * unit, 448 * unit);
+  const Tensor half_step = (wanted.abs().log2().floor() - 4).exp2().clamp_min(unit / 1024);
+  EXPECT_LE(((decoded(actual) - wanted).abs() / half_step).max().item<double>(), 1.001);
+  EXPECT_NEAR(actual.range[1].item<float>() / exact.abs().max().item<double>(), 1, 1e-5);
+}
+
+TEST_P(ProductKernels, EverySourceQuantizesBothWaysAndFindsItsLargestValue) {
+  for (const auto& [rows, columns] : {std::pair{16L, 16L}, {144L, 272L}, {400L, 128L}}) {
+    SCOPED_TRACE(str(rows, " x ", columns));
+    const Tensor x = random({rows, columns}, at::kBFloat16).to(device());
+    const auto both = kernels::quantize(x, new_range(device(), 0x1p-8), kernels::Layouts::kBoth);  // Saturates at 1.75.
+    expect_quantized(both.plain, leaf(x));
+    expect_quantized(both.transposed, leaf(x).t());
+
+    const Tensor weight = random({columns}, at::kBFloat16).to(device());
+    const Tensor range = new_range(device(), 0x1p-4);
+    const auto norm = kernels::add_rms_norm(x, {}, weight, 1e-5, range);
+    expect_quantized({norm.normed, range}, formula::rms_norm(leaf(x), leaf(weight), 1e-5));
+    EXPECT_TRUE(at::equal(decoded(kernels::transposed_rms_norm(x, norm.inverse_rms, weight, range)).t(),
+                          decoded({norm.normed, range})));
+
+    const Tensor gate_up = random({rows, 2 * columns}, at::kBFloat16).to(device());
+    const Tensor input = leaf(gate_up);
+    gated(input).backward(leaf(x).detach());
+    expect_quantized(kernels::quantized_swiglu(gate_up, new_range(device(), 0x1p-4)), gated(input));
+    const auto grad =
+        kernels::quantized_swiglu_backward(x, gate_up, new_range(device(), 0x1p-3), new_range(device(), 0x1p-5));
+    expect_quantized(grad.gate_up.plain, input.grad());
+    expect_quantized(grad.gate_up.transposed, input.grad().t());
+    expect_quantized(grad.transposed_hidden, gated(input).t());
+  }
+}
+
+TEST_P(ProductKernels, Float8ProductsApplyBothUnits) {
+  const auto operand = [&](int64_t rows, float unit) {
+    return kernels::quantize(random({rows, 208}, at::kBFloat16).to(device()), new_range(device(), unit),
+                             kernels::Layouts::kPlain)
+        .plain;
+  };
+  const kernels::Float8 a = operand(48, 0x1p-6);
+  const kernels::Float8 b = operand(80, 0x1p-3);
+  const Tensor expected = decoded(a).mm(decoded(b).t());
+  const Tensor bias = 10 * random({80}, at::kBFloat16).to(device());
+  const Tensor out = bias.new_empty({48, 80});
+  kernels::float8_matmul_into(out, a, b, {.bias = bias, .fast = true});
+  EXPECT_TRUE(is_close(out, expected + bias.cpu(), tolerance(at::kBFloat16)));
+  const Tensor twice = at::full_like(out, NAN, at::kFloat);
+  for (const bool accumulate : {false, true}) kernels::float8_matmul_into(twice, a, b, {.accumulate = accumulate});
+  EXPECT_TRUE(is_close(twice, 2 * expected, 0x1p-11));  // Hopper's tensor cores sum FP8 products in about 14 bits.
+}
+
+}  // namespace
+}  // namespace rhea::test
