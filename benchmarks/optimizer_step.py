@@ -28,12 +28,15 @@ def milliseconds(function: Callable[[], object], calls: int) -> float:
     return statistics.median(windows[1:])
 
 
-def main() -> None:
+def rhea_times(part: str) -> dict[str, float]:
     if not PROGRAM.exists():
         sys.exit(f"{PROGRAM} is not built yet: run ./run_tests.sh first")
-    lines = subprocess.run([PROGRAM], stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-    times = {name: float(value) for name, value in (line.split(": ") for line in lines)}
+    lines = subprocess.run([PROGRAM, part], stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    return {name: float(value) for name, value in (line.split(": ") for line in lines)}
 
+
+def main() -> None:
+    times = rhea_times("optimizers")
     source, target = torch.randn(2, WEIGHTS, device="cuda")
     times["copy"] = milliseconds(lambda: target.copy_(source), 100)
     weights = [torch.randn(shape, device="cuda", requires_grad=True) for shape in SHAPES]

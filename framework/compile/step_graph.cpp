@@ -11,14 +11,6 @@
 
 namespace rhea {
 
-void CompileOptions::describe(Schema& s) {
-  s.toggle("cuda_graph", cuda_graph,
-           "Replay the whole step as one CUDA graph; `auto` does so on a GPU unless the step reads from it");
-  s.choices("passes", passes, {"transformer_block_bucketing"},
-            "`transformer_block_bucketing` gathers and reduces a block's weights in one launch each, and prefetches "
-            "the next block");
-}
-
 #if RHEA_WITH_CUDA
 namespace {
 

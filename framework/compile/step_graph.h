@@ -7,14 +7,6 @@
 
 namespace rhea {
 
-struct CompileOptions {
-  Toggle cuda_graph = Toggle::kAuto;
-  Strings passes{"transformer_block_bucketing"};
-
-  void describe(Schema& s);
-  bool buckets_blocks() const { return !passes.empty(); }
-};
-
 /// Runs a step function again and again, as one CUDA graph where it can.
 ///
 /// The first call is an ordinary step that doubles as the warm-up. The second captures, which executes nothing, and

@@ -5,6 +5,8 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "rhea/framework/compile/compile.h"
+
 namespace rhea {
 namespace {
 
@@ -49,6 +51,13 @@ class SingleThreadedAutograd {
 }  // namespace
 
 Tensors differentiable(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward) {
+  if (is_inside_region())
+    throw Error(
+        "a compiled function cannot call a layer or Weight::tensor(). Call that outside, and pass the result in.");
+  return record_derivative(inputs, forward, std::move(backward));
+}
+
+Tensors record_derivative(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward) {
   if (!at::GradMode::is_enabled()) return forward().outputs;
   const Tensor anchor = at::empty({0}).requires_grad_();
   return LambdaFunction::apply(at::TensorList(inputs), anchor, &forward, &backward);

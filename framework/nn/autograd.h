@@ -19,6 +19,9 @@ using Backward = std::function<Tensors(const Tensors& grads, const Tensors& save
 /// needs a gradient, because a layer's weights are not among the inputs: their gradients go straight to fp32.
 Tensors differentiable(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward);
 
+/// The same without its one check, that the caller is not the body of a compiled function. For compile back ends.
+Tensors record_derivative(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward);
+
 /// Returns `inputs`, and calls `hook` when the backward pass has all their gradients.
 Tensors on_backward(const Tensors& inputs, std::function<void()> hook);
 

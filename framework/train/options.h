@@ -2,7 +2,7 @@
 
 #include "rhea/framework/amp/grad_scaler.h"
 #include "rhea/framework/checkpoint/options.h"
-#include "rhea/framework/compile/step_graph.h"
+#include "rhea/framework/compile/options.h"
 #include "rhea/framework/config/config.h"
 #include "rhea/framework/data/documents.h"
 #include "rhea/framework/data/loader.h"

@@ -74,6 +74,7 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
   Plan plan{.dims = ParallelDims(options.parallelism, world_size, 0)};
   ParallelDims counted = plan.dims;
   counted.connect([&](const Mesh& mesh) { return std::make_shared<TrafficCounter>(mesh, plan.traffic); });
+  const CompileScope as_written(make_backend({.backend = "eager"}));
   const MemoryCounter counter;
   TrainStep step(options, counted, at::kMeta, dtype);
 

@@ -23,7 +23,7 @@ void SamplingOptions::describe(Schema& s) {
   s.field("top_k", top_k, "Draw from this many of the likeliest tokens; 0 means all").at_least(0);
 }
 
-TrainedModel::TrainedModel(const Options& options) {
+TrainedModel::TrainedModel(const Options& options) : compiler_(options.compile.backend(std::make_shared<Logger>())) {
   context_.device = choose_device(options.job.device, 0);
   context_.dtype = options.training.compute_dtype(context_.device.is_cuda());
   context_.seed = options.debug.seed;
@@ -51,6 +51,7 @@ Tensor TrainedModel::hidden_states(std::span<const int64_t> ids) const {
   const Tensor tokens = at::zeros({1, length}, at::kLong);
   std::ranges::copy(ids, tokens.data_ptr<int64_t>());
   const at::NoGradGuard no_grad;
+  const CompileScope compiling(compiler_);
   return model_->forward({tokens.to(context_.device)}).narrow(0, 0, count);
 }
 

@@ -34,6 +34,7 @@ class TrainedModel {
  private:
   Tensor hidden_states(std::span<const int64_t> ids) const;
 
+  std::shared_ptr<CompileBackend> compiler_;
   Context context_;
   std::unique_ptr<Model> model_;
 };

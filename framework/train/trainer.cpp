@@ -70,6 +70,7 @@ Trainer::Trainer(const Config& config, TrainerParts parts)
     : options_(config),
       world_(parts.world ? parts.world : std::make_shared<World>()),
       logger_(parts.logger ? parts.logger : default_logger(world_->launch().rank)),
+      compiler_(options_.compile.backend(logger_)),
       dims_(options_.parallelism, world_->launch().world_size, world_->launch().rank),
       device_(choose_device(options_.job.device, world_->launch().local_rank)),
       device_info_(device_info(device_)),
@@ -232,6 +233,7 @@ void Trainer::arm_watchdog(Wait wait) {
 /// Runs work under the watchdog, and gives its failures a meaning.
 void Trainer::guarded(const std::function<void()>& action, Wait wait) {
   const c10::DeviceGuard guard(device_);
+  const CompileScope compiling(compiler_);
   arm_watchdog(wait);
   try {
     action();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/base/watchdog.h"
+#include "rhea/framework/compile/step_graph.h"
 #include "rhea/framework/metrics/readback.h"
 #include "rhea/framework/train/callback.h"
 #include "rhea/framework/train/checkpoints.h"
@@ -85,6 +86,7 @@ class Trainer {
   Options options_;
   std::shared_ptr<World> world_;  // Before the graph, which must be destroyed first.
   std::shared_ptr<Logger> logger_;
+  std::shared_ptr<CompileBackend> compiler_;
   ParallelDims dims_;
   at::Device device_;
   DeviceInfo device_info_;

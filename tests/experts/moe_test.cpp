@@ -42,10 +42,7 @@ Tensor bias_of(const TestRun& run) { return sparse_layers(run.trainer->model()).
 void check_against_formula(const Config& config, double tolerance) {
   const auto data = masked_source(67, [](int64_t /*sample*/) { return 12; });
   TestRun run(config, {.data = data});
-  moe::Options options;
-  Value model = *parse_yaml(run.trainer->options().resolved, "resolved").find("model");
-  std::erase_if(model.items, [](const Value& item) { return item.key == "name" || item.key == "flavor"; });
-  Schema::read(model, [&](Schema& s) { options.describe(s); });
+  const auto options = Schema::read_known<moe::Options>(parse_yaml(run.trainer->options().resolved, "").at("model"));
   const Tensor bias = at::tensor({0.0F, 0.1F, -0.1F, 0.0F});
   set_bias(run, bias);
   const Named weights = formula::enlarge_weights(run);

@@ -40,7 +40,7 @@ const std::vector<Strings> kOptimizers{{"optimizer.name=lion"},
                                        {"optimizer.name=unit_momentum"}};
 
 /// Wide enough for the Hopper kernel.
-const Strings kWideBf16{"model.dim=256", "model.head_dim=64", "model.ffn_dim=392",
+const Strings kWideBf16{"model.dim=256", "model.head_dim=64", "model.ffn_dim=392", "training.gradient_dtype=float32",
                         "training.mixed_precision_param=bfloat16"};
 
 /// The change of the weights over optimizer steps on gradients that depend only on the step and the name.

@@ -1,0 +1,20 @@
+// The parts of rhea_bench. Each prints lines of "name: milliseconds", which the Python script of its name reads.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "rhea/framework/config/schema.h"
+
+namespace rhea {
+
+inline const c10::Device kGpu(c10::kCUDA, 0);
+
+double milliseconds_for(int calls, const std::function<void()>& function);
+
+/// Prints the median of five windows of graph replays, after one more that lets the power limit take hold.
+void report(const std::string& name, const std::function<void()>& function, Toggle graph = Toggle::kOn);
+
+void time_optimizers();
+void time_fusion();
+
+}  // namespace rhea

@@ -1,0 +1,49 @@
+#include <ATen/ATen.h>
+
+#include <iostream>
+
+#include "benchmarks.h"
+#include "rhea/framework/compile/step_graph.h"
+#include "rhea/framework/distributed/device.h"
+
+namespace rhea {
+
+using Clock = std::chrono::steady_clock;
+
+double milliseconds_for(int calls, const std::function<void()>& function) {
+  const auto wait = [] { at::zeros({}, kGpu).item(); };
+  wait();
+  const auto start = Clock::now();
+  for (int call = 0; call < calls; ++call) function();
+  wait();
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count() / calls;
+}
+
+void report(const std::string& name, const std::function<void()>& function, Toggle graph) {
+  constexpr double kWindowMs = 300;
+  Logger quiet;
+  StepGraph step(function, graph, kGpu, quiet);
+  const auto run = [&] { step.run(); };
+  milliseconds_for(2, run);
+  const auto calls = static_cast<int>(std::ceil(kWindowMs / milliseconds_for(1, run)));
+  milliseconds_for(calls, run);
+  std::array<double, 5> windows{};
+  for (double& window : windows) window = milliseconds_for(calls, run);
+  std::ranges::sort(windows);
+  std::cout << name << ": " << fixed(windows[2], 4) << '\n';
+}
+
+}  // namespace rhea
+
+int main(int argc, char** argv) {
+  const std::string part = argc == 2 ? argv[1] : "";
+  try {
+    if (part != "optimizers" && part != "fusion") throw std::invalid_argument("usage: rhea_bench optimizers|fusion");
+    rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
+    part == "fusion" ? rhea::time_fusion() : rhea::time_optimizers();
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
