@@ -8,6 +8,7 @@ namespace rhea::cli {
 void train(const Config& config);
 void plan(Config config);
 void print_default_ranks(const Config& config);
+void check(const Config& config);
 void export_model(Config config);
 void generate(Config config);
 

@@ -9,7 +9,9 @@
 #include "failure.h"
 #include "help.h"
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/distributed/device.h"
 #include "rhea/framework/distributed/launch.h"
+#include "rhea/version.h"
 
 namespace rhea::cli {
 namespace {
@@ -17,6 +19,9 @@ namespace {
 const std::map<std::string, std::function<void(const Config&)>> kCommands{
     {"train", train},
     {"plan", plan},
+    {"check", check},
+    {"version",
+     [](const Config& /*config*/) { std::cout << "rhea " RHEA_VERSION " (" << library_versions() << ")\n"; }},
     {"export", export_model},
     {"generate", generate},
     {"ranks", print_default_ranks},
@@ -24,6 +29,7 @@ const std::map<std::string, std::function<void(const Config&)>> kCommands{
     {"help", [](const Config& config) { std::cout << help_text(config); }}};
 
 void run(Strings arguments) {
+  if (arguments == Strings{"--version"}) arguments = {"version"};
   const bool wants_help =
       std::erase_if(arguments, [](const std::string& word) { return word == "--help" || word == "-h"; }) > 0;
   std::string command = arguments.empty() || arguments[0].starts_with('-') ? "" : arguments[0];

@@ -1,18 +1,24 @@
-# Finds LibTorch and decides whether CUDA is compiled in. Defines the target rhea_torch, RHEA_WITH_CUDA and RHEA_WITH_HOPPER.
+# Finds LibTorch and decides whether CUDA is compiled in. Defines the target rhea_torch, the macro rhea_enable_cuda(), and
+# RHEA_TORCH_VERSION, RHEA_WITH_CUDA and RHEA_ARCHITECTURES. The installed package includes this file too.
 # find_package(Torch) is not used: it fails on a CUDA wheel when there is no CUDA toolkit, and that must build for CPU.
 
+if(NOT RHEA_TORCH_ROOT)
+  execute_process(COMMAND python3 -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE python_torch OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
 find_path(RHEA_TORCH_ROOT share/cmake/Torch/TorchConfigVersion.cmake
-  HINTS ENV LIBTORCH DOC "LibTorch's folder, or that of the Python package torch" REQUIRED)
+  HINTS ENV LIBTORCH ${python_torch} DOC "LibTorch's folder, or that of the Python package torch" REQUIRED)
 file(STRINGS ${RHEA_TORCH_ROOT}/share/cmake/Torch/TorchConfigVersion.cmake torch_version REGEX "set\\(PACKAGE_VERSION \"")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" torch_version "${torch_version}")
 if(torch_version VERSION_LESS 2.11)
   message(FATAL_ERROR "rhea needs LibTorch 2.11 or newer, but ${RHEA_TORCH_ROOT} has ${torch_version}")
 endif()
+set(RHEA_TORCH_VERSION ${torch_version} CACHE INTERNAL "")
 set(torch_lib ${RHEA_TORCH_ROOT}/lib)
 
 set(RHEA_CUDA auto CACHE STRING "Compile CUDA in: auto, ON or OFF")
 set(RHEA_CUDA_ARCH "" CACHE STRING "Compute capabilities, such as 80;90 (default: the visible GPUs, else 90)")
-set(RHEA_WITH_CUDA OFF)
+set(RHEA_WITH_CUDA OFF CACHE INTERNAL "")
 if(RHEA_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
   if(NOT EXISTS ${torch_lib}/libtorch_cuda.so)
@@ -29,13 +35,22 @@ if(RHEA_CUDA)
     endif()
   endif()
   if(NOT no_cuda)
-    set(RHEA_WITH_CUDA ON)
+    set(RHEA_WITH_CUDA ON CACHE INTERNAL "")
   elseif(RHEA_CUDA STREQUAL "auto")
     message(NOTICE "rhea: building for the CPU only, because ${no_cuda}")
   else()
     message(FATAL_ERROR "RHEA_CUDA is ${RHEA_CUDA}, but ${no_cuda}")
   endif()
 endif()
+
+macro(rhea_enable_cuda)
+  set(CMAKE_CUDA_ARCHITECTURES ${RHEA_ARCHITECTURES})
+  enable_language(CUDA)
+  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION) # CMake before 3.25.2 does not know nvcc's flag.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
+endmacro()
 
 add_library(rhea_torch INTERFACE)
 target_include_directories(rhea_torch SYSTEM INTERFACE
@@ -61,17 +76,9 @@ if(RHEA_WITH_CUDA)
       message(FATAL_ERROR "rhea needs Ampere (80) or newer, not ${architecture}. RHEA_CUDA=OFF builds for the CPU.")
     endif()
   endforeach()
-  if(90 IN_LIST architectures)
-    set(RHEA_WITH_HOPPER ON)
-  endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${architectures})
+  set(RHEA_ARCHITECTURES ${architectures} CACHE INTERNAL "")
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
-  enable_language(CUDA)
-  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION) # CMake before 3.25.2 does not know nvcc's flag.
-    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-  endif()
-  set(CMAKE_CUDA_STANDARD 20)
+  rhea_enable_cuda()
   find_package(CUDAToolkit REQUIRED)
   find_path(RHEA_NCCL_INCLUDE nccl.h HINTS ${RHEA_TORCH_ROOT}/../nvidia/nccl/include ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
   target_include_directories(rhea_torch SYSTEM INTERFACE ${RHEA_NCCL_INCLUDE})

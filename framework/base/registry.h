@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/base/plugin.h"
 
 namespace rhea {
 
@@ -18,9 +19,8 @@ class Registry {
 
   /// Returns true, so that a static variable's initialiser can call it.
   bool add(std::string_view name, Factory factory) {
-    if (!factories_.emplace(lowercase(name), std::move(factory)).second) {
-      throw InputError("the ", kind_, " name ", quote(name), " is already in use");
-    }
+    if (!factories_.emplace(lowercase(name), std::move(factory)).second)
+      refuse_registration(str("the ", kind_, " name ", quote(name), " is already in use"));
     return true;
   }
 

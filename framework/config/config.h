@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <iomanip>
+#include <limits>
 
 #include "rhea/framework/config/value.h"
 
@@ -19,6 +21,12 @@ class Config {
 
   /// Overrides one key, such as set("optimizer.lr", "3e-4"). A list is written "[a, b]".
   Config& set(std::string_view key, std::string text);
+
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  Config& set(std::string_view key, Number value) {
+    return set(key, str(std::boolalpha, std::setprecision(std::numeric_limits<Number>::max_digits10), value));
+  }
 
   /// Removes a top-level key, and returns a map of it alone, or an empty one.
   Value take(std::string_view key);

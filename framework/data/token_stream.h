@@ -3,8 +3,8 @@
 #include <optional>
 #include <span>
 
+#include "rhea/framework/base/mapped_file.h"
 #include "rhea/framework/base/text.h"
-#include "rhea/framework/data/mapped_file.h"
 #include "rhea/framework/data/token_format.h"
 
 namespace rhea {

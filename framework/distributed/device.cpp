@@ -6,13 +6,22 @@
 #include <unistd.h>
 
 #if RHEA_WITH_CUDA
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+
+#include <torch/csrc/distributed/c10d/NCCLUtils.hpp>
 #endif
 
 #include "rhea/framework/base/error.h"
+#include "rhea/version.h"
 
 namespace rhea {
+namespace {
+
+std::atomic<int> leases = 0;
+
+}  // namespace
 
 #if RHEA_WITH_CUDA
 namespace {
@@ -84,6 +93,31 @@ std::optional<double> allocated_bytes([[maybe_unused]] c10::Device device) {
     return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].current;
 #endif
   return std::nullopt;
+}
+
+MemoryLease::MemoryLease(c10::Device device) : device_(device) { ++leases; }
+
+MemoryLease::~MemoryLease() {
+  if (--leases > 0 || !device_.is_cuda() || std::uncaught_exceptions() > 0)
+    return;  // Another's graph may use a workspace.
+#if RHEA_WITH_CUDA
+  try {
+    at::cuda::clearCublasWorkspaces();
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    at::getHostAllocator(at::kCUDA)->empty_cache();
+  } catch (const c10::Error&) {
+    return;  // The device has failed, and that has been reported.
+  }
+#endif
+}
+
+std::string library_versions() {
+#if RHEA_WITH_CUDA
+  return str("LibTorch " RHEA_TORCH_VERSION ", CUDA ", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
+             ", NCCL ", c10d::getNcclVersion());
+#else
+  return "LibTorch " RHEA_TORCH_VERSION ", no CUDA, no NCCL";
+#endif
 }
 
 PeakMemory peak_memory([[maybe_unused]] c10::Device device) {

@@ -31,6 +31,21 @@ void require_float8(const DeviceInfo& gpu, c10::ScalarType dtype);
 /// What LibTorch has allocated on a GPU.
 std::optional<double> allocated_bytes(c10::Device device);
 
+/// Outlives a trainer's tensors, and then hands what LibTorch has cached for them back to the system.
+class MemoryLease {
+ public:
+  explicit MemoryLease(c10::Device device);
+  ~MemoryLease();
+  MemoryLease(const MemoryLease&) = delete;
+  MemoryLease& operator=(const MemoryLease&) = delete;
+
+ private:
+  c10::Device device_;
+};
+
+/// Of the libraries in use, on one line.
+std::string library_versions();
+
 /// By LibTorch's allocator on a GPU. On the CPU both are the process's resident memory.
 struct PeakMemory {
   double allocated_bytes, reserved_bytes;

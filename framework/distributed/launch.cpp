@@ -1,5 +1,7 @@
 #include "rhea/framework/distributed/launch.h"
 
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
@@ -83,6 +85,18 @@ void find_meeting_point(Launch& launch, const Launcher& launcher, const Variable
 }
 
 }  // namespace
+
+int free_port() {
+  const int descriptor = socket(AF_INET, SOCK_STREAM, 0);
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof(address);
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  const bool found =
+      descriptor >= 0 && bind(descriptor, generic, size) == 0 && getsockname(descriptor, generic, &size) == 0;
+  if (descriptor >= 0) close(descriptor);
+  if (!found) throw Error("no port is free");
+  return ntohs(address.sin_port);
+}
 
 Environment process_environment() {
   Environment environment;

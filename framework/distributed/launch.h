@@ -9,6 +9,9 @@ using Environment = std::map<std::string, std::string>;
 
 Environment process_environment();
 
+/// A TCP port of this host that nothing listens on just now.
+int free_port();
+
 /// This process's place in its job, and where the job meets.
 struct Launch {
   int rank = 0, world_size = 1, local_rank = 0;

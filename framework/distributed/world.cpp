@@ -6,6 +6,7 @@
 #include <set>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/distributed/backends.h"
@@ -69,7 +70,7 @@ size_t count_distinct(const Strings& texts) { return std::set(texts.begin(), tex
 }  // namespace
 
 struct World::Connections {
-  StorePtr store;
+  StorePtr given_store, store;
   std::chrono::milliseconds timeout{}, farewell_timeout{};
   bool one_host = false;
   int exchanges = 0, generation = 0;
@@ -91,6 +92,14 @@ void CommOptions::describe(Schema& s) {
 }
 
 World::World(Launch launch) : launch_(std::move(launch)), connections_(std::make_shared<Connections>()) {}
+
+World::World(const StorePtr& store, int rank, int world_size, int local_rank)
+    : World(Launch{rank, world_size, local_rank}) {
+  connections_->given_store = store;
+}
+
+World::World(const c10d::ProcessGroup& group, int local_rank)
+    : World(group.getStore(), group.getRank(), group.getSize(), local_rank) {}
 
 World::~World() {
   if (std::uncaught_exceptions() > 0) abandon();
@@ -117,8 +126,9 @@ void World::join(const CommOptions& options, at::Device device, Logger& logger) 
     constexpr double kGrace = 10;
     connections_->timeout = as_timeout(std::max(options.init_timeout_seconds, options.train_timeout_seconds) + kGrace);
     connections_->farewell_timeout = as_timeout(options.train_timeout_seconds);
-    connections_->store = isolate_attempt(open_store(launch_, as_timeout(options.init_timeout_seconds)), launch_.rank,
-                                          launch_.world_size);
+    StorePtr whole = connections_->given_store;
+    if (!whole) whole = open_store(launch_, as_timeout(options.init_timeout_seconds));
+    connections_->store = isolate_attempt(whole, launch_.rank, launch_.world_size);
     connections_->one_host = count_distinct(exchange(host_name())) == 1;
   }
   retire_communicators();

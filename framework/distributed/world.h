@@ -5,6 +5,11 @@
 #include "rhea/framework/distributed/launch.h"
 #include "rhea/framework/distributed/mesh.h"
 
+namespace c10d {
+class ProcessGroup;
+class Store;
+}  // namespace c10d
+
 namespace rhea {
 
 struct CommOptions {
@@ -18,6 +23,12 @@ struct CommOptions {
 class World {
  public:
   explicit World(Launch launch = Launch::detect());
+
+  /// For a program whose ranks have met already. rhea makes communicators of its own through the store, under a prefix:
+  /// one that a graph has captured is not safe to use once that graph is gone.
+  World(const c10::intrusive_ptr<c10d::Store>& store, int rank, int world_size, int local_rank);
+  World(const c10d::ProcessGroup& group, int local_rank);
+
   ~World();
   World(const World&) = delete;
   World& operator=(const World&) = delete;

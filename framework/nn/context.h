@@ -19,6 +19,7 @@ struct Context {
   at::ScalarType matrix_gradient_dtype = at::kFloat;  ///< For the roles matrix and expert; other gradients are fp32.
   Float8Scales* float8 = nullptr;                     ///< Set while Linears multiply in FP8.
 
+  bool is_training = true;              ///< False in validation and sampling.
   BlockRunner* block_runner = nullptr;  ///< Attaches sharding and recomputation at block boundaries.
   Recomputer* recomputer = nullptr;     ///< Set while a block runs whose cheap activations are to be dropped.
 

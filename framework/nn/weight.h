@@ -30,6 +30,9 @@ class Weight {
   /// In the compute dtype, and outside autograd.
   const Tensor& value() const;
 
+  /// The same tensor at any time. Under sharding it has memory only while it is gathered.
+  const Tensor& memory() const { return value_; }
+
   /// The value for use in any ATen expression: its gradient flows into this weight.
   Tensor tensor();
 

@@ -80,7 +80,7 @@ Progress Checkpoints::resume(const fs::path& path) {
   const auto loads = [&](const char* part) { return std::ranges::count(excluded, part) == 0; };
   reader.load_model(model_);
   constexpr std::string_view kAdvice = "With checkpoint.exclude_from_loading=optimizer, the optimizer starts afresh.";
-  if (loads("optimizer") && reader.holds(kOptimizerPrefix)) {
+  if (loads("optimizer") && reader.holds(kScalerPrefix)) {  // Only the scaler always has state.
     reader.load(state_, kOptimizerPrefix, kAdvice);
   } else if (loads("optimizer") && progress.step < options_.training.steps) {
     throw InputError(path.string(), " holds only the model. checkpoint.load_step picks an earlier step. ", kAdvice);
@@ -121,8 +121,7 @@ Progress Checkpoints::start_from_initial() {
 }
 
 void Checkpoints::save(const Progress& progress) {
-  if (!writer_) throw InputError("saving needs checkpoint.enable");
-  if (progress.step == saved_step_) return;
+  if (!writer_ || progress.step == saved_step_) return;
   const auto started = std::chrono::steady_clock::now();
   const Manifest run{progress, options_.resolved, data_summary_};
   if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only) {

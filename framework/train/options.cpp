@@ -14,19 +14,20 @@ void check_tp_divides(std::string_view section, int64_t sequences, int64_t lengt
                    ".local_batch_size ", sequences, " x ", section, ".seq_len ", length);
 }
 
+/// Reads a section ahead of the others, which depend on it.
+template <class Section>
+Section read_ahead(const Config& config, const char* name) {
+  Section section;
+  if (const Value* given = config.root().find(name))
+    Schema::read(*given, [&](Schema& s) { section.describe(s); }, name, config.folder());
+  return section;
+}
+
 /// If the run starts from Hugging Face: that model's options, which also displace any other model's name and flavor.
-Value imported_model(Value& root, const fs::path& folder) {
-  CheckpointOptions checkpoint;
-  JobOptions job;
-  const auto read = [&](const char* name, auto& options) {
-    if (const Value* given = root.find(name))
-      Schema::read(*given, [&](Schema& s) { options.describe(s); }, name, folder);
-  };
-  read("checkpoint", checkpoint);
+Value imported_model(Value& root, const JobOptions& job, const CheckpointOptions& checkpoint) {
   if (!checkpoint.initial_load_in_hf) return {};
   if (Value* model = root.find("model"))
     std::erase_if(model->items, [](const Value& item) { return item.key == "name" || item.key == "flavor"; });
-  read("job", job);
   const auto own = CheckpointFolder(fs::path(job.dump_folder) / checkpoint.folder).find(-1);
   if (!own || fs::is_directory(checkpoint.initial_load_path)) return hf_model_options(checkpoint.initial_load_path);
   Value model = parse_yaml(CheckpointReader(*own).manifest().config, *own).at("model");  // The folder has gone since.
@@ -39,6 +40,7 @@ Value imported_model(Value& root, const fs::path& folder) {
 void JobOptions::describe(Schema& s) {
   s.field("dump_folder", dump_folder, "Where the run writes");
   s.require(!dump_folder.empty(), "dump_folder", "must name a folder");
+  s.path("plugins", plugins, "Shared libraries that add models, optimizers or compile back ends");
   s.field("description", description, "Shown in the log");
   s.field("print_config", print_config, "Log the resolved config");
   s.choice("device", device,
@@ -113,7 +115,9 @@ void DebugOptions::describe(Schema& s) {
 
 Options::Options(const Config& config) {
   Value root = config.root();
-  const Value imported = imported_model(root, config.folder());
+  const auto early = read_ahead<JobOptions>(config, "job");
+  for (const std::string& plugin : early.plugins) load_plugin(plugin);
+  const Value imported = imported_model(root, early, read_ahead<CheckpointOptions>(config, "checkpoint"));
   const auto describe = [&](Schema& s) {
     s.section("job", job);
     s.section("model", [&](Schema& inner) {

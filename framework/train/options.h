@@ -19,6 +19,7 @@ namespace rhea {
 
 struct JobOptions {
   std::string dump_folder = "outputs", description;
+  Strings plugins;
   bool print_config = false;
   DeviceChoice device = DeviceChoice::kAuto;
 

@@ -90,12 +90,39 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
   }
   for (const StateTensor& state : step.optimizer().state()) plan.optimizer_bytes += bytes_of(state.value.padded());
   plan.grouping = step.optimizer().grouping();
-  if (with_passes) {
-    step.compute_gradients();
-    step.optimizer().rehearse();
+  try {
+    if (with_passes) {
+      step.compute_gradients();
+      step.optimizer().rehearse();
+    }
+  } catch (const c10::Error& error) {
+    plan.obstacle = error.msg().substr(0, error.msg().find(". "));
   }
   plan.peak_bytes = std::max(plan.persistent_bytes(), static_cast<double>(MemoryCounter::peak));
   return plan;
+}
+
+Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype) {
+  const DeviceInfo info = device_info(device);
+  if (options.training.float8 && device.is_cuda()) require_float8(info, dtype);
+  // A GPU says when it is full. Linux would grant the host memory, and then kill the process without a word.
+  Plan plan = make_plan(options, world_size, dtype, /*with_passes=*/device.is_cpu());
+  if ((device.is_cpu() ? plan.peak_bytes : plan.persistent_bytes()) > info.memory_bytes)
+    throw Error(memory_advice(plan, info));
+  return plan;
+}
+
+std::string memory_advice(const Plan& plan, const DeviceInfo& device) {
+  const bool state_is_too_large = plan.persistent_bytes() > 0.9 * device.memory_bytes;
+  return str("out of memory on ", device.name, " (", format_bytes(device.memory_bytes),
+             " in all). Weights, gradients and optimizer state take ", format_bytes(plan.persistent_bytes()),
+             " per rank. ",
+             state_is_too_large
+                 ? "Shard them over more ranks (NGPU), or reduce the model."
+                 : "Reduce training.local_batch_size (training.global_batch_size keeps the batch, by accumulating) or "
+                   "training.seq_len, set activation_checkpoint.mode=full, or use more ranks.",
+             plan.has_experts && plan.dims.ep.size() > 1 ? " parallelism.expert_dispatch=exact also saves memory." : "",
+             " `rhea plan` predicts the memory needed.");
 }
 
 std::string compare_expert_dispatch(Options options, const Plan& plan, at::ScalarType dtype) {
@@ -130,6 +157,9 @@ std::string Plan::to_string() const {
   memory("gradients", gradient_bytes);
   memory("16-bit weights", compute_copy_bytes);
   memory("optimizer state", optimizer_bytes);
+  if (!obstacle.empty())
+    return str(out.view(),
+               "\nActivations and traffic are not known, because the passes do not run without data: ", obstacle, "\n");
   memory("activations, gathered weights and scratch", peak_bytes - persistent_bytes());
   memory("peak", peak_bytes);
   out << "\nSent per rank and step" << (traffic.empty() ? ": nothing" : "") << '\n';

@@ -22,6 +22,7 @@ struct Plan {
   double master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
   double peak_bytes = 0;  ///< Those four, with activations, gathered weights and unreduced gradients at their highest.
   std::vector<Traffic> traffic;
+  std::string obstacle;  ///< Why the passes ended early, if a plugin uses what meta tensors lack.
 
   double persistent_bytes() const { return master_bytes + gradient_bytes + compute_copy_bytes + optimizer_bytes; }
   std::string to_string() const;
@@ -31,6 +32,12 @@ struct Plan {
 /// Throws InputError if the mesh, the model and the batch do not fit together.
 /// Without `with_passes`, peak_bytes is only what persists, and there is no traffic.
 Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, bool with_passes = true);
+
+/// The plan of a job that is about to start. Throws if the device cannot run it.
+Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype);
+
+/// What to tell a user who is out of memory.
+std::string memory_advice(const Plan& plan, const DeviceInfo& device);
 
 /// What fixed and exact messages would each cost a job with expert parallelism; otherwise empty.
 std::string compare_expert_dispatch(Options options, const Plan& plan, at::ScalarType dtype);

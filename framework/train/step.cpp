@@ -1,6 +1,7 @@
 #include "rhea/framework/train/step.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/metrics/readback.h"
@@ -92,12 +93,11 @@ Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& grad_scale) const 
 }
 
 Tensor TrainStep::evaluate(const Tensor& tokens, const Tensor& labels) {
-  const auto capacity = std::exchange(context_.expert_dispatch.capacity_factor, std::nullopt);
+  const auto restore = c10::make_scope_exit([this, before = context_] { context_ = before; });
+  context_.is_training = false;
   context_.float8 = nullptr;
-  Tensor loss = executor_.evaluate(batch_of(tokens, {}), labels);
-  context_.float8 = float8_.get();
-  context_.expert_dispatch.capacity_factor = capacity;
-  return loss;
+  context_.expert_dispatch.capacity_factor.reset();
+  return executor_.evaluate(batch_of(tokens, {}), labels);
 }
 
 Tensor TrainStep::compute_gradients() {

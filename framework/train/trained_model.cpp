@@ -26,6 +26,7 @@ void SamplingOptions::describe(Schema& s) {
 TrainedModel::TrainedModel(const Options& options) : compiler_(options.compile.backend(std::make_shared<Logger>())) {
   context_.device = choose_device(options.job.device, 0);
   context_.dtype = options.training.compute_dtype(context_.device.is_cuda());
+  context_.is_training = false;
   context_.seed = options.debug.seed;
   std::optional<CheckpointReader> checkpoint = find_checkpoint(options);
   if (!checkpoint) {

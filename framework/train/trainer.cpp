@@ -5,62 +5,13 @@
 #include "rhea/framework/metrics/progress_log.h"
 #include "rhea/framework/metrics/run_folder.h"
 #include "rhea/framework/metrics/tensorboard.h"
+#include "rhea/framework/train/torch_settings.h"
 #include "rhea/kernels/random/counter.h"
 
 namespace rhea {
 namespace {
 
 constexpr double kGib = 1 << 30;
-
-/// LibTorch's setting is global, so a trainer holds it only while it queues a step.
-class DeterministicAlgorithms {
- public:
-  explicit DeterministicAlgorithms(bool wanted) : changed_(wanted && !at::globalContext().deterministicAlgorithms()) {
-    if (changed_) set(true, false);
-  }
-  ~DeterministicAlgorithms() {
-    if (changed_) set(false, filled_);
-  }
-  DeterministicAlgorithms(const DeterministicAlgorithms&) = delete;
-  DeterministicAlgorithms& operator=(const DeterministicAlgorithms&) = delete;
-
- private:
-  static void set(bool deterministic, bool fill_new_memory) {
-    at::globalContext().setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
-    at::globalContext().setDeterministicFillUninitializedMemory(fill_new_memory);
-  }
-
-  bool changed_;
-  bool filled_ = at::globalContext().deterministicFillUninitializedMemory();
-};
-
-std::string memory_advice(const Plan& plan, const DeviceInfo& device) {
-  const bool state_is_too_large = plan.persistent_bytes() > 0.9 * device.memory_bytes;
-  return str("out of memory on ", device.name, " (", format_bytes(device.memory_bytes),
-             " in all). Weights, gradients and optimizer state take ", format_bytes(plan.persistent_bytes()),
-             " per rank. ",
-             state_is_too_large
-                 ? "Shard them over more ranks (NGPU), or reduce the model."
-                 : "Reduce training.local_batch_size (training.global_batch_size keeps the batch, by accumulating) or "
-                   "training.seq_len, set activation_checkpoint.mode=full, or use more ranks.",
-             plan.has_experts && plan.dims.ep.size() > 1 ? " parallelism.expert_dispatch=exact also saves memory." : "",
-             " `rhea plan` predicts the memory needed.");
-}
-
-double foreseen_peak_bytes(const Options& options, const Plan& plan, at::ScalarType dtype) {
-  try {
-    return make_plan(options, plan.dims.world.size(), dtype).peak_bytes;
-  } catch (const c10::Error&) {
-    return plan.persistent_bytes();  // The model uses an op that meta tensors lack.
-  }
-}
-
-/// With a seed for each step, what plugins draw from LibTorch needs no state to resume.
-void seed_generator(at::Device device, uint64_t key) {
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const std::scoped_lock lock(generator.mutex());
-  generator.set_current_seed(key);
-}
 
 std::shared_ptr<Logger> default_logger(int rank) { return rank == 0 ? console_logger() : std::make_shared<Logger>(); }
 
@@ -75,16 +26,12 @@ Trainer::Trainer(const Config& config, TrainerParts parts)
       device_(choose_device(options_.job.device, world_->launch().local_rank)),
       device_info_(device_info(device_)),
       dtype_(options_.training.compute_dtype(device_.is_cuda())),
-      plan_(make_plan(options_, dims_.world.size(), dtype_, /*with_passes=*/false)),
+      plan_(plan_to_run(options_, dims_.world.size(), device_, dtype_)),
       data_(parts.data ? parts.data
                        : open_data(options_.training.data, plan_.batch.length, plan_.vocab_size, options_.debug.seed)),
       watchdog_(parts.on_stall ? parts.on_stall : [this](const std::string& /*message*/) { world_->abandon(); }),
       graph_([this] { train_step_->run(); }, options_.compile.cuda_graph, device_, *logger_),
       readback_(device_) {
-  if (options_.training.float8 && device_.is_cuda()) require_float8(device_info_, dtype_);
-  // Linux would grant the host memory, and then kill the process without a word.
-  const double needed = device_.is_cpu() ? foreseen_peak_bytes(options_, plan_, dtype_) : plan_.persistent_bytes();
-  if (needed > device_info_.memory_bytes) throw Error(memory_advice(plan_, device_info_));
   add(std::make_shared<NormTracker>());
   if (options_.validation.enable) {
     add(std::make_shared<Validator>(options_.validation, options_.validation_pass(dims_), samples_per_step(),
@@ -152,7 +99,17 @@ void Trainer::queue_step() {
                  train_step_->results());
 }
 
+Tensor Trainer::weight(const std::string& name) const {
+  const Parameters parameters = model().parameters();
+  const auto found = std::ranges::find(parameters, name, &Parameter::name);
+  if (found == parameters.end())
+    throw InputError("the model has no parameter ", quote(name), ".", suggestion(name, names_of(parameters)));
+  const c10::DeviceGuard guard(device_);
+  return (*found)->master.gather();
+}
+
 void Trainer::save() {
+  if (!options_.checkpoint.enable) throw InputError("saving needs checkpoint.enable");
   flush();
   guarded([&] { checkpoints_->save(progress_); }, Wait::kForDisk);
 }

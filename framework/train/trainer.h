@@ -61,6 +61,9 @@ class Trainer {
   /// From Callback::after_step: adds a value to this step's metrics, and makes it a logged step.
   void report(std::string key, double value) { readback_.newest().extra.emplace_back(std::move(key), value); }
 
+  /// A copy of a parameter's whole fp32 value. Every rank must call it.
+  Tensor weight(const std::string& name) const;
+
   int64_t steps_taken() const { return progress_.step; }
   const StepMetrics& metrics() const { return latest_; }  ///< Of the latest logged step.
   const Options& options() const { return options_; }
@@ -89,6 +92,7 @@ class Trainer {
   std::shared_ptr<CompileBackend> compiler_;
   ParallelDims dims_;
   at::Device device_;
+  MemoryLease memory_{device_};
   DeviceInfo device_info_;
   at::ScalarType dtype_;
   Plan plan_;

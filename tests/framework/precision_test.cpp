@@ -47,7 +47,7 @@ TEST_P(Precision, Float8ScalesFollowAGradientThatShrinks) {
 }
 
 TEST_P(Precision, Float8RecomputesAndResumesBitForBitUnderEveryOptimizer) {
-  for (const std::string& name : optimizer_registry().names()) {
+  for (const std::string name : {"adamw", "lion", "muon", "normuon", "dion2", "dion3", "scion"}) {
     SCOPED_TRACE(name);
     const TempDir dir;
     const Strings exact =

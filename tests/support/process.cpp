@@ -1,7 +1,6 @@
 #include "support/process.h"
 
 #include <fcntl.h>
-#include <netinet/in.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
@@ -53,18 +52,6 @@ bool Process::wait_for_output(const std::string& text) const {
 
 std::string rhea_program() { return build_dir() / "rhea"; }
 std::string launch_script() { return source_dir() / "scripts/launch.sh"; }
-
-int free_port() {
-  const int descriptor = socket(AF_INET, SOCK_STREAM, 0);
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof(address);
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  const bool found =
-      descriptor >= 0 && bind(descriptor, generic, size) == 0 && getsockname(descriptor, generic, &size) == 0;
-  if (descriptor >= 0) close(descriptor);
-  if (!found) throw Error("no port is free");
-  return ntohs(address.sin_port);
-}
 
 std::vector<nlohmann::json> read_metrics(const fs::path& folder) {
   std::vector<nlohmann::json> lines;

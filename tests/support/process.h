@@ -33,7 +33,6 @@ class Process {
 
 std::string rhea_program();
 std::string launch_script();
-int free_port();
 std::vector<nlohmann::json> read_metrics(const fs::path& folder);
 
 /// The program on a tiny model, and the variables that make it one of two ranks.

@@ -14,13 +14,6 @@ lr_scheduler: {warmup_steps: 3}
 comm: {init_timeout_seconds: 120, train_timeout_seconds: 120}
 )";
 
-Config with_overrides(std::string_view model, const std::string& device, const Strings& overrides) {
-  Config config = Config::from_yaml(str(model, kTinyTraining)).set("job.device", device);
-  for (const std::string& entry : overrides)
-    config.set(entry.substr(0, entry.find('=')), entry.substr(entry.find('=') + 1));
-  return config;
-}
-
 ProbeHook::Function& probe_hook() {
   static ProbeHook::Function hook;
   return hook;
@@ -103,14 +96,21 @@ struct MaskedSource final : DataSource {
 
 }  // namespace
 
+Config config_for(std::string_view model, const std::string& device, const Strings& overrides) {
+  Config config = Config::from_yaml(str(model, kTinyTraining)).set("job.device", device);
+  for (const std::string& entry : overrides)
+    config.set(entry.substr(0, entry.find('=')), entry.substr(entry.find('=') + 1));
+  return config;
+}
+
 Config tiny_config(const std::string& device, const Strings& overrides) {
-  return with_overrides(
+  return config_for(
       "model: {dim: 40, n_layers: 2, n_heads: 4, n_kv_heads: 2, head_dim: 16, ffn_dim: 50, vocab_size: 67}", device,
       overrides);
 }
 
 Config probe_config(const std::string& device, const Strings& overrides) {
-  return with_overrides("model: {name: probe}", device, overrides);
+  return config_for("model: {name: probe}", device, overrides);
 }
 
 void plain_step(Optimizer& optimizer, at::Device device) {

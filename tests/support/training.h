@@ -9,6 +9,9 @@ namespace rhea::test {
 
 using Named = std::map<std::string, Tensor>;
 
+/// The model that this YAML describes, with the training settings of tiny_config.
+Config config_for(std::string_view model, const std::string& device, const Strings& overrides);
+
 /// A small Llama in fp32 on random tokens, with awkward sizes. `overrides` are "section.key=value".
 Config tiny_config(const std::string& device, const Strings& overrides = {});
 

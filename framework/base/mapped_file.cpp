@@ -1,4 +1,4 @@
-#include "rhea/framework/data/mapped_file.h"
+#include "rhea/framework/base/mapped_file.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,0 +1,146 @@
+// rhea check: short runs of one config that must agree, each in processes of its own.
+#include <ATen/ATen.h>
+
+#include <iostream>
+
+#include "commands.h"
+#include "job.h"
+#include "rhea/framework/checkpoint/reader.h"
+#include "rhea/framework/train/plan.h"
+
+namespace rhea::cli {
+namespace {
+
+constexpr int kHalfway = 3, kSteps = 6;
+
+/// Sums are taken in another order on another mesh, and optimizers amplify the difference where a gradient is near
+/// zero.
+constexpr double kMeshTolerance = 0.02;
+
+Tensor read_whole(CheckpointReader& checkpoint, const std::string& name) {
+  const Shape& shape = checkpoint.manifest().tensors.at(name).type.shape;
+  Tensor tensor = at::empty(shape, at::kDouble);
+  checkpoint.read(name, Box::whole(shape), tensor);
+  return tensor;
+}
+
+class Checker {
+ public:
+  explicit Checker(const Options& options)
+      : options_(options), scratch_(next_numbered(fs::path(options.job.dump_folder) / "check")) {
+    fs::create_directories(scratch_);
+    write_durably(scratch_ / "config.yaml", options.resolved);
+  }
+
+  bool run() {
+    const Strings fp32{"--training.mixed_precision_param=float32", "--training.float8=false"};
+    train("alone", 1, fp32);
+    for (const std::string degree : {"data_parallel_shard", "tensor_parallel", "expert_parallel"}) {
+      const std::string title = str("sharded as on one rank (", degree, "_degree 2)");
+      Strings overrides = fp32;
+      overrides.push_back(str("--parallelism.", degree, "_degree=2"));
+      if (const std::string obstacle = why_not(degree, overrides); !obstacle.empty()) {
+        std::cout << "skipped  " << title << ": " << obstacle << '\n';
+      } else {
+        judge(title, "alone", degree, 2, overrides, kMeshTolerance);
+      }
+    }
+    train("eager", 1, {});
+    if (choose_device(options_.job.device, 0).is_cuda()) {
+      judge("captured as eager", "eager", "captured", 1, {"--compile.cuda_graph=true"}, 0);
+    } else {
+      std::cout << "skipped  captured as eager: it needs a GPU" << '\n';
+    }
+    fs::create_directories(scratch_ / "resumed/checkpoint");
+    fs::copy(step_of("eager", kHalfway), step_of("resumed", kHalfway));
+    judge("resumed as unbroken", "eager", "resumed", 1, {}, 0);
+
+    if (passed_) fs::remove_all(scratch_);
+    if (!passed_) std::cout << "The runs and their logs are in " << scratch_.string() << '\n';
+    return passed_;
+  }
+
+ private:
+  fs::path step_of(const std::string& run, int step) const {
+    return CheckpointFolder(scratch_ / run / "checkpoint").of_step(step);
+  }
+
+  /// The user's config, cut down to a few deterministic steps of two sequences.
+  Strings arguments(const std::string& run, const Strings& overrides) const {
+    Strings all = split(
+        str("--training.steps=", kSteps, " --checkpoint.interval=", kHalfway,
+            " --training.local_batch_size=1 --training.global_batch_size=2 --lr_scheduler.warmup_steps=2"
+            " --debug.deterministic --compile.cuda_graph=false --validation.enable=false "
+            "--profiling.enable_profiling=false"
+            " --metrics.enable_tensorboard=false --metrics.save_tb_folder=tb"
+            " --checkpoint.enable --checkpoint.folder=checkpoint --checkpoint.keep_latest_k=0 --checkpoint.load_step=-1"
+            " --checkpoint.initial_load_model_only --checkpoint.last_save_model_only=false "
+            "--checkpoint.last_save_in_hf=false"
+            " --checkpoint.exclude_from_loading=[] --parallelism.data_parallel_replicate_degree=1"
+            " --parallelism.data_parallel_shard_degree=-1 --parallelism.tensor_parallel_degree=1"
+            " --parallelism.expert_parallel_degree=1 --parallelism.expert_capacity_factor=null"),
+        ' ');
+    all.push_back("--job.config_file=" + (scratch_ / "config.yaml").string());
+    all.push_back("--job.dump_folder=" + (scratch_ / run).string());
+    all.insert(all.end(), overrides.begin(), overrides.end());
+    return all;
+  }
+
+  std::string why_not(const std::string& degree, const Strings& overrides) const {
+    try {
+      const Plan plan =
+          make_plan(Options(Config::from_arguments(arguments("", overrides))), 2, at::kFloat, /*with_passes=*/false);
+      return degree == "expert_parallel" && !plan.has_experts ? "the model has no experts" : "";
+    } catch (const InputError& error) {
+      return error.what();
+    }
+  }
+
+  void train(const std::string& run, int ranks, const Strings& overrides) const {
+    run_training(arguments(run, overrides), ranks, scratch_ / (run + ".log"));
+  }
+
+  /// The first tensor that differs. A weight's difference is measured against how far it moved in the later steps.
+  std::string difference(const std::string& reference, const std::string& run, double tolerance) const {
+    CheckpointReader earlier(step_of(reference, kHalfway));
+    CheckpointReader expected(step_of(reference, kSteps));
+    CheckpointReader actual(step_of(run, kSteps));
+    if (read_whole(expected, kScalerPrefix + "skipped").item<int>() == kSteps) return "no step was finite";
+    for (const auto& [name, entry] : expected.manifest().tensors) {
+      const Tensor wanted = read_whole(expected, name);
+      const bool is_weight = name.starts_with(kModelPrefix);
+      const auto error = (read_whole(actual, name) - wanted).norm().item<double>();
+      const auto size = (is_weight ? wanted - read_whole(earlier, name) : wanted).norm().item<double>();
+      if (!(error <= tolerance * size))
+        return str(name, " differs by ", error / size, " of its ", is_weight ? "update" : "size");
+    }
+    return "";
+  }
+
+  void judge(const std::string& title, const std::string& reference, const std::string& run, int ranks,
+             const Strings& overrides, double tolerance) {
+    std::string problem;
+    try {
+      train(run, ranks, overrides);
+      problem = difference(reference, run, tolerance);
+    } catch (const Error& error) {
+      problem = error.what();
+    }
+    passed_ = passed_ && problem.empty();
+    std::cout << (problem.empty() ? "ok       " + title : str("FAILED   ", title, ": ", problem)) << '\n';
+  }
+
+  const Options& options_;
+  fs::path scratch_;
+  bool passed_ = true;
+};
+
+}  // namespace
+
+void check(const Config& config) {
+  std::cout << std::unitbuf;
+  const Options options(config);
+  if (!Checker(options).run()) throw Error("the check failed");
+}
+
+}  // namespace rhea::cli

@@ -1,0 +1,54 @@
+#include "rhea/framework/base/plugin.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/base/mapped_file.h"
+
+namespace rhea {
+namespace {
+
+thread_local Strings* refusals = nullptr;
+
+void check_stamp(const std::filesystem::path& path) {
+  constexpr std::string_view kPrefix = RHEA_STAMP_PREFIX;
+  const MappedFile file(path);
+  const size_t place = file.bytes().find(kPrefix);
+  if (!file.bytes().starts_with("\177ELF") || place == std::string_view::npos)
+    throw InputError("it is not a shared library that registers anything with rhea");
+  const std::string_view rest = file.bytes().substr(place + kPrefix.size());
+  const std::string_view theirs = rest.substr(0, rest.find('\0'));
+  const std::string_view ours = std::string_view(kPluginStamp).substr(kPrefix.size());
+  if (theirs != ours)
+    throw InputError("it was built against ", quote(theirs), ", but this is ", ours, ". Build it again.");
+}
+
+}  // namespace
+
+void load_plugin(const std::filesystem::path& path) {
+  static std::mutex mutex;
+  static std::map<void*, Strings> refused;  // A library's initialisers run only the first time.
+  const std::scoped_lock lock(mutex);
+  try {
+    check_stamp(path);
+    Strings reasons;
+    refusals = &reasons;
+    void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
+    refusals = nullptr;
+    if (library == nullptr) throw InputError(dlerror(), ". If rhea has changed, build the plugin again.");
+    const Strings& known = refused.try_emplace(library, reasons).first->second;
+    if (!known.empty()) throw InputError(join(known, "; "));
+  } catch (const InputError& error) {
+    throw InputError("job.plugins: ", path.string(), ": ", error.what());
+  }
+}
+
+void refuse_registration(const std::string& reason) {
+  if (refusals == nullptr) throw InputError(reason);
+  refusals->push_back(reason);
+}
+
+}  // namespace rhea

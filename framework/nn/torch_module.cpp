@@ -1,0 +1,58 @@
+#include "rhea/framework/nn/torch_module.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "rhea/kernels/random/counter.h"
+
+namespace rhea {
+namespace {
+
+/// Autograd runs this as soon as it has a leaf's gradient, so before the block's gradients are reduced.
+struct HandOver final : torch::autograd::PostAccumulateGradHook {
+  explicit HandOver(Weight& target) : weight(target) {}
+  void operator()(const Tensor& leaf) override {
+    weight.add_gradient(std::exchange(leaf.mutable_grad(), {}).contiguous());
+  }
+  Weight& weight;
+};
+
+/// The module's own handles keep pointing at `tensor`. Unlike set_data(), this also reaches the meta device.
+void point_at(const Tensor& tensor, const Tensor& memory) {
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(memory.variable_data().view(tensor.sizes()).getIntrusivePtr());
+}
+
+}  // namespace
+
+AdoptedModule::AdoptedModule(const Scope& scope, const std::function<std::shared_ptr<torch::nn::Module>()>& make)
+    : Module(scope) {
+  {
+    // Like rhea's own, its initial values depend on the seed and its name alone.
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const auto restore = c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
+    generator.set_current_seed(random_key(context().seed, path()));
+    module_ = make();
+  }
+  for (const auto& entry : module_->named_parameters()) {
+    const Tensor initial = at::atleast_1d(entry.value().detach());
+    Weight& weight =
+        add_weight({{entry.key(), initial.sizes().vec(), initial.dim() > 1 ? Role::kMatrix : Role::kVector}});
+    weight.parameters()[0].master.assign(initial);
+    weight.parameters()[0].refresh();
+    point_at(entry.value(), weight.memory());
+    torch::autograd::impl::set_post_acc_grad_hooks(entry.value(), std::make_unique<HandOver>(weight));
+  }
+  for (const auto& entry : module_->named_buffers())
+    point_at(entry.value(), add_buffer(entry.key(), entry.value().to(context().device, entry.value().scalar_type(),
+                                                                     false, /*copy=*/true)));
+}
+
+torch::nn::Module& AdoptedModule::ready() const {
+  for (const Weight* weight : weights()) weight->value();
+  module_->train(context().is_training);
+  return *module_;
+}
+
+}  // namespace rhea

@@ -1,0 +1,14 @@
+// Takes a name that is in use.
+#include "rhea/framework/optim/rule.h"
+
+namespace {
+
+struct Descent {
+  struct State {};
+  void describe(rhea::Schema& /*s*/) {}
+  RHEA_HOST_DEVICE float direction(float grad, State& /*s*/) const { return grad; }
+};
+
+RHEA_REGISTER_ELEMENTWISE_OPTIMIZER("AdamW", Descent);
+
+}  // namespace
