@@ -36,13 +36,24 @@ def clang_flags(command: str, is_cuda: bool) -> list[str]:
     return flags
 
 
-def check(tidy: str, entry: dict[str, str]) -> bool:
+def precompile(tidy: str, entries: list[dict[str, str]], build: Path) -> Path:
+    """Clang's form of the build's precompiled header, which halves the time for a file."""
+    header = build / "tidy.pch"
+    entry = next(entry for entry in entries if "cmake_pch" in entry["command"])
+    command = [tidy.replace("clang-tidy", "clang++"), "-xc++-header", "-fpch-instantiate-templates", "-o", str(header)]
+    command += [str(ROOT / "cmake/precompiled.h"), *clang_flags(entry["command"], is_cuda=False)]
+    subprocess.run(command, cwd=entry["directory"], check=True)
+    return header
+
+
+def check(tidy: str, entry: dict[str, str], header: Path) -> bool:
     source = Path(entry["file"])
     command = [tidy, "--quiet", str(source), "--", *clang_flags(entry["command"], "nvcc" in entry["command"])]
     texts = [path.read_text() for path in sorted(own_includes(source) | {ROOT / ".clang-tidy"})]
     key = "\0".join(command + texts).replace(str(ROOT), "")
     passed = CACHE / hashlib.sha256(key.encode()).hexdigest()
     if not passed.exists():
+        command += ["-include-pch", str(header)] if "cmake_pch" in entry["command"] else []
         result = subprocess.run(command, cwd=entry["directory"], capture_output=True, text=True, check=False)
         if result.returncode != 0:
             print(result.stdout or result.stderr, flush=True)
@@ -56,8 +67,9 @@ def main() -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     entries = json.loads(Path(build, "compile_commands.json").read_text())
     entries = [entry for entry in entries if not Path(entry["file"]).is_relative_to(Path(build).resolve())]
+    header = precompile(tidy, entries, Path(build).resolve())
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda entry: check(tidy, entry), entries))
+        results = list(pool.map(lambda entry: check(tidy, entry, header), entries))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     sys.exit(0 if all(results) else 1)
 

@@ -24,17 +24,26 @@ Tensor read_whole(CheckpointReader& checkpoint, const std::string& name) {
   return tensor;
 }
 
+/// Stochastic rounding would magnify the last bits, in which meshes differ.
+Value with_fp32_state(Value config) {
+  if (config.key == "state_dtype") config.text = "float32";
+  for (Value& item : config.items) item = with_fp32_state(std::move(item));
+  return config;
+}
+
 class Checker {
  public:
   explicit Checker(const Options& options)
       : options_(options), scratch_(next_numbered(fs::path(options.job.dump_folder) / "check")) {
     fs::create_directories(scratch_);
     write_durably(scratch_ / "config.yaml", options.resolved);
+    write_durably(scratch_ / "fp32.yaml", to_yaml(with_fp32_state(parse_yaml(options.resolved, "config"))));
   }
 
   bool run() {
-    const Strings fp32{"--training.mixed_precision_param=float32", "--training.float8=false"};
-    train("alone", 1, fp32);
+    const Strings fp32{"--job.config_file=" + (scratch_ / "fp32.yaml").string(), "--training.local_batch_size=1",
+                       "--training.mixed_precision_param=float32", "--training.float8=false"};
+    train_reference("alone", fp32);
     for (const std::string degree : {"data_parallel_shard", "tensor_parallel", "expert_parallel"}) {
       const std::string title = str("sharded as on one rank (", degree, "_degree 2)");
       Strings overrides = fp32;
@@ -45,7 +54,7 @@ class Checker {
         judge(title, "alone", degree, 2, overrides, kMeshTolerance);
       }
     }
-    train("eager", 1, {});
+    train_reference("eager", {});
     if (choose_device(options_.job.device, 0).is_cuda()) {
       judge("captured as eager", "eager", "captured", 1, {"--compile.cuda_graph=true"}, 0);
     } else {
@@ -69,7 +78,8 @@ class Checker {
   Strings arguments(const std::string& run, const Strings& overrides) const {
     Strings all = split(
         str("--training.steps=", kSteps, " --checkpoint.interval=", kHalfway,
-            " --training.local_batch_size=1 --training.global_batch_size=2 --lr_scheduler.warmup_steps=2"
+            " --training.local_batch_size=", std::min<int64_t>(options_.training.local_batch_size, 2),
+            " --training.global_batch_size=2 --lr_scheduler.warmup_steps=2"
             " --debug.deterministic --compile.cuda_graph=false --validation.enable=false "
             "--profiling.enable_profiling=false"
             " --metrics.enable_tensorboard=false --metrics.save_tb_folder=tb"
@@ -100,12 +110,24 @@ class Checker {
     run_training(arguments(run, overrides), ranks, scratch_ / (run + ".log"));
   }
 
+  /// Runs that change no weight would all agree.
+  void train_reference(const std::string& run, const Strings& overrides) const {
+    train(run, 1, overrides);
+    CheckpointReader earlier(step_of(run, kHalfway));
+    CheckpointReader later(step_of(run, kSteps));
+    for (const auto& [name, entry] : later.manifest().tensors) {
+      if (name.starts_with(kModelPrefix) && !at::equal(read_whole(earlier, name), read_whole(later, name))) return;
+    }
+    const bool skipped = read_whole(later, kScalerPrefix + "skipped").item<int>() >= kSteps - kHalfway;
+    throw Error("there is nothing to compare, because ", skipped ? "the steps were not finite" : "no weight changed",
+                ". The run is in ", (scratch_ / run).string());
+  }
+
   /// The first tensor that differs. A weight's difference is measured against how far it moved in the later steps.
   std::string difference(const std::string& reference, const std::string& run, double tolerance) const {
     CheckpointReader earlier(step_of(reference, kHalfway));
     CheckpointReader expected(step_of(reference, kSteps));
     CheckpointReader actual(step_of(run, kSteps));
-    if (read_whole(expected, kScalerPrefix + "skipped").item<int>() == kSteps) return "no step was finite";
     for (const auto& [name, entry] : expected.manifest().tensors) {
       const Tensor wanted = read_whole(expected, name);
       const bool is_weight = name.starts_with(kModelPrefix);

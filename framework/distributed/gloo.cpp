@@ -12,6 +12,7 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(const GroupSpec& group, bool one_
                                 : ProcessGroupGloo::Options::create_default(group.timeout);
   if (loopback) options->devices.push_back(ProcessGroupGloo::createDeviceForHostname("127.0.0.1"));
   options->group_name = group.name;
+  options->threads = 1;  // In LibTorch 2.11 the workers all assign to one status string, without a lock.
   return c10::make_intrusive<ProcessGroupGloo>(group.store, group.rank, group.size, options);
 }
 

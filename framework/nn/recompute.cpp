@@ -7,10 +7,16 @@
 namespace rhea {
 
 Tensor recompute_in_backward(const Tensor& x, const std::function<Tensor(const Tensor&)>& function) {
-  const auto backward = [function](const Tensors& grads, const Tensors& saved) {
+  at::Generator generator = at::globalContext().defaultGenerator(x.is_meta() ? at::kCPU : x.device());
+  const auto backward = [function, generator, at_first = generator.get_state()](const Tensors& grads,
+                                                                                const Tensors& saved) mutable {
     const at::AutoGradMode recording(true);
     const Tensor input = saved[0].detach().requires_grad_();
-    backpropagate({function(input)}, grads);
+    const Tensor now = generator.get_state();
+    generator.set_state(at_first);
+    const Tensor output = function(input);
+    generator.set_state(now);
+    backpropagate({output}, grads);
     return Tensors{input.grad()};
   };
   return differentiable({x}, [&] { return Forward{{function(x)}, {x}}; }, backward)[0];

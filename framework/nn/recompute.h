@@ -5,7 +5,8 @@
 
 namespace rhea {
 
-/// Runs `function` without keeping its activations, and runs it again in the backward pass.
+/// Runs `function` without keeping its activations, and runs it again in the backward pass, with the same random
+/// numbers.
 Tensor recompute_in_backward(const Tensor& x, const std::function<Tensor(const Tensor&)>& function);
 
 /// Drops a block's activations that one memory-bound kernel can restore, and keeps those of products and attention.

@@ -37,6 +37,9 @@ TrainedModel::TrainedModel(const Options& options) : compiler_(options.compile.b
   }
   const Value run = parse_yaml(checkpoint->manifest().config, checkpoint->folder());
   context_.max_length = Schema::read_known<TrainingOptions>(run.at("training")).seq_len;
+  if (const std::string& name = run.at("model").at("name").text;
+      std::ranges::count(model_registry().names(), name) == 0)
+    throw InputError("the checkpoint's model ", quote(name), " is not built in. Name its library in job.plugins.");
   model_ = Schema::read_known<ModelOptions>(run.at("model")).factory->build(context_);
   checkpoint->load_model(*model_);
 }

@@ -21,7 +21,7 @@ Tensor norms_from(const Tensor& partials) {
   return partials.sum(1, /*keepdim=*/false, at::kDouble).sqrt().to(at::kFloat);
 }
 
-Tensor momentum_twin(const Tensors& grads, const Tensor& momentum, const Momentum& m, const UpdateControl& control) {
+Tensor momentum_twin(at::TensorList grads, const Tensor& momentum, const Momentum& m, const UpdateControl& control) {
   if (control.skip != 0 || grads.empty()) return at::zeros_like(momentum);
   const Tensor grad = at::stack(grads).view_as(momentum).to(at::kFloat) * control.grad_factor;
   momentum.copy_(m.keep * momentum + m.add * grad);
@@ -39,10 +39,22 @@ void apply_twin(std::span<const UpdateTarget> targets, const Tensor& directions,
   }
 }
 
-}  // namespace
+Tensor norms(const Tensor& stack) {
+  ArgCheck("frobenius_norms")("stack", stack).floating().dims(3).contiguous();
+  if (stack.is_cpu()) return norms_from(stack.flatten(1).to(at::kDouble).square());
+  const Tensor partials = new_partials(stack);
+  std::vector<SquaresSlot> slots(stack.size(0));
+  for (int64_t i = 0; i < stack.size(0); ++i) slots[i] = {matrix_address(stack, i), matrix_size(stack)};
+  if (stack.is_cuda())
+    RHEA_LAUNCH(stack, launch_squares, slots, dtype_of(stack), Factor{.value = 1}, address<float>(partials));
+  return norms_from(partials);
+}
 
-MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum, const Momentum& weights,
-                                   const Tensor& control, at::ScalarType dtype) {
+std::tuple<Tensor, Tensor> accumulate(at::TensorList grads, const Tensor& momentum, double keep, double add,
+                                      double of_momentum, double of_gradient, const Tensor& control,
+                                      at::ScalarType dtype) {
+  const Momentum weights{static_cast<float>(keep), static_cast<float>(add), static_cast<float>(of_momentum),
+                         static_cast<float>(of_gradient)};
   const ArgCheck check("accumulate_momentum");
   check("momentum", momentum).dtype(at::kFloat).dims(3).contiguous();
   check("control", control).like(momentum).shape({sizeof(UpdateControl) / sizeof(float)}).contiguous();
@@ -58,7 +70,7 @@ MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum,
   }
   if (momentum.is_cpu()) {
     const Tensor x = momentum_twin(grads, momentum, weights, *address<UpdateControl>(control)).to(dtype);
-    return {x, frobenius_norms(x)};
+    return {x, norms(x)};
   }
 
   const Tensor x = at::empty_like(momentum, dtype);
@@ -75,6 +87,24 @@ MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum,
   return {x, norms_from(partials)};
 }
 
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(rhea, library) {
+  define<norms>(library, "frobenius_norms(Tensor stack) -> Tensor");
+  define<accumulate>(library,
+                     "accumulate_momentum(Tensor[] grads, Tensor(a!) momentum, float keep, float add, float "
+                     "of_momentum, float of_gradient, Tensor control, ScalarType dtype) -> (Tensor, Tensor)");
+}
+
+MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum, const Momentum& weights,
+                                   const Tensor& control, at::ScalarType dtype) {
+  const auto [x, sizes] = call<accumulate>("rhea::accumulate_momentum", grads, momentum, weights.keep, weights.add,
+                                           weights.of_momentum, weights.of_gradient, control, dtype);
+  return {x, sizes};
+}
+
+Tensor frobenius_norms(const Tensor& stack) { return call<norms>("rhea::frobenius_norms", stack); }
+
 void round_stochastically_into(const Tensor& out, const Tensor& values, const Tensor& control) {
   const ArgCheck check("round_stochastically_into");
   check("values", values).dtype(at::kFloat).beside(control).contiguous();
@@ -84,17 +114,6 @@ void round_stochastically_into(const Tensor& out, const Tensor& values, const Te
   if (out.is_cuda()) RHEA_LAUNCH(out, launch_stochastic_rounding, slot, how);
   for (int64_t i = 0; out.is_cpu() && i < slot.size; ++i)
     static_cast<at::BFloat16*>(slot.out)[i] = round_stochastically(static_cast<const float*>(slot.in)[i], how->step);
-}
-
-Tensor frobenius_norms(const Tensor& stack) {
-  ArgCheck("frobenius_norms")("stack", stack).floating().dims(3).contiguous();
-  if (stack.is_cpu()) return norms_from(stack.flatten(1).to(at::kDouble).square());
-  const Tensor partials = new_partials(stack);
-  std::vector<SquaresSlot> slots(stack.size(0));
-  for (int64_t i = 0; i < stack.size(0); ++i) slots[i] = {matrix_address(stack, i), matrix_size(stack)};
-  if (stack.is_cuda())
-    RHEA_LAUNCH(stack, launch_squares, slots, dtype_of(stack), Factor{.value = 1}, address<float>(partials));
-  return norms_from(partials);
 }
 
 void apply_directions(std::span<const UpdateTarget> targets, const Tensor& directions, float scale,

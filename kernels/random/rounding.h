@@ -7,7 +7,7 @@
 namespace rhea::kernels {
 
 /// One of the two nearest bf16 numbers, chosen so that the mean is `value`. The choice depends on the value and the
-/// step, and not on the value's place, so it needs no state and is the same on every mesh.
+/// step, and not on the value's place, so it needs no state and no knowledge of the mesh.
 RHEA_HOST_DEVICE inline float round_stochastically(float value, float step) {
   constexpr uint32_t kExponent = 0x7f800000;
   const auto bits = std::bit_cast<uint32_t>(value);

@@ -125,6 +125,12 @@ TEST(Check, CatchesARuleThatSeesOnlyItsShard) {
       mentions(check("cpu", with_fault("shard_norm"), 1), {"FAILED   sharded", "differs by", "ok       resumed"}));
 }
 
+TEST(Check, AllowsForRoundedStateButNotForARunThatStandsStill) {
+  EXPECT_TRUE(
+      mentions(check("cpu", {"--optimizer.name=muon", "--optimizer.state_dtype=bfloat16"}, 0), {"ok       sharded"}));
+  EXPECT_TRUE(mentions(check("cpu", {"--optimizer.lr=0"}, 1), {"no weight changed"}));
+}
+
 TEST(Check, CatchesStateThatNoCheckpointHas) {
   EXPECT_TRUE(
       mentions(check("cpu", with_fault("hidden_state") + Strings{"--model.name=moe", "--model.moe_inter_dim=8"}, 1),

@@ -75,6 +75,18 @@ TEST_P(Training, RecomputationChangesNothing) {
   }
 }
 
+TEST_P(Training, RecomputationDrawsTheSameRandomNumbers) {
+  const auto weights = [&](const Strings& overrides) {
+    TestRun run(
+        probe_config(device_name(), Strings{"debug.deterministic=true", "training.global_batch_size=8"} + overrides));
+    EXPECT_EQ(run.steps(3).trainer->is_captured(), on_gpu());
+    return run.weights();
+  };
+  const Named expected = weights({"model.dropout=0.5"});
+  EXPECT_TRUE(all_close(weights({"model.dropout=0.5", "activation_checkpoint.mode=full"}), expected, 0));
+  EXPECT_FALSE(all_close(weights({}), expected, 1e-3));
+}
+
 TEST_P(Training, AStepWithNoValidTokenAddsZeroAndNotNan) {
   TestRun run(tiny_config(device_name()), {.data = masked_source(67, [](int64_t /*sample*/) { return 0; })});
   const StepMetrics metrics = run.steps(1).metrics.back();

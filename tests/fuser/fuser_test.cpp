@@ -2,6 +2,8 @@
 #include <random>
 
 #include "rhea/framework/compile/fuser/kernel_cache.h"
+#include "rhea/framework/optim/orthogonalizer.h"
+#include "rhea/kernels/matrix_step/matrix_step.h"
 #include "rhea/kernels/swiglu/swiglu.h"
 #include "support/kernel_check.h"
 #include "support/process.h"
@@ -173,6 +175,21 @@ TEST_P(Fuser, AnOptimizersUpdatesInPlaceAreOneKernel) {
   EXPECT_EQ(dumped(".cu").size(), 1);
 }
 
+TEST_P(Fuser, AMatrixRuleMayCallItsKernelsInside) {
+  const Tensor control = at::zeros({sizeof(kernels::UpdateControl) / sizeof(float)}, device());
+  control[offsetof(kernels::UpdateControl, grad_factor) / sizeof(float)] = 1;
+  const Function rule = [&](const Tensors& t) {
+    const Tensor before = t[1].mul_(0.5) + 1;
+    const Tensor x = kernels::accumulate_momentum({t[0].tanh()}, t[1], {0.9F}, control, at::kFloat).x;
+    return Tensors{Orthogonalizer()(Matrices::whole(x * 2)) + before};
+  };
+  const Tensors inputs{normal({8, 16}), normal({1, 8, 16})};
+  const Tensors expected = outcome(rule, inputs, false, false);
+  const Tensors actual = outcome(compile(rule), inputs, false, false);
+  for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(is_close(actual[i], expected[i], 1e-4)) << i;
+  EXPECT_EQ(log->text, "");
+}
+
 TEST_P(Fuser, ChangesInPlaceAreSeenAsEagerSeesThem) {
   const std::vector<Function> functions{[](const Tensors& t) {
                                           const Tensor before = t[0] * 2;
@@ -188,6 +205,17 @@ TEST_P(Fuser, ChangesInPlaceAreSeenAsEagerSeesThem) {
                                           const Tensor state = t[1].slice(1, 0, 1);
                                           state.lerp_(t[0].square().mean(-1, true), 0.5).abs_();
                                           return Tensors{t[0].div_(state.sqrt() + 1).cumsum_(0)};
+                                        },
+                                        [](const Tensors& t) {
+                                          const Tensor whole = t[1] * 2;
+                                          const Tensor row = whole[0];
+                                          whole.add_(t[0].add_(1));
+                                          return Tensors{whole, row};
+                                        },
+                                        [](const Tensors& t) {
+                                          const Tensor before = t[1][0] * 2;
+                                          at::batch_norm(t[0], {}, {}, t[1][0], t[1][1], true, 0.5, 1e-5, false);
+                                          return Tensors{before};
                                         },
                                         [](const Tensors& t) {
                                           const Tensor whole = t[0] * t[1];
@@ -211,6 +239,32 @@ TEST_P(Fuser, ChangesInPlaceAreSeenAsEagerSeesThem) {
   const Tensor y = compile([](T a, T b) { return a * b; })(x, factor);
   factor.add_(1);
   EXPECT_TRUE(throws<Error>([&] { y.sum().backward(); }, {"changed in place"}));
+}
+
+TEST_P(Fuser, AGuardThatForcesAValueDoesNotCostItsGradient) {
+  const Function function = [](const Tensors& t) {
+    const Tensor y = t[0].sin();
+    {
+      const at::AutoDispatchBelowADInplaceOrView as_in_a_kernel;
+      y.mm(y);
+    }
+    return Tensors{y};
+  };
+  expect_a_match(function, {normal({8, 8})}, 1e-5);
+}
+
+TEST_P(Fuser, WhatIsExactInEagerStaysExact) {
+  const Tensor x = normal({256, 64}).abs();
+  const Tensor steps = at::arange(256, x.options()).unsqueeze(1) + 1;
+  const auto compiled = compile([](T a, T step) {
+    return Tensors{(a / a.amax(-1, true)).amax(-1), ((a * 8).round() * step / step).floor(), at::lerp(a + 1e6, a, 1.0),
+                   (0 * a + 1e9).log_softmax(-1)};
+  });
+  const Tensors y = compiled(x, steps);
+  EXPECT_TRUE(y[0].eq(1).all().item<bool>());
+  EXPECT_TRUE(at::equal(y[1], (x * 8).round()));
+  EXPECT_TRUE(at::equal(y[2], x));
+  EXPECT_TRUE(is_close(y[3], at::full_like(x, -std::log(64)), 1e-6));
 }
 
 TEST_P(Fuser, LibraryCallsSplitTheRegionAndOtherOpsDrawOneWarning) {

@@ -39,7 +39,7 @@ TEST(ShardedTensor, ShardsAreCeilDivRunsThatMayBeEmpty) {
 }
 
 TEST(Plan, ShardingDividesTheStateAndMovesEachByteAsOftenAsItShould) {
-  const Plan one = plan_of(1, {"model.flavor=1b"});
+  const Plan one = plan_of(1, {"model.flavor=1b", "training.gradient_dtype=float32"});
   const Plan four = plan_of(4, {"model.flavor=1b", "parallelism.fsdp_reshard_after_forward=never"});
   const auto parameters = static_cast<double>(one.parameters);
   EXPECT_NEAR(one.persistent_bytes() / parameters, 18, 1e-6);

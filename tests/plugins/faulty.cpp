@@ -17,7 +17,7 @@ class Faulty final : public MatrixRule {
   Matrices prepare(MatrixBatch& batch) const override {
     Tensor x = batch.gradients();
     if (fault_ == "shard_norm") x = x / (x.norm() + 1e-12);
-    if (fault_ == "host_counter") x = x * (1 + calls_++ % 7);
+    if (fault_ == "host_counter") x = x * (1 + 0.01 * calls_++);
     if (fault_ == "host_read") x = x / (1 + x.norm().item<float>());
     if (fault_ == "hidden_state") {
       if (!count_.defined()) count_ = x.new_zeros({});

@@ -21,8 +21,9 @@ ProbeHook::Function& probe_hook() {
 
 class ProbeBlock final : public Block {
  public:
-  ProbeBlock(const Scope& scope, int64_t dim, int64_t hidden)
+  ProbeBlock(const Scope& scope, int64_t dim, int64_t hidden, double dropout)
       : Block(scope),
+        dropout_(dropout),
         norm_(add<RmsNorm>("norm", dim, 1e-5)),
         mlp_(add<GatedMlp>("mlp", dim, hidden, Init::normal(0.2), Init::normal(0.2))),
         mix_(add<Linear>("mix", dim, dim, Init::normal(0.2), Linear::Split::kRows, /*bias=*/true)),
@@ -31,10 +32,11 @@ class ProbeBlock final : public Block {
 
   void forward(Residual& x, const Batch& /*batch*/) override {
     x += mlp_(norm_(x)) * gain_.tensor();
-    x += mix_(spread_(x.value()).tanh());
+    x += mix_(at::dropout(spread_(x.value()).tanh(), dropout_, !x.value().is_meta()));
   }
 
  private:
+  double dropout_;
   RmsNorm& norm_;
   GatedMlp& mlp_;
   Linear &mix_, &spread_;
@@ -46,9 +48,11 @@ class Probe final : public Model {
  public:
   struct Options {
     int64_t width = 18, hidden = 18;
+    double dropout = 0;
     void describe(Schema& s) {
       s.field("width", width, "Of the residual stream").at_least(1);
       s.field("hidden", hidden, "Of the MLP").at_least(1);
+      s.field("dropout", dropout, "Inside the blocks");
     }
   };
   static Schema::Choices<Options> flavors() { return {{"small", {}}}; }
@@ -59,8 +63,8 @@ class Probe final : public Model {
         layers_(add<Blocks>("layers")),
         head_(add<Head>("output", 67, o.width, Init::normal(0.2))),
         spare_(add_weight({{"spare", {o.width}, Role::kVector, Init::constant(1)}})) {
-    layers_.append<ProbeBlock>(o.width, o.hidden);
-    layers_.append<ProbeBlock>(o.width, o.hidden);
+    layers_.append<ProbeBlock>(o.width, o.hidden, o.dropout);
+    layers_.append<ProbeBlock>(o.width, o.hidden, o.dropout);
   }
 
   Tensor forward(const Batch& batch) override {

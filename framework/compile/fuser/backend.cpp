@@ -160,10 +160,12 @@ class Session {
     for (c10::IValue& argument : arguments)
       replace_tensors(argument, [&](const Tensor& x) { return inputs.emplace_back(x); });
     trace_.compute(inputs);
+    const std::string& name = op.schema().name();  // These two change running statistics without declaring it.
+    const bool writes_unseen = name.find("batch_norm") != std::string::npos || name == "aten::instance_norm";
     for (size_t i = 0; i < arguments.size(); ++i) {
       const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
       replace_tensors(arguments[i], [&](const Tensor& x) {
-        if (alias != nullptr && alias->isWrite()) trace_.preserve(Trace::resolved(x));
+        if (writes_unseen || (alias != nullptr && alias->isWrite())) trace_.preserve(Trace::resolved(x));
         return Trace::resolved(x);
       });
     }

@@ -66,7 +66,7 @@ Expr reduce(std::string_view op, const Expr& x) {
 
 Expr operator/(const Expr& a, const Expr& b) {
   const bool once_for_each_row = a->is_wide() && !b->is_wide() && a->type == at::kFloat;
-  return once_for_each_row ? a * combine("div", {like(b, 1), b}) : combine("div", {a, b});
+  return combine(once_for_each_row ? "div_by_reciprocal" : "div", {a, b});
 }
 
 Exprs in_order(const Exprs& roots) {

@@ -57,13 +57,9 @@ std::string run_nvrtc(const std::string& source, const std::vector<const char*>&
 
 std::string machine_code(const std::string& source, int capability, const std::string& dump_dir) {
   const std::string target = str("--gpu-architecture=sm_", capability);
-  const std::vector<const char*> options{target.c_str(),
-                                         "--std=c++17",
-                                         "--minimal",
-                                         "--device-as-default-execution-space",
-                                         "--prec-div=false",
-                                         "--prec-sqrt=false",
-                                         "--ptxas-options=--verbose"};
+  const std::vector<const char*> options{target.c_str(),      "--std=c++17",
+                                         "--minimal",         "--device-as-default-execution-space",
+                                         "--prec-sqrt=false", "--ptxas-options=--verbose"};
   int major = 0;
   int minor = 0;
   check(nvrtcVersion(&major, &minor));

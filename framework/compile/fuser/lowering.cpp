@@ -99,6 +99,7 @@ class Lowering {
     for (const auto& [name, value] : call_.values) {
       if (value.isComplexDouble()) return Lowered::kUnsupported;
       if (name == "device" && value.toDevice() != device_) return Lowered::kLibrary;
+      if (name == "memory_format" && value.toMemoryFormat() >= at::MemoryFormat::ChannelsLast) return Lowered::kLibrary;
       if (name == "pin_memory" && value.toBool()) return Lowered::kLibrary;
     }
     return is_reduction() && !reduces_last_axis() ? Lowered::kLibrary : Lowered::kFused;

@@ -32,6 +32,14 @@ Float exponential(Float a) { Float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r)
 Double exponential(Double a) { return exp(a); }
 Float sigmoid(Float a) { Float r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(1 + exponential(-a))); return r; }
 Double sigmoid(Double a) { return 1 / (1 + exp(-a)); }
+Double normal_cdf(Double a) { return normcdf(a); }
+Float normal_cdf(Float a) {  // Abramowitz and Stegun 26.2.17: within 1e-7, in half the instructions of erf.
+  Float t;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(1 + 0.2316419f * abs(a)));
+  const Float series = 0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
+  const Float tail = t * series * exponential(-0.5f * (a * a));
+  return a < 0 ? tail : 1 - tail;
+}
 template <class T> T lowest() { return T(__int_as_float(0xff800000)); }
 template <> Long lowest() { return -0x7fffffffffffffffLL - 1; }
 

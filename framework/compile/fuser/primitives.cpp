@@ -8,11 +8,17 @@
 namespace rhea::fuser {
 namespace {
 
+constexpr double kNormalPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+
 Expr of(std::string_view op, const Expr& x) { return combine(op, {x}); }
 Expr only_if(const Expr& condition, const Expr& grad) { return where(condition, grad, like(grad, 0)); }
 
 Expr of_extreme(const Expr& grad, const Expr& y, const Exprs& x, size_t i) {
   return where(combine("eq", x), 0.5 * grad, only_if(combine("eq", {x[i], y}), grad));
+}
+
+Expr of_quotient(const Expr& grad, const Expr& y, const Exprs& x, size_t i) {
+  return (i == 0 ? grad : -grad * y) / x[1];
 }
 
 Expr of_power(const Expr& grad, const Expr& y, const Exprs& x, size_t i) {
@@ -38,7 +44,8 @@ const std::unordered_map<std::string_view, Primitive> kPrimitives{
     {"add", {"a + b", VALUE(x[0] + x[1]), GRADIENT(g)}},
     {"sub", {"a - b", VALUE(x[0] - x[1]), GRADIENT(i == 0 ? g : -g)}},
     {"mul", {"a * b", VALUE(x[0] * x[1]), GRADIENT(g * x[1 - i])}},
-    {"div", {"a / b", VALUE(x[0] / x[1]), GRADIENT(i == 0 ? g / x[1] : -g * y / x[1])}},
+    {"div", {"a / b", VALUE(x[0] / x[1]), of_quotient}},
+    {"div_by_reciprocal", {"a * (1 / b)", VALUE(x[0] / x[1]), of_quotient}},
     {"neg", {"-a", VALUE(-x[0]), GRADIENT(-g)}},
     {"abs", {"abs(a)", VALUE(x[0].abs()), GRADIENT(g * of("sign", x[0]))}},
     {"sign", {"(a > 0) - (a < 0)", VALUE(x[0].sign()), GRADIENT(like(g, 0))}},
@@ -53,6 +60,8 @@ const std::unordered_map<std::string_view, Primitive> kPrimitives{
     {"tanh", {"tanh(a)", VALUE(x[0].tanh()), GRADIENT(g * (1.0 - y * y))}},
     {"sigmoid", {"sigmoid(a)", VALUE(x[0].sigmoid()), GRADIENT(g * y * (1.0 - y))}},
     {"erf", {"erf(a)", VALUE(x[0].erf()), GRADIENT(2 * std::numbers::inv_sqrtpi * g * of("exp", -(x[0] * x[0])))}},
+    {"ndtr",
+     {"normal_cdf(a)", VALUE(at::special_ndtr(x[0])), GRADIENT(kNormalPeak * g * of("exp", -0.5 * (x[0] * x[0])))}},
     {"sin", {"sin(a)", VALUE(x[0].sin()), GRADIENT(g * of("cos", x[0]))}},
     {"cos", {"cos(a)", VALUE(x[0].cos()), GRADIENT(-g * of("sin", x[0]))}},
     {"pow", {"pow(a, b)", VALUE(x[0].pow(x[1])), of_power}},

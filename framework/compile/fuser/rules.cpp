@@ -28,6 +28,18 @@ Expr clamp(const Call& c, const char* low, const char* high) {
   return c.has(high) ? where(less(c[high], x), c[high], x) : x;
 }
 
+/// As in LibTorch, only a number is divided by through its reciprocal, so that x / x is 1.
+Expr quotient(const Call& c) {
+  if (c.has("rounding_mode")) return {};
+  return c.tensors.contains("other") ? combine("div", {c["self"], c["other"]}) : c["self"] / c["other"];
+}
+
+/// From the nearer end, so that both ends are exact.
+Expr lerp(const Expr& start, const Expr& end, const Expr& weight) {
+  const Expr way = end - start;
+  return where(less(weight, like(weight, 0.5)), start + weight * way, end - (1.0 - weight) * way);
+}
+
 Expr power(const Call& c) {
   const Expr x = c["self"];
   const double exponent = c.values.at("exponent").isScalar() ? c.number("exponent") : NAN;
@@ -43,7 +55,7 @@ Expr gelu(const Call& c) {
   const Expr x = c["self"];
   if (c.values.at("approximate").toStringView() == "tanh")  // (1 + tanh(u)) / 2 is sigmoid(2 u).
     return x * of("sigmoid", 2 * sqrt2 * inv_sqrtpi * (x + 0.044715 * x * x * x));
-  return 0.5 * x * (1.0 + of("erf", 1 / sqrt2 * x));
+  return x * of("ndtr", x);
 }
 
 Expr softplus(const Expr& x, const Expr& beta, const Expr& threshold) {
@@ -96,13 +108,13 @@ Rules arithmetic() {
       {"sub", {kSame, two, FORMULA(c["self"] - scaled(c, "other", "alpha"))}},
       {"rsub", {kSame, two, FORMULA(c["other"] - scaled(c, "self", "alpha"))}},
       {"mul", {kSame, two, FORMULA(c["self"] * c["other"])}},
-      {"div", {kFloating, two, FORMULA(c.has("rounding_mode") ? Expr() : c["self"] / c["other"])}},
+      {"div", {kFloating, two, quotient}},
       {"pow", {kSame, {"self", "exponent"}, power}},
       {"square", {kSame, one, FORMULA(c["self"] * c["self"])}},
       {"reciprocal", {kFloating, one, FORMULA(scalar(1, c.type) / c["self"])}},
       {"maximum", {kSame, two, FORMULA(combine("maximum", {c["self"], c["other"]}))}},
       {"minimum", {kSame, two, FORMULA(combine("minimum", {c["self"], c["other"]}))}},
-      {"lerp", {kSame, {"self", "end"}, FORMULA(c["self"] + c["weight"] * (c["end"] - c["self"]))}},
+      {"lerp", {kSame, {"self", "end"}, FORMULA(lerp(c["self"], c["end"], c["weight"]))}},
       {"addcmul",
        {kSame, {"self", "tensor1", "tensor2"}, FORMULA(c["self"] + c["value"] * c["tensor1"] * c["tensor2"])}},
       {"addcdiv",
@@ -163,6 +175,10 @@ Rules activations_and_reductions() {
     const Expr weights = of("exp", c["self"] - peak(c["self"]));
     return weights / reduce("sum", weights);
   };
+  const auto log_softmax = [](const Call& c) {
+    const Expr shifted = c["self"] - peak(c["self"]);
+    return shifted - of("log", reduce("sum", of("exp", shifted)));
+  };
   return {
       {"relu", {kSame, one, FORMULA(if_positive(c["self"], scalar(0, c.type)))}},
       {"leaky_relu", {kSame, one, FORMULA(if_positive(c["self"], c["negative_slope"] * c["self"]))}},
@@ -182,7 +198,7 @@ Rules activations_and_reductions() {
       {"linalg_vector_norm", {kFloating, one, norm}},
       {"logsumexp", {kFloating, one, FORMULA(log_sum_exp(c["self"]))}},
       {"softmax", {kFloating, one, softmax}},
-      {"log_softmax", {kFloating, one, FORMULA(c["self"] - log_sum_exp(c["self"]))}},
+      {"log_softmax", {kFloating, one, log_softmax}},
       {"rms_norm", {kFloating, {"input"}, FORMULA(normalised(c, c["input"]))}},
       {"layer_norm", {kFloating, {"input"}, FORMULA(normalised(c, c["input"] - mean(c["input"])))}}};
 }

@@ -130,17 +130,15 @@ std::vector<Trace::Deferred*> Trace::live() const {
 }
 
 bool Trace::assign(const Tensor& tensor, const Expr& value) {
-  Tensor target = resolved(tensor);
+  const Tensor target = resolved(tensor);
   if (Deferred* state = state_of(target)) {
     const auto is_relative = [&](Deferred* other) { return other != state && &other->root() == &state->root(); };
-    if (std::ranges::none_of(live(), is_relative)) {
-      // Without grad mode, the gradient passes to the old value as if nothing had happened.
-      if (state->value->needs_grad && !at::GradMode::is_enabled()) return false;
-      has_gradients_ = has_gradients_ || value->needs_grad;
-      state->value = value;
-      return true;
-    }
-    target = compute({target})[0];
+    // Without grad mode, the gradient passes to the old value as if nothing had happened.
+    if (std::ranges::any_of(live(), is_relative) || (state->value->needs_grad && !at::GradMode::is_enabled()))
+      return false;
+    has_gradients_ = has_gradients_ || value->needs_grad;
+    state->value = value;
+    return true;
   }
   if (value->needs_grad || (target.requires_grad() && at::GradMode::is_enabled())) return false;
   std::erase_if(assignments_, [&](const Assignment& a) { return is_same_view(a.target, target); });
@@ -149,6 +147,7 @@ bool Trace::assign(const Tensor& tensor, const Expr& value) {
 }
 
 void Trace::preserve(const Tensor& target) {
+  const at::ThreadLocalStateGuard without_later_guards(at_start_);
   const at::AutoGradMode recording(true);
   for (const std::weak_ptr<Node>& known : loads_) {
     const Expr node{known.lock()};
@@ -192,6 +191,7 @@ void Trace::settle(Deferred& tensor, const Tensor& real) {
 }
 
 Tensors Trace::compute(const Tensors& tensors) {
+  const at::ThreadLocalStateGuard without_later_guards(at_start_);
   const at::AutoGradMode recording(true);  // What was traced without it is detached.
   const std::vector<Assignment> writes = std::exchange(assignments_, {});
   std::vector<Deferred*> wanted;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/ThreadLocalState.h>
 #include <c10/core/TensorImpl.h>
 
 #include "rhea/framework/compile/fuser/group.h"
@@ -31,7 +32,7 @@ class Trace {
   /// Of a deferred tensor. Where it can, it takes the view of the expression's inputs and so computes nothing.
   Tensor view(const Tensor& tensor, const View& view);
 
-  /// Gives a tensor a new value. Returns false, having done nothing, if autograd must see the change.
+  /// Gives a tensor a new value. Returns false, having done nothing, if autograd or a view must see the change.
   bool assign(const Tensor& tensor, const Expr& value);
 
   /// Computes these tensors, and carries out the assignments that were put off. Returns real tensors.
@@ -55,6 +56,7 @@ class Trace {
   void settle(Deferred& tensor, const Tensor& real);
 
   std::string dump_dir_;
+  at::ThreadLocalState at_start_;  // Work may fall due inside a kernel's call, where autograd is switched off.
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> deferred_;
   std::vector<std::weak_ptr<Node>> loads_;
   std::vector<Assignment> assignments_;
