@@ -103,7 +103,8 @@ def main() -> None:
         else:
             peers = [time_torchtitan(workload, mode, args.float8) for mode in args.peer]
         if peer := min(peers, default=None):
-            row += f" {peer.step_ms:.1f} ({peer.note}) | {peer.peak_gib:.1f} | {peer.step_ms / ours.step_ms:.2f}x |"
+            memory = "" if math.isnan(peer.peak_gib) else f"{peer.peak_gib:.1f}"
+            row += f" {peer.step_ms:.1f} ({peer.note}) | {memory} | {peer.step_ms / ours.step_ms:.2f}x |"
         print(row if peer else row + " | | |", flush=True)
 
 

@@ -75,7 +75,7 @@ std::function<Result(Params...)> compile(std::function<Result(Params...)> functi
                                                         return unboxed(arguments, std::index_sequence_for<Params...>());
                                                       }});
   return [region](Params... arguments) -> Result {
-    Tensors results = run_region(*region, {c10::IValue(arguments)...});
+    Tensors results = run_region(*region, {c10::IValue(std::forward<Params>(arguments))...});
     if constexpr (std::is_same_v<Result, Tensor>) return results.at(0);
     if constexpr (std::is_same_v<Result, Tensors>) return results;
   };

@@ -24,7 +24,8 @@ struct UpdateSlot {
 };
 
 template <class Rule>
-constexpr int kRuleStates = std::is_empty_v<typename Rule::State> ? 0 : sizeof(typename Rule::State) / sizeof(float);
+// NOLINTNEXTLINE(bugprone-sizeof-expression): an empty state has one byte, and so no float.
+constexpr int kRuleStates = sizeof(typename Rule::State) / sizeof(float);
 
 /// A rule made ready for one tensor and step.
 template <class Rule>

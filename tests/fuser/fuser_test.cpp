@@ -98,7 +98,7 @@ const std::vector<Step> kSteps{
     [](T a, T b) { return a - b.mean(-1, true); },
     [](T a, T b) { return a * (b.square().sum(-1, true) + 1).rsqrt(); },
     [](T a, T b) { return a + (b.amax(-1, true) - b.amin(-1, true)).tanh(); },
-    [](T a, T b) { return a / (1 + b.var(at::IntArrayRef{-1}, 0, true) + b.norm(2, -1, true)); },
+    [](T a, T b) { return a / (1 + b.var(at::IntArrayRef{-1}, false, true) + b.norm(2, -1, true)); },
     [](T a, T b) { return a.softmax(-1) + b.log_softmax(-1).tanh(); },
     [](T a, T b) { return a + b.logsumexp(-1).unsqueeze(-1).tanh(); },
     [](T a, T /*b*/) { return at::layer_norm(a, {a.size(-1)}, {}, {}, 0.5) + at::rms_norm(a, {a.size(-1)}, {}, 0.5); },

@@ -137,7 +137,7 @@ class Session {
     if (!Trace::is_deferred(x)) return op.callBoxed(stack);
     torch::jit::drop(stack, count);
     if (op.schema().name() == "aten::detach" && trace_.read(x)->width > 0)
-      return stack.push_back(trace_.defer(combine("detach", {trace_.read(x)}), x.scalar_type(), x.device()));
+      return torch::jit::push(stack, trace_.defer(combine("detach", {trace_.read(x)}), x.scalar_type(), x.device()));
     const auto views_of = [op, rest = Stack(arguments.begin() + 1, arguments.end()),
                            grad = at::GradMode::is_enabled()](const Tensor& base) {
       const at::AutoGradMode as_called(grad);
