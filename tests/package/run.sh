@@ -32,9 +32,10 @@ fi
 
 # Without LibTorch, which would take minutes to compress.
 cpack --config "$build/CPackConfig.cmake" -D "CPACK_INSTALL_CMAKE_PROJECTS=$build;rhea;rhea;/" -B archive >/dev/null
-tar -xf archive/*.tar.gz
-[[ ! -d $prefix/lib/rhea ]] || mv "$prefix/lib/rhea" rhea-*/lib/
-rhea-*/bin/rhea train "${briefly[@]}"
+mkdir unpacked
+tar -xf archive/*.tar.gz -C unpacked --strip-components=1
+[[ ! -d $prefix/lib/rhea ]] || mv "$prefix/lib/rhea" unpacked/lib/
+unpacked/bin/rhea train "${briefly[@]}"
 
 if [[ ${1:-} == --fetch ]]; then
   torch=$(sed -n 's/^RHEA_TORCH_ROOT:[A-Z]*=//p' "$build/CMakeCache.txt")
