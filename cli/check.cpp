@@ -115,8 +115,11 @@ class Checker {
     train(run, 1, overrides);
     CheckpointReader earlier(step_of(run, kHalfway));
     CheckpointReader later(step_of(run, kSteps));
-    for (const auto& [name, entry] : later.manifest().tensors) {
-      if (name.starts_with(kModelPrefix) && !at::equal(read_whole(earlier, name), read_whole(later, name))) return;
+    Context context{.device = at::kMeta, .max_length = options_.training.seq_len};
+    const auto model = options_.model.factory->build(context);
+    for (const Parameter* parameter : model->parameters()) {  // A buffer may change by itself.
+      const std::string name = kModelPrefix + parameter->name;
+      if (!at::equal(read_whole(earlier, name), read_whole(later, name))) return;
     }
     const bool skipped = read_whole(later, kScalerPrefix + "skipped").item<int>() >= kSteps - kHalfway;
     throw Error("there is nothing to compare, because ", skipped ? "the steps were not finite" : "no weight changed",

@@ -42,7 +42,8 @@ std::string table(const std::string& title, const std::string& section, const Co
 }  // namespace
 
 std::string help_text(const Config& config) {
-  std::string text = str(kUsage, "\nOptions:\n");
+  std::string text =
+      str(kUsage, "\nOptions (of the chosen model and optimizer; add --optimizer.name=muon to see Muon's):\n");
   for (const OptionDoc& doc : Options(config).docs) {
     text += str("  --", doc.key, "  (", values_of(doc), "; default ", doc.default_value, ")\n      ", doc.help, "\n");
   }

@@ -128,7 +128,8 @@ TEST(Check, CatchesARuleThatSeesOnlyItsShard) {
 TEST(Check, AllowsForRoundedStateButNotForARunThatStandsStill) {
   EXPECT_TRUE(
       mentions(check("cpu", {"--optimizer.name=muon", "--optimizer.state_dtype=bfloat16"}, 0), {"ok       sharded"}));
-  EXPECT_TRUE(mentions(check("cpu", {"--optimizer.lr=0"}, 1), {"no weight changed"}));
+  EXPECT_TRUE(mentions(check("cpu", {"--optimizer.lr=0", "--model.name=moe", "--model.moe_inter_dim=8"}, 1),
+                       {"no weight changed"}));
 }
 
 TEST(Check, CatchesStateThatNoCheckpointHas) {
