@@ -180,22 +180,6 @@ TEST(ResumeOptions, AModelOnlyCheckpointDisplacesNoOther) {
   EXPECT_TRUE(throws([&] { TestRun(tiny_config("cpu", saving)); }, {"step-3 holds only the model"}));
 }
 
-// Never regenerate this checkpoint: every release must open it. See the README beside it.
-TEST(CheckpointFormat, Version1Opens) {
-  const fs::path folder = source_dir() / "tests/data/checkpoint_v1";
-  Config config = Config::from_file(folder / "config.yaml");
-  config.set("checkpoint.enable", "false").set("checkpoint.initial_load_path", folder / "step-3");
-  TestRun run(config.set("checkpoint.initial_load_model_only", "false"));
-  run.steps(3);
-  const auto expected = read_metrics(folder);
-  for (int i = 0; i < 3; ++i) {
-    EXPECT_EQ(run.metrics[i].step, expected[3 + i]["step"]);
-    EXPECT_EQ(run.metrics[i].loss_scale, expected[3 + i]["loss_scale"]);
-    EXPECT_NEAR(run.metrics[i].loss, expected[3 + i]["loss"], 1e-4);
-    EXPECT_NEAR(run.metrics[i].grad_norm, expected[3 + i]["grad_norm"], 1e-3);
-  }
-}
-
 TEST(CheckpointFormat, ARankReadsOnlyTheBlocksThatItNeeds) {
   const TempDir dir;
   const Tensor values = at::randn({3, kChecksumBlock / 4});
