@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "benchmarks.h"
-#include "rhea/framework/compile/step_graph.h"
-#include "rhea/framework/distributed/device.h"
+#include "rhea/framework/runtime/device.h"
+#include "rhea/framework/runtime/step_graph.h"
 
 namespace rhea {
 

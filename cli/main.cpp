@@ -9,8 +9,8 @@
 #include "failure.h"
 #include "help.h"
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/distributed/device.h"
 #include "rhea/framework/distributed/launch.h"
+#include "rhea/framework/runtime/device.h"
 #include "rhea/version.h"
 
 namespace rhea::cli {

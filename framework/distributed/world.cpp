@@ -10,8 +10,8 @@
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/distributed/backends.h"
-#include "rhea/framework/distributed/device.h"
 #include "rhea/framework/distributed/rendezvous.h"
+#include "rhea/framework/runtime/device.h"
 #include "rhea/kernels/random/counter.h"
 
 namespace rhea {

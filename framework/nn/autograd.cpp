@@ -1,66 +1,14 @@
 #include "rhea/framework/nn/autograd.h"
 
-#include <ATen/ATen.h>
-#include <c10/core/AutogradState.h>
-#include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/custom_function.h>
-
 #include "rhea/framework/compile/compile.h"
 
 namespace rhea {
-namespace {
-
-using torch::autograd::AutogradContext;
-
-struct Closure : torch::CustomClassHolder {
-  explicit Closure(Backward function) : backward(std::move(function)) {}
-  Backward backward;
-};
-
-struct LambdaFunction : torch::autograd::Function<LambdaFunction> {
-  static Tensors forward(AutogradContext* context, at::TensorList /*inputs*/, const Tensor& /*anchor*/,
-                         const std::function<Forward()>* function, Backward* derivative) {
-    Forward result = (*function)();
-    context->set_materialize_grads(false);
-    context->save_for_backward(result.saved);
-    context->saved_data["closure"] = c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*derivative)));
-    return std::move(result.outputs);
-  }
-
-  static Tensors backward(AutogradContext* context, Tensors grads) {
-    for (Tensor& grad : grads) grad = grad.defined() ? grad.contiguous() : grad;
-    const auto closure = std::exchange(context->saved_data["closure"], {}).toCapsule();
-    Tensors results = dynamic_cast<Closure&>(*closure).backward(grads, context->get_saved_variables());
-    results.resize(results.size() + 3);  // For forward's last three arguments.
-    return results;
-  }
-};
-
-/// With worker threads, a backward pass would miss this thread's graph capture, warning handler and cuDNN plans.
-class SingleThreadedAutograd {
- public:
-  SingleThreadedAutograd() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
-  ~SingleThreadedAutograd() { c10::AutogradState::get_tls_state().set_multithreading_enabled(before_); }
-  SingleThreadedAutograd(const SingleThreadedAutograd&) = delete;
-  SingleThreadedAutograd& operator=(const SingleThreadedAutograd&) = delete;
-
- private:
-  bool before_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
-};
-
-}  // namespace
 
 Tensors differentiable(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward) {
   if (is_inside_region())
     throw Error(
         "a compiled function cannot call a layer or Weight::tensor(). Call that outside, and pass the result in.");
   return record_derivative(inputs, forward, std::move(backward));
-}
-
-Tensors record_derivative(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward) {
-  if (!at::GradMode::is_enabled()) return forward().outputs;
-  const Tensor anchor = at::empty({0}).requires_grad_();
-  return LambdaFunction::apply(at::TensorList(inputs), anchor, &forward, &backward);
 }
 
 Tensors on_backward(const Tensors& inputs, std::function<void()> hook) {
@@ -70,26 +18,6 @@ Tensors on_backward(const Tensors& inputs, std::function<void()> hook) {
         hook();
         return grads;
       });
-}
-
-void backpropagate(const Tensors& outputs, const Tensors& grads) {
-  Tensors roots;
-  Tensors root_grads;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!grads[i].defined() || !outputs[i].requires_grad()) continue;
-    roots.push_back(outputs[i]);
-    root_grads.push_back(grads[i]);
-  }
-  const SingleThreadedAutograd this_thread;
-  if (!roots.empty()) torch::autograd::backward(roots, root_grads);
-}
-
-void free_storage(const Tensor& tensor) { tensor.storage().set_data_ptr_noswap({nullptr, tensor.device()}); }
-
-void allocate_storage(const Tensor& tensor) {
-  const at::Storage& storage = tensor.storage();
-  const c10::DeviceGuard guard(tensor.device());
-  storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
 }
 
 }  // namespace rhea

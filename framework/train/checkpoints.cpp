@@ -1,7 +1,7 @@
 #include "rhea/framework/train/checkpoints.h"
 
 #include "rhea/framework/hugging_face/import.h"
-#include "rhea/framework/metrics/run_folder.h"
+#include "rhea/framework/train/callbacks/run_folder.h"
 
 namespace rhea {
 

@@ -6,14 +6,14 @@
 #include "rhea/framework/config/config.h"
 #include "rhea/framework/data/documents.h"
 #include "rhea/framework/data/loader.h"
-#include "rhea/framework/distributed/device.h"
 #include "rhea/framework/distributed/world.h"
-#include "rhea/framework/metrics/norm_tracker.h"
-#include "rhea/framework/metrics/profiler.h"
 #include "rhea/framework/optim/options.h"
 #include "rhea/framework/optim/schedule.h"
 #include "rhea/framework/parallel/executor.h"
-#include "rhea/framework/train/validator.h"
+#include "rhea/framework/runtime/device.h"
+#include "rhea/framework/train/callbacks/norm_tracker.h"
+#include "rhea/framework/train/callbacks/profiler.h"
+#include "rhea/framework/train/callbacks/validator.h"
 
 namespace rhea {
 

@@ -2,10 +2,10 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/metrics/progress_log.h"
-#include "rhea/framework/metrics/run_folder.h"
-#include "rhea/framework/metrics/tensorboard.h"
-#include "rhea/framework/train/torch_settings.h"
+#include "rhea/framework/runtime/torch_settings.h"
+#include "rhea/framework/train/callbacks/progress_log.h"
+#include "rhea/framework/train/callbacks/run_folder.h"
+#include "rhea/framework/train/callbacks/tensorboard.h"
 #include "rhea/kernels/random/counter.h"
 
 namespace rhea {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "rhea/framework/base/watchdog.h"
-#include "rhea/framework/compile/step_graph.h"
 #include "rhea/framework/metrics/readback.h"
+#include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/train/callback.h"
 #include "rhea/framework/train/checkpoints.h"
 #include "rhea/framework/train/plan.h"

@@ -1,6 +1,6 @@
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
-#include "rhea/framework/compile/step_graph.h"
+#include "rhea/framework/runtime/step_graph.h"
 #include "support/kernel_check.h"
 
 namespace rhea::test {

@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "rhea/framework/distributed/device.h"
+#include "rhea/framework/runtime/device.h"
 
 namespace rhea::test {
 

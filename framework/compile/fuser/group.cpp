@@ -5,7 +5,7 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/compile/fuser/dump.h"
 #include "rhea/framework/compile/fuser/launch.h"
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 
 namespace rhea::fuser {
 namespace {

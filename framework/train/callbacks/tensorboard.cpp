@@ -1,4 +1,4 @@
-#include "rhea/framework/metrics/tensorboard.h"
+#include "rhea/framework/train/callbacks/tensorboard.h"
 
 #include <chrono>
 

@@ -1,4 +1,4 @@
-#include "rhea/framework/metrics/norm_tracker.h"
+#include "rhea/framework/train/callbacks/norm_tracker.h"
 
 #include <ATen/ATen.h>
 

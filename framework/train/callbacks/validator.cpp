@@ -1,4 +1,4 @@
-#include "rhea/framework/train/validator.h"
+#include "rhea/framework/train/callbacks/validator.h"
 
 #include <ATen/ATen.h>
 

@@ -1,4 +1,4 @@
-#include "rhea/framework/distributed/device.h"
+#include "rhea/framework/runtime/device.h"
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>

@@ -1,4 +1,4 @@
-#include "rhea/framework/metrics/progress_log.h"
+#include "rhea/framework/train/callbacks/progress_log.h"
 
 #include <iomanip>
 

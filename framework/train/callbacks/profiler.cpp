@@ -1,4 +1,4 @@
-#include "rhea/framework/metrics/profiler.h"
+#include "rhea/framework/train/callbacks/profiler.h"
 
 #include <torch/csrc/autograd/profiler_kineto.h>
 

@@ -1,4 +1,4 @@
-#include "rhea/framework/compile/step_graph.h"
+#include "rhea/framework/runtime/step_graph.h"
 
 #if RHEA_WITH_CUDA
 #include <ATen/cuda/CUDAEvent.h>

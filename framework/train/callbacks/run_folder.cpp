@@ -1,4 +1,4 @@
-#include "rhea/framework/metrics/run_folder.h"
+#include "rhea/framework/train/callbacks/run_folder.h"
 
 #include <cstring>
 
