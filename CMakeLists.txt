@@ -9,7 +9,7 @@ if(CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${ccache_launcher})
 endif()
 
-project(rhea VERSION 0.1.0 LANGUAGES CXX)
+project(rhea VERSION 0.2.0 LANGUAGES CXX)
 
 option(RHEA_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RHEA_ENABLE_FUSER "Build the compile back end `fuse`" ON)
@@ -56,7 +56,7 @@ target_compile_options(rhea_options INTERFACE
 
 # Code that never sees LibTorch's headers: it compiles quickly, and spdlog's fmt does not meet LibTorch's.
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS framework/base/*.cpp framework/config/*.cpp
-  framework/checkpoint/format/*.cpp)
+  framework/checkpoint/format/*.cpp framework/parallel/schedules/*.cpp)
 file(GLOB_RECURSE launchers CONFIGURE_DEPENDS kernels/*/launch.cu)
 file(GLOB_RECURSE hopper_launchers CONFIGURE_DEPENDS kernels/*/hopper.cu)
 file(GLOB elementwise_rules CONFIGURE_DEPENDS optimizers/*.cu)
@@ -81,6 +81,8 @@ endif()
 add_library(rhea_objects OBJECT ${torch_sources})
 target_link_libraries(rhea_objects PRIVATE rhea_options rhea_torch nlohmann_json::nlohmann_json)
 target_precompile_headers(rhea_objects PRIVATE cmake/precompiled.h)
+
+set_property(SOURCE ${torch_sources} ${elementwise_rules} APPEND PROPERTY COMPILE_DEFINITIONS RHEA_REGISTRANT=kBuiltIn)
 
 foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT gloo/gloo/${header}.h CONTENT "#include <gloo.h>\n")
@@ -118,11 +120,16 @@ endif()
 set_source_files_properties(kernels/batched_matmul/batched_matmul.cpp kernels/gated_matmul/gated_matmul.cpp PROPERTIES
   COMPILE_DEFINITIONS RHEA_WITH_HOPPER=$<BOOL:${RHEA_WITH_HOPPER}>)
 
-# Uses the library's precompiled header, which needs the same compiler flags.
+# Unless it names a HEADER to precompile, it uses the library's, which needs the same compiler flags.
 function(rhea_add_program name)
-  add_library(${name}_objects OBJECT ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 1 program "" HEADER "")
+  add_library(${name}_objects OBJECT ${program_UNPARSED_ARGUMENTS})
   target_link_libraries(${name}_objects PRIVATE rhea_options rhea_torch nlohmann_json::nlohmann_json)
-  target_precompile_headers(${name}_objects REUSE_FROM rhea_objects)
+  if(program_HEADER)
+    target_precompile_headers(${name}_objects PRIVATE ${program_HEADER})
+  else()
+    target_precompile_headers(${name}_objects REUSE_FROM rhea_objects)
+  endif()
   add_executable(${name})
   target_link_libraries(${name} PRIVATE ${name}_objects rhea)
 endfunction()

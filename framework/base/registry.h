@@ -1,45 +1,71 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/base/plugin.h"
 
 namespace rhea {
 
+enum class Registrant : uint8_t { kUser, kBuiltIn };
+
 /// Makes objects by name, in any letter case. Built-in components and plugins register alike.
+///
+/// A release that adds a built-in must not break the plugins that already use its name. So a user's component takes
+/// the place of a built-in one, except under the `reserved` names, which rhea has had from its first release.
 template <class Product>
 class Registry {
  public:
   using Factory = std::function<std::unique_ptr<Product>()>;
 
-  explicit Registry(std::string kind) : kind_(std::move(kind)) {}
+  explicit Registry(std::string kind, Strings reserved = {}) : kind_(std::move(kind)), reserved_(std::move(reserved)) {}
 
   /// Returns true, so that a static variable's initialiser can call it.
-  bool add(std::string_view name, Factory factory) {
-    if (!factories_.emplace(lowercase(name), std::move(factory)).second)
+  bool add(std::string_view name, Factory factory, Registrant registrant = Registrant::kUser) {
+    const std::string key = lowercase(name);
+    const bool is_users = registrant == Registrant::kUser;
+    const bool is_reserved = is_users && std::ranges::count(reserved_, key) > 0;
+    if (is_reserved || !(is_users ? users_ : built_in_).emplace(key, std::move(factory)).second)
       refuse_registration(str("the ", kind_, " name ", quote(name), " is already in use"));
     return true;
   }
 
   std::unique_ptr<Product> make(std::string_view name) const {
-    const auto found = factories_.find(lowercase(name));
-    if (found == factories_.end())
-      throw InputError("there is no ", kind_, " ", quote(name), ".", suggestion(name, names()));
-    return found->second();
+    for (const auto* factories : {&users_, &built_in_}) {
+      if (const auto found = factories->find(lowercase(name)); found != factories->end()) return found->second();
+    }
+    throw InputError("there is no ", kind_, " ", quote(name), ".", suggestion(name, names()));
   }
 
   Strings names() const {
-    Strings names;
-    for (const auto& entry : factories_) names.push_back(entry.first);
-    return names;
+    std::set<std::string> names;
+    for (const auto* factories : {&users_, &built_in_}) {
+      for (const auto& entry : *factories) names.insert(entry.first);
+    }
+    return {names.begin(), names.end()};
+  }
+
+  /// Whether make() gives a user's component.
+  bool is_users(std::string_view name) const { return users_.contains(lowercase(name)); }
+
+  /// For the log: a sentence for each built-in that a user's component hides.
+  Strings replacements() const {
+    Strings sentences;
+    for (const auto& entry : users_) {
+      if (built_in_.contains(entry.first))
+        sentences.push_back(str("a plugin's ", kind_, " ", quote(entry.first), " takes the place of the built-in one"));
+    }
+    return sentences;
   }
 
  private:
   std::string kind_;
-  std::map<std::string, Factory> factories_;
+  Strings reserved_;
+  std::map<std::string, Factory> users_, built_in_;
 };
 
 }  // namespace rhea
@@ -47,7 +73,11 @@ class Registry {
 #define RHEA_JOIN_(a, b) a##b
 #define RHEA_JOIN(a, b) RHEA_JOIN_(a, b)
 
+#ifndef RHEA_REGISTRANT  // rhea's build defines it for its own sources.
+#define RHEA_REGISTRANT kUser
+#endif
+
 /// Registers a subclass when its library is loaded.
 #define RHEA_REGISTER(registry, name, ...)                     \
   static const bool RHEA_JOIN(rhea_registered_, __COUNTER__) = \
-      (registry).add(name, [] { return std::make_unique<__VA_ARGS__>(); })
+      (registry).add(name, [] { return std::make_unique<__VA_ARGS__>(); }, ::rhea::Registrant::RHEA_REGISTRANT)

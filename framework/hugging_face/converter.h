@@ -35,6 +35,9 @@ class HfConverter {
 /// By the name of rhea's model.
 Registry<HfConverter>& hf_converters();
 
+/// The models that have one. A built-in converter does not serve a plugin's model that has taken its model's name.
+Strings convertible_models();
+
 /// Throws InputError if the model has none.
 std::unique_ptr<HfConverter> hf_converter_for(const std::string& model_name);
 

@@ -69,6 +69,7 @@ void load(HfWeights& weights, const HfConverter& converter, const std::string& n
   const Box& box = target.layout().box();
   for (const auto& [theirs, index] : converter.counterparts(name, target.global_shape()[0])) {
     const auto file = weights.take(theirs, index ? tail(target.global_shape()) : target.global_shape());
+    if (box.numel() == 0) continue;  // Other ranks hold it.
     if (!index) {
       target.local().copy_(file->read(theirs, box));
     } else if (const int64_t local = *index - box.offsets[0]; local >= 0 && local < box.sizes[0]) {
@@ -105,7 +106,7 @@ Value hf_model_options(const fs::path& folder) {
     const Json config = read_json_file(path);
     const std::string type = config.at("model_type");
     Strings known;
-    for (const std::string& name : hf_converters().names()) {
+    for (const std::string& name : convertible_models()) {
       const auto converter = hf_converters().make(name);
       std::ranges::copy(converter->model_types(), std::back_inserter(known));
       if (std::ranges::count(known, type) == 0) continue;

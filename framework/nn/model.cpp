@@ -3,7 +3,7 @@
 namespace rhea {
 
 Registry<ModelFactory>& model_registry() {
-  static Registry<ModelFactory> registry("model");
+  static Registry<ModelFactory> registry("model", {"llama3", "moe"});
   return registry;
 }
 

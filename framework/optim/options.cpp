@@ -2,8 +2,15 @@
 
 #include <algorithm>
 
+#include "rhea/framework/optim/matrix_rule.h"
+
 namespace rhea {
 namespace {
+
+template <class Kind>
+bool is_a(const Rule& rule) {
+  return dynamic_cast<const Kind*>(&rule) != nullptr;
+}
 
 /// A group shares the main learning rate, weight decay and state dtype, and with the same rule all its other options
 /// too.
@@ -11,6 +18,11 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
   if (main != nullptr) group.name = main->name;
   s.choice("name", group.name, optimizer_registry().names(), "The update rule");
   group.rule = optimizer_registry().make(group.name);
+  if (!is_a<ElementwiseRule>(*group.rule) && !is_a<MatrixRule>(*group.rule)) {
+    throw InputError("the optimizer ", group.name,
+                     " derives from Rule alone. Derive it from MatrixRule, or register a ",
+                     "struct with RHEA_REGISTER_ELEMENTWISE_OPTIMIZER.");
+  }
   group.step = group.rule->defaults();
   if (main != nullptr) {
     if (group.name == main->name) s.inherit(main_values);
@@ -52,7 +64,7 @@ void describe_selection(Schema& s, GroupOptions& group) {
 }  // namespace
 
 Registry<Rule>& optimizer_registry() {
-  static Registry<Rule> registry("optimizer");
+  static Registry<Rule> registry("optimizer", {"adamw", "dion2", "dion3", "disco", "lion", "muon", "normuon", "scion"});
   return registry;
 }
 
