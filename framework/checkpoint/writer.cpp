@@ -10,6 +10,8 @@ constexpr int64_t kChunk = 16 * kChecksumBlock;  // A power of two, to which the
 
 Manifest::Entry entry_for(const ShardedTensor& tensor) {
   Manifest::Entry entry{type_of(tensor.local().scalar_type(), tensor.global_shape())};
+  const Placement& placement = tensor.layout().placement();
+  entry.first_rank = placement.pp.stride() * placement.ranks[0];
   for (const Cut& cut : tensor.layout().cuts()) {
     if (cut.mesh.size() > 1) entry.splits.push_back({cut.axis, cut.mesh.size(), cut.mesh.stride()});
   }

@@ -3,6 +3,8 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "rhea/framework/distributed/communicator.h"
+
 namespace rhea {
 
 struct GroupSpec {
@@ -15,5 +17,7 @@ struct GroupSpec {
 /// Both return once all members are connected.
 c10::intrusive_ptr<c10d::Backend> connect_gloo(const GroupSpec& group, bool one_host);
 c10::intrusive_ptr<c10d::Backend> connect_nccl(const GroupSpec& group, at::Device device);
+
+std::shared_ptr<Communicator> communicator_on(c10::intrusive_ptr<c10d::Backend> backend);
 
 }  // namespace rhea

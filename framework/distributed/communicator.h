@@ -30,6 +30,11 @@ class Communicator {
   virtual Pending reduce_scatter(Tensors pieces, Tensors wholes) = 0;
   virtual Pending all_reduce(Tensors tensors) = 0;
   virtual Pending all_to_all(Tensor received, Tensor sent, Shape receive_counts, Shape send_counts) = 0;
+
+  /// To or from one member. The messages between two members arrive in the order in which they were sent. Only
+  /// pipelines need these; by default they throw.
+  virtual Pending send(const Tensors& tensors, int member);
+  virtual Pending receive(const Tensors& tensors, int member);
 };
 
 }  // namespace rhea

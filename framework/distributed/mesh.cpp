@@ -20,6 +20,14 @@ Pending copy_each(const Tensors& to, const Tensors& from) {
 
 }  // namespace
 
+Pending Communicator::send(const Tensors& /*tensors*/, int /*member*/) {
+  throw Error("this communicator cannot send, which a pipeline needs");
+}
+
+Pending Communicator::receive(const Tensors& /*tensors*/, int /*member*/) {
+  throw Error("this communicator cannot receive, which a pipeline needs");
+}
+
 Communicator& Mesh::communicator() const {
   if (!communicator_) throw Error("the mesh ", name_, " of ", size_, " ranks is not connected");
   return *communicator_;
@@ -71,6 +79,14 @@ Pending Mesh::start_reduce_scatter(const Tensors& pieces, const Tensors& wholes)
 
 Pending Mesh::start_all_reduce(const Tensors& tensors) const {
   return size_ == 1 || tensors.empty() ? Pending() : communicator().all_reduce(tensors);
+}
+
+Pending Mesh::start_send(const Tensors& tensors, int member) const {
+  return tensors.empty() ? Pending() : communicator().send(tensors, member);
+}
+
+Pending Mesh::start_receive(const Tensors& tensors, int member) const {
+  return tensors.empty() ? Pending() : communicator().receive(tensors, member);
 }
 
 }  // namespace rhea

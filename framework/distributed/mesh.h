@@ -38,6 +38,10 @@ class Mesh {
   [[nodiscard]] Pending start_reduce_scatter(const Tensors& pieces, const Tensors& wholes) const;
   [[nodiscard]] Pending start_all_reduce(const Tensors& tensors) const;
 
+  /// Contiguous tensors, to or from another member.
+  [[nodiscard]] Pending start_send(const Tensors& tensors, int member) const;
+  [[nodiscard]] Pending start_receive(const Tensors& tensors, int member) const;
+
  private:
   Communicator& communicator() const;
   void check_pieces(const Tensors& wholes, const Tensors& pieces) const;

@@ -31,20 +31,26 @@ Tensor Box::of(const Tensor& whole) const {
   return part;
 }
 
-Layout::Layout(Shape global_shape, std::vector<Cut> cuts)
-    : global_shape_(std::move(global_shape)), cuts_(std::move(cuts)) {
+bool Placement::includes(int world_rank) const { return std::ranges::count(ranks, pp.rank_of(world_rank)) > 0; }
+
+Layout::Layout(Shape global_shape, std::vector<Cut> cuts, Placement placement)
+    : global_shape_(std::move(global_shape)), cuts_(std::move(cuts)), placement_(std::move(placement)) {
   for (const Cut& cut : cuts_) {
     if (cut.axis < 0 || cut.axis >= std::ssize(global_shape_)) {
       throw Error("cannot cut axis ", cut.axis, " of the global shape ", at::IntArrayRef(global_shape_));
     }
   }
-  box_ = box_of(cuts_.empty() ? 0 : cuts_[0].mesh.world_rank());
+  box_ = box_of((cuts_.empty() ? placement_.pp : cuts_[0].mesh).world_rank());
 }
 
 int Layout::shards() const {
   int count = 1;
   for (const Cut& cut : cuts_) count *= cut.mesh.size();
   return count;
+}
+
+int Layout::copies(const Mesh& world) const {
+  return world.size() / placement_.pp.size() * static_cast<int>(placement_.ranks.size()) / shards();
 }
 
 Box Layout::box_of(int world_rank) const {
@@ -56,11 +62,12 @@ Box Layout::box_of(int world_rank) const {
     box.offsets[cut.axis] += start;
     size = std::min(run, size - start);
   }
+  if (!placement_.includes(world_rank) && !box.sizes.empty()) box.sizes[0] = 0;
   return box;
 }
 
 std::vector<int> Layout::first_holders() const {
-  std::vector<int> ranks{0};
+  std::vector<int> ranks{placement_.ranks.at(0) * placement_.pp.stride()};
   for (const Cut& cut : cuts_) {
     const size_t before = ranks.size();
     for (size_t i = before; i < before * cut.mesh.size(); ++i) ranks.push_back(ranks[i - before] + cut.mesh.stride());
@@ -68,7 +75,9 @@ std::vector<int> Layout::first_holders() const {
   return ranks;
 }
 
-Layout Layout::outer() const { return cuts_.empty() ? *this : Layout(global_shape_, {cuts_.begin(), cuts_.end() - 1}); }
+Layout Layout::outer() const {
+  return cuts_.empty() ? *this : Layout(global_shape_, {cuts_.begin(), cuts_.end() - 1}, placement_);
+}
 
 Shape Layout::padded_shape() const {
   Shape shape = outer().box().sizes;
@@ -90,6 +99,15 @@ ShardedTensor ShardedTensor::zeros(const Layout& layout, const at::TensorOptions
 }
 
 Tensor ShardedTensor::gather() const {
+  const Placement& placement = layout_.placement();
+  if (placement.is_everywhere()) return join_shards();
+  // The first pipeline rank that holds it hands it to the others, which add zeros.
+  Tensor whole = placement.pp.rank() == placement.ranks[0] ? join_shards() : local_.new_zeros(global_shape());
+  placement.pp.all_reduce(whole);
+  return whole;
+}
+
+Tensor ShardedTensor::join_shards() const {
   Tensor part = local_;
   for (Layout layout = layout_; !layout.cuts().empty(); layout = layout.outer()) {
     const Cut& cut = layout.cuts().back();

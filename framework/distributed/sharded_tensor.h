@@ -26,17 +26,29 @@ struct Cut {
   Mesh mesh;
 };
 
-/// A global shape, and the cuts that are applied to it in turn.
+/// The ranks of a pipeline that hold a tensor. On the others its part is empty.
+struct Placement {
+  Mesh pp;
+  std::vector<int> ranks{0};  ///< Of pp, in rising order.
+
+  bool includes(int world_rank) const;
+  bool is_here() const { return includes(pp.world_rank()); }
+  bool is_everywhere() const { return std::ssize(ranks) == pp.size(); }
+};
+
+/// A global shape, the cuts that are applied to it in turn, and where in a pipeline it lives.
 class Layout {
  public:
-  Layout(Shape global_shape, std::vector<Cut> cuts);
+  Layout(Shape global_shape, std::vector<Cut> cuts, Placement placement = {});
 
   const Shape& global_shape() const { return global_shape_; }
   const std::vector<Cut>& cuts() const { return cuts_; }
+  const Placement& placement() const { return placement_; }
   int64_t global_numel() const { return Box{{}, global_shape_}.numel(); }
 
-  /// How many different shards there are.
+  /// How many different shards there are, and how many ranks of the job hold each.
   int shards() const;
+  int copies(const Mesh& world) const;
 
   /// This rank's part, and that of any other process.
   const Box& box() const { return box_; }
@@ -54,6 +66,7 @@ class Layout {
  private:
   Shape global_shape_;
   std::vector<Cut> cuts_;
+  Placement placement_;
   Box box_;
 };
 
@@ -70,13 +83,15 @@ class ShardedTensor {
   const Tensor& local() const { return local_; }
   const Tensor& padded() const { return padded_; }
 
-  /// A new tensor with the whole value. Every rank of the layout's meshes must call this.
+  /// A new tensor with the whole value. Every rank of the layout's meshes, and of its pipeline, must call this.
   Tensor gather() const;
 
   /// Takes this rank's part of `whole`.
   void assign(const Tensor& whole) const;
 
  private:
+  Tensor join_shards() const;
+
   Layout layout_;
   Tensor padded_, local_;
 };

@@ -19,44 +19,6 @@ namespace {
 
 using Backend = c10::intrusive_ptr<c10d::Backend>;
 
-class BackendCommunicator final : public Communicator {
- public:
-  explicit BackendCommunicator(Backend backend) : backend_(std::move(backend)) {}
-
-  Pending all_gather(Tensors wholes, Tensors pieces) override {
-    return pending(backend_->allgather_into_tensor_coalesced(flat(wholes), flat(pieces)));
-  }
-  Pending reduce_scatter(Tensors pieces, Tensors wholes) override {
-    return pending(backend_->reduce_scatter_tensor_coalesced(flat(pieces), flat(wholes)));
-  }
-  Pending all_reduce(Tensors tensors) override {
-    return pending(tensors.size() == 1 ? backend_->allreduce(tensors) : backend_->allreduce_coalesced(tensors));
-  }
-  Pending all_to_all(Tensor received, Tensor sent, Shape receive_counts, Shape send_counts) override {
-    return pending(backend_->alltoall_base(received, sent, receive_counts, send_counts));
-  }
-
- private:
-  /// Aliases outside autograd: Gloo's copies would otherwise count as changes to tensors saved for the backward pass.
-  static Tensors& flat(Tensors& tensors) {
-    for (Tensor& tensor : tensors) tensor = tensor.variable_data().view(-1);
-    return tensors;
-  }
-
-  static Pending pending(const c10::intrusive_ptr<c10d::Work>& work) {
-    return Pending([work] {
-      try {
-        work->wait();
-      } catch (const std::exception& error) {
-        throw Error("a collective failed, most likely because a rank has died or stalled: ",
-                    split(error.what(), '\n')[0]);
-      }
-    });
-  }
-
-  Backend backend_;
-};
-
 std::chrono::milliseconds as_timeout(double seconds) { return std::chrono::milliseconds(std::llround(seconds * 1000)); }
 
 std::string host_name() {
@@ -216,7 +178,7 @@ std::shared_ptr<Communicator> World::communicator(const Mesh& mesh, at::Device d
     const std::scoped_lock lock(connections_->mutex);
     connections_->backends[name] = std::move(backend);
   }
-  return std::make_shared<BackendCommunicator>(connections_->backends.at(name));
+  return communicator_on(connections_->backends.at(name));
 }
 
 void World::abandon() {

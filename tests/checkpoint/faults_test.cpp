@@ -120,7 +120,7 @@ TEST(CheckpointFaults, DamageIsNamedOnEveryRankAndNothingChanges) {
   damage("rank-00001.safetensors", [](std::string& bytes) { bytes.pop_back(); }, "cut short");
   damage("rank-00001.safetensors", [](std::string& bytes) { bytes[bytes.size() / 2] ^= 1; }, "checksum");
   damage("manifest.json", [](std::string& bytes) { bytes[bytes.find("\"step\":2") + 7] = '3'; }, "checksum");
-  damage("manifest.json", [](std::string& bytes) { bytes[bytes.find("\"version\":1") + 10] = '2'; }, "newer rhea");
+  damage("manifest.json", [](std::string& bytes) { bytes[bytes.find("\"version\":2") + 10] = '9'; }, "newer rhea");
   EXPECT_EQ(read_file(folder.path() / "metrics.jsonl"), metrics);
 }
 

@@ -15,8 +15,8 @@ int64_t count_at(const Json& map, const char* key) { return to_count(map.at(key)
 Json unseal(std::string_view text) {
   Json content = parse_json(text);
   if (content.at("format") != kFormat) throw InputError("it is not the manifest of a rhea checkpoint");
-  if (const int64_t version = count_at(content, "version"); version != Manifest::kVersion) {
-    throw InputError("it has format version ", version, ", and this rhea reads version ", Manifest::kVersion,
+  if (const int64_t version = count_at(content, "version"); version < 1 || version > Manifest::kVersion) {
+    throw InputError("it has format version ", version, ", and this rhea reads versions 1 to ", Manifest::kVersion,
                      ". Use a newer rhea.");
   }
   const int64_t checksum = count_at(content, "crc32c");
@@ -28,7 +28,9 @@ Json unseal(std::string_view text) {
 Manifest::Entry parse_entry(const Json& json, int64_t ranks, int64_t total_bytes) {
   Manifest::Entry entry{TensorType::parse(json, total_bytes)};
   int64_t pieces = 1;
-  int64_t last_rank = 0;
+  if (json.contains("first_rank")) entry.first_rank = count_at(json, "first_rank");  // Version 1 has none.
+  if (entry.first_rank >= ranks) throw InputError("its first_rank is not one of ", ranks, " ranks");
+  int64_t last_rank = entry.first_rank;
   for (const Json& cut : json.at("splits")) {
     const Manifest::Split split{count_at(cut, "axis"), count_at(cut, "parts"), count_at(cut, "stride")};
     const bool fits = split.axis < std::ssize(entry.type.shape) && split.parts >= 1 && split.stride >= 1 &&
@@ -78,7 +80,8 @@ std::string Manifest::to_json() const {
     Json splits = Json::array();
     for (const Split& split : entry.splits)
       splits.push_back({{"axis", split.axis}, {"parts", split.parts}, {"stride", split.stride}});
-    content["tensors"][name] = {{"dtype", entry.type.dtype}, {"shape", entry.type.shape}, {"splits", splits}};
+    content["tensors"][name] = {
+        {"dtype", entry.type.dtype}, {"shape", entry.type.shape}, {"splits", splits}, {"first_rank", entry.first_rank}};
   }
   return seal_manifest(std::move(content));
 }

@@ -13,7 +13,7 @@ struct Progress {
 
 /// What a checkpoint holds, and where. docs/checkpoints.md describes the format.
 struct Manifest {
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
   static constexpr const char* kFileName = "manifest.json";
 
   /// An axis cut in ceil(L / parts) runs, of which rank r holds number r / stride % parts.
@@ -24,6 +24,7 @@ struct Manifest {
   struct Entry {
     TensorType type;  ///< Of the whole tensor.
     std::vector<Split> splits;
+    int64_t first_rank = 0;  ///< Holds the first piece. In a pipeline, the ranks before it hold none.
   };
 
   struct Shard {
