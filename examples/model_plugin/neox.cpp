@@ -54,7 +54,7 @@ class NeoxBlock final : public Block {
   Linear &up_, &down_;
 };
 
-class Neox final : public Model {
+class Neox final : public SequentialModel {
  public:
   using Options = NeoxOptions;
 
@@ -63,7 +63,7 @@ class Neox final : public Model {
   }
 
   Neox(const Scope& scope, const Options& o)
-      : Model(scope),
+      : SequentialModel(scope),
         embedding_(add<Embedding>("tok_embeddings", o.vocab_size, o.dim, kInit)),
         layers_(add<Blocks>("layers")),
         norm_(add<LayerNorm>("norm", torch::nn::LayerNormOptions({o.dim}))),
@@ -72,12 +72,9 @@ class Neox final : public Model {
     for (int64_t layer = 0; layer < o.n_layers; ++layer) layers_.append<NeoxBlock>(o, rope);
   }
 
-  Tensor forward(const Batch& batch) override {
-    Residual x(embedding_(batch.tokens));
-    layers_(x, batch);
-    return norm_(x.value());
-  }
-
+  Parts parts() override { return {{&embedding_}, layers_, {&norm_}}; }
+  Residual before_blocks(const Batch& batch) override { return Residual(embedding_(batch.tokens)); }
+  Tensor after_blocks(Residual& x, const Batch& /*batch*/) override { return norm_(x.value()); }
   Head& head() override { return head_; }
 
  private:

@@ -42,10 +42,12 @@ const ShardReader& CheckpointReader::shard(int rank) {
 }
 
 void CheckpointReader::read(const std::string& name, const Box& box, const Tensor& target) {
-  const Layout saved = layout_of(manifest_.tensors.at(name));
+  const Manifest::Entry& entry = manifest_.tensors.at(name);
+  const Layout saved = layout_of(entry);
   int64_t filled = 0;
-  for (const int rank : saved.first_holders()) {
-    const Box piece = saved.box_of(rank);
+  for (const int offset : saved.first_holders()) {
+    const int rank = static_cast<int>(entry.first_rank) + offset;
+    const Box piece = saved.box_of(offset);
     const Box common = piece.intersection(box);
     if (common.numel() == 0) continue;
     if (shard(rank).entry(name).type.shape != piece.sizes)
@@ -73,7 +75,9 @@ void CheckpointReader::load(const State& state, const std::string& prefix, std::
 }
 
 void CheckpointReader::load_model(const Module& model) {
-  load(state_of(model), kModelPrefix, "Give the model the checkpoint's sizes, or use another job.dump_folder.");
+  State state = state_of(model);
+  add_replicated(state, kModelPrefix, model.buffers());  // Every rank of a pipeline has them, though one saves them.
+  load(state, kModelPrefix, "Give the model the checkpoint's sizes, or use another job.dump_folder.");
   for (const Parameter* parameter : model.parameters()) parameter->refresh();
 }
 

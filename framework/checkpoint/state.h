@@ -14,15 +14,18 @@ inline const std::string kModelPrefix = "model/", kOptimizerPrefix = "optimizer/
 /// Adds tensors that are the same on every rank.
 inline void add_replicated(State& state, const std::string& prefix, const std::map<std::string, Tensor>& tensors) {
   for (const auto& [name, tensor] : tensors)
-    state.emplace(prefix + name, ShardedTensor(tensor, Layout(tensor.sizes().vec(), {})));
+    state.insert_or_assign(prefix + name, ShardedTensor(tensor, Layout(tensor.sizes().vec(), {})));
 }
 
-/// Masters and buffers.
+/// Masters and buffers. In a pipeline, a buffer is that of the rank which runs its module.
 inline State state_of(const Module& model) {
   State state;
   for (const Parameter* parameter : model.parameters())
     state.emplace(kModelPrefix + parameter->name, parameter->master);
-  add_replicated(state, kModelPrefix, model.buffers());
+  for (const auto& [name, buffer] : model.buffers()) {
+    const Layout layout(buffer.sizes().vec(), {}, model.context().placement_of(name));
+    state.emplace(kModelPrefix + name, ShardedTensor(layout.box().of(buffer), layout));
+  }
   return state;
 }
 

@@ -7,7 +7,8 @@
 
 namespace rhea {
 
-/// The unit of sharding and recomputation. A block is only mathematics: it knows no rank, stream or collective.
+/// The unit of sharding, recomputation and pipelining. A block is only mathematics: it knows no rank, stream or
+/// collective. Whatever it hands to a later block goes through `x`.
 class Block : public Module {
  public:
   using Module::Module;
@@ -34,6 +35,8 @@ class Blocks : public Module {
     if (context().block_runner != nullptr) return context().block_runner->run(blocks_, x, batch);
     for (Block* block : blocks_) block->forward(x, batch);
   }
+
+  std::span<Block* const> all() const { return blocks_; }
 
  private:
   std::vector<Block*> blocks_;

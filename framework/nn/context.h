@@ -1,10 +1,14 @@
 #pragma once
 
+#include <map>
+
 #include "rhea/framework/distributed/parallel_dims.h"
+#include "rhea/framework/distributed/sharded_tensor.h"
 
 namespace rhea {
 
 class BlockRunner;
+class DeferredGradients;
 class Float8Scales;
 class Recomputer;
 
@@ -19,9 +23,26 @@ struct Context {
   at::ScalarType matrix_gradient_dtype = at::kFloat;  ///< For the roles matrix and expert; other gradients are fp32.
   Float8Scales* float8 = nullptr;                     ///< Set while Linears multiply in FP8.
 
-  bool is_training = true;              ///< False in validation and sampling.
-  BlockRunner* block_runner = nullptr;  ///< Attaches sharding and recomputation at block boundaries.
-  Recomputer* recomputer = nullptr;     ///< Set while a block runs whose cheap activations are to be dropped.
+  bool is_training = true;  ///< False in validation and sampling.
+
+  // How layers reach the pass that is running them. Each is null outside it.
+  BlockRunner* block_runner = nullptr;    ///< Attaches sharding and recomputation at block boundaries.
+  Recomputer* recomputer = nullptr;       ///< Set while a block runs whose cheap activations are to be dropped.
+  DeferredGradients* deferred = nullptr;  ///< Set in a backward pass that leaves the weights' gradients for later.
+
+  /// In a pipeline: the ranks that hold each parameter and buffer, by its name.
+  std::shared_ptr<const std::map<std::string, Placement>> placements;
+
+  Placement placement_of(const std::string& name) const { return placements ? placements->at(name) : Placement(); }
+
+  /// The same for validation, which never uses FP8 and drops no token for lack of an expert's capacity.
+  Context for_evaluation() const {
+    Context context = *this;
+    context.is_training = false;
+    context.float8 = nullptr;
+    context.expert_dispatch.capacity_factor.reset();
+    return context;
+  }
 
   at::TensorOptions options() const { return at::TensorOptions(device).dtype(dtype); }
 };

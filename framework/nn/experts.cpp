@@ -14,6 +14,18 @@ namespace rhea {
 using kernels::grouped_matmul;
 using kernels::sum_rows;
 
+namespace {
+
+/// dW_e = dy^T x, over the rows of each expert e.
+void add_weight_gradient(Weight& weight, const Tensor& grad, const Tensor& x, const Tensor& ends) {
+  weight.defer_gradient({grad, x, ends}, [](const Tensors& operands, const Weight::GradientTarget& target) {
+    const Tensor by_expert = target.buffer.view({operands[2].size(0), -1, target.buffer.size(2)});
+    kernels::grouped_outer_into(by_expert, operands[0], operands[1], operands[2], target.accumulate);
+  });
+}
+
+}  // namespace
+
 Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init)
     : Module(scope),
       local_count_(count / context().dims.ep.size()),
@@ -25,15 +37,18 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
   }
 }
 
-// The weights are applied before the last product. There the rows are narrower, and its output need not be kept.
+// y[t] = sum over token t's k experts e of p[t, e] * W2_e (silu(W1_e x[t]) * W3_e x[t])
+//   x: [T, dim]    choices: [T, k]    rows: the T * k choices, sorted by expert    ends: [E], where each expert's rows
+//   end
+// p is applied before the last product. There the rows are narrower, and that product's output need not be kept.
 Tensor Experts::operator()(const Tensor& x, const Choices& choices) {
   const auto forward = [&] {
     const auto [row_of_choice, choice_of_row, ends] =
         kernels::sort_by_expert(choices.ids - context().dims.ep.rank() * local_count_, local_count_);
     const Tensor token_of_row = choice_of_row.div(choices.ids.size(1), "floor");
-    const Tensor inputs = kernels::embedding(x, token_of_row, 0);
+    const Tensor inputs = kernels::embedding(x, token_of_row, 0);  // [T * k, dim]: a lookup gathers the rows.
     const Tensor weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
-    const Tensor both = grouped_matmul(inputs, gate_up(gate_up_.value()).mT(), ends);
+    const Tensor both = grouped_matmul(inputs, gate_up(gate_up_.value()).mT(), ends);  // [T * k, 2 * hidden]
     const Tensor hidden = kernels::swiglu(both, weights);
     const Tensor out = sum_rows(grouped_matmul(hidden, down_.value().mT(), ends), row_of_choice);
     return Forward{{out}, {row_of_choice, token_of_row, ends, inputs, weights, both, hidden}};
@@ -42,12 +57,10 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices) {
     const auto [row_of_choice, token_of_row, ends, inputs, weights, both, hidden] =
         std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5], saved[6]);
     Tensor grad = kernels::embedding(grads[0], token_of_row, 0);
-    const Weight::GradientTarget second = down_.claim_gradient();
-    kernels::grouped_outer_into(second.buffer, grad, hidden, ends, second.accumulate);
+    add_weight_gradient(down_, grad, hidden, ends);
     grad = grouped_matmul(grad, down_.value(), ends);
     const auto [grad_both, grad_weights] = kernels::weighted_swiglu_backward(grad, both, weights);
-    const Weight::GradientTarget first = gate_up_.claim_gradient();
-    kernels::grouped_outer_into(gate_up(first.buffer), grad_both, inputs, ends, first.accumulate);
+    add_weight_gradient(gate_up_, grad_both, inputs, ends);
     return Tensors{sum_rows(grouped_matmul(grad_both, gate_up(gate_up_.value()), ends), row_of_choice),
                    kernels::embedding(grad_weights.unsqueeze(1), row_of_choice.flatten(), 0).view_as(row_of_choice)};
   };

@@ -37,7 +37,7 @@ Float8Input Float8Product::input(const Activation& x) const {
 Quantized Float8Product::gradient(const Tensor& grad) const { return quantize(grad, gradient_, Layouts::kBoth); }
 
 Tensor Float8Product::multiply(const Float8& a, const Float8& b, const kernels::Float8Sum& sum) const {
-  Tensor out = weight_.value().new_empty({a.values.size(0), b.values.size(0)});
+  Tensor out = weight_.memory().new_empty({a.values.size(0), b.values.size(0)});
   kernels::float8_matmul_into(out, a, b, sum);
   return out;
 }
@@ -51,8 +51,12 @@ Tensor Float8Product::input_gradient(const Quantized& grad) const {
 }
 
 void Float8Product::add_weight_gradient(const Quantized& grad, const Float8& transposed_x) const {
-  const auto [buffer, accumulate] = weight_.claim_gradient();
-  kernels::float8_matmul_into(buffer, grad.transposed, transposed_x, {.accumulate = accumulate});
+  const auto product = [grad_range = grad.transposed.range, x_range = transposed_x.range](
+                           const Tensors& values, const Weight::GradientTarget& target) {
+    kernels::float8_matmul_into(target.buffer, {values[0], grad_range}, {values[1], x_range},
+                                {.accumulate = target.accumulate});
+  };
+  weight_.defer_gradient({grad.transposed.values, transposed_x.values}, product);
 }
 
 }  // namespace rhea

@@ -21,6 +21,7 @@ Tensor GatedMlp::operator()(const Activation& x) {
   return scatter_tokens(down_.float8() != nullptr ? in_float8(all) : in_compute_dtype(all.value), tp());
 }
 
+// gate_up = x [W1; W3]^T: [tokens, 2 * hidden]    hidden = silu(gate) * up: [tokens, hidden]    y = hidden W2^T
 Tensor GatedMlp::in_compute_dtype(const Tensor& x) {
   const auto forward = [&] {
     const auto [gate_up, hidden] = kernels::gated_matmul(x.contiguous(), gate_up_.weight().value());

@@ -25,6 +25,7 @@ class Head : public Module {
   /// fp32 [tokens, vocabulary], for sampling on one rank.
   Tensor logits(const Tensor& hidden) const;
 
+  Weight& weight() const { return weight_; }
   int64_t vocab_size() const { return weight_.parameters()[0].master.global_shape()[0]; }
   double flops_per_token(int64_t length) const override;
 

@@ -45,10 +45,13 @@ Tensor Linear::operator()(const Activation& x) {
 }
 
 void Linear::add_weight_gradient(const Tensor& grad, const Tensor& x) const {
-  const auto [buffer, accumulate] = weight_->claim_gradient();
-  kernels::matmul_into(buffer, grad.t(), x, accumulate);
+  weight_->defer_gradient({grad, x}, [](const Tensors& operands, const Weight::GradientTarget& target) {
+    kernels::matmul_into(target.buffer, operands[0].t(), operands[1], target.accumulate);
+  });
 }
 
+// y = x W^T + b    dx = dy W    dW = dy^T x    db = the sum of dy's rows
+//   x: [tokens, inputs]    W: [outputs, inputs]    y: [tokens, outputs]; under TP, this rank's part of each
 Tensor Linear::product(const Activation& x, Weight* bias) {
   const Float8Product* narrow = float8();
   const Float8Input input = narrow != nullptr ? narrow->input(x) : Float8Input();

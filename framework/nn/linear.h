@@ -29,7 +29,8 @@ class Linear : public Module {
 
   Tensor operator()(const Activation& x);
 
-  /// For layers that run the product inside an autograd function of their own.
+  /// For layers that run the product inside an autograd function of their own. add_weight_gradient() adds grad^T x,
+  /// perhaps only later in the step, so neither tensor may be changed afterwards.
   Weight& weight() const { return *weight_; }
   void add_weight_gradient(const Tensor& grad, const Tensor& x) const;
 

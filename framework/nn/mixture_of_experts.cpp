@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <numeric>
+
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/token_exchange.h"
@@ -34,13 +36,15 @@ Tensor MixtureOfExperts::operator()(const Tensor& x, const Batch& batch) {
   return shared_ != nullptr ? y + (*shared_)(x) : y;
 }
 
+// Under EP, the tokens are dispatched to the ranks that hold their experts, and the results are combined here.
 Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices) {
   if (context().dims.ep.size() == 1) return experts_(x, choices);
   const Activity activity("its token exchange (see parallelism.expert_dispatch)");
   const TokenExchange exchange(context(), choices.ids, experts_.local_count());
-  const Tensor inputs = exchange.send(x);
-  const Tensor y = exchange.collect(experts_(inputs, exchange.send(choices)));
-  return on_backward({y}, [this, dropped = exchange.dropped()] { dropped_.add_(dropped); })[0];  // Once, like the load.
+  const Tensor inputs = exchange.dispatch(x);
+  const Tensor y = exchange.combine(experts_(inputs, exchange.dispatch(choices)));
+  // Counting in the backward pass counts each choice once, even if the forward pass is recomputed.
+  return on_backward({y}, [this, dropped = exchange.dropped()] { dropped_.add_(dropped); })[0];
 }
 
 Tensor MixtureOfExperts::end_step(const Tensor& skip) const {
@@ -48,6 +52,14 @@ Tensor MixtureOfExperts::end_step(const Tensor& skip) const {
   Tensor statistics = at::cat({at::full_like(dropped_, options_.router.num_experts), dropped_, router_.end_step(skip)});
   dropped_.zero_();
   return statistics;
+}
+
+void MixtureOfExperts::add_to_metrics(std::span<const double> statistics, StepMetrics& metrics) const {
+  const std::span<const double> load = statistics.subspan(2);
+  const double mean = std::reduce(load.begin(), load.end()) / static_cast<double>(load.size());
+  metrics.expert_imbalance = std::fmax(metrics.expert_imbalance, std::ranges::max(load) / mean);
+  metrics.dropped_choices += static_cast<int64_t>(statistics[1]);
+  metrics.expert_load.emplace_back(load.begin(), load.end());
 }
 
 double MixtureOfExperts::flops_per_token(int64_t length) const {

@@ -2,6 +2,7 @@
 
 #include "rhea/framework/nn/experts.h"
 #include "rhea/framework/nn/gated_mlp.h"
+#include "rhea/framework/nn/step_hook.h"
 
 namespace rhea {
 
@@ -12,16 +13,18 @@ struct MixtureOptions {
   void describe(Schema& s);
 };
 
-/// Routed SwiGLU experts, and optionally shared ones that every token takes. Each TP rank routes its own tokens.
-class MixtureOfExperts : public Module {
+/// y = experts(x, router(x)) + shared(x), for x of [tokens, dim]: routed SwiGLU experts, and optionally shared ones
+/// that every token takes. Each TP rank routes its own tokens.
+class MixtureOfExperts : public Module, public StepHook {
  public:
   MixtureOfExperts(const Scope& scope, int64_t dim, const MixtureOptions& options, Init input_init, Init output_init);
 
   Tensor operator()(const Tensor& x, const Batch& batch);
 
-  /// Ends a step, and returns doubles: the number of experts, the choices dropped, and each expert's load.
-  Tensor end_step(const Tensor& skip) const;
-  int64_t statistics_size() const { return 2 + options_.router.num_experts; }
+  /// The statistics are the number of experts, the choices dropped, and each expert's load.
+  Tensor end_step(const Tensor& skip) const override;
+  int64_t statistics_size() const override { return 2 + options_.router.num_experts; }
+  void add_to_metrics(std::span<const double> statistics, StepMetrics& metrics) const override;
 
   const Router& router() const { return router_; }
   double flops_per_token(int64_t length) const override;

@@ -2,6 +2,12 @@
 
 namespace rhea {
 
+Tensor SequentialModel::forward(const Batch& batch) {
+  Residual x = before_blocks(batch);
+  parts().blocks(x, batch);
+  return after_blocks(x, batch);
+}
+
 Registry<ModelFactory>& model_registry() {
   static Registry<ModelFactory> registry("model", {"llama3", "moe"});
   return registry;
@@ -13,6 +19,15 @@ void ModelOptions::describe(Schema& s) {
   factory->describe(s);
   s.path("hf_assets_path", hf_assets_path,
          "A folder whose tokenizer files an export takes; by default the one that was imported");
+}
+
+std::unique_ptr<Model> ModelOptions::build(Context& context) const {
+  std::unique_ptr<Model> model = factory->build(context);
+  Strings names = names_of(model->parameters());
+  for (const auto& buffer : model->buffers()) names.push_back(buffer.first);
+  std::ranges::sort(names);
+  if (const auto twin = std::ranges::adjacent_find(names); twin != names.end()) refuse_twin_name(*twin);
+  return model;
 }
 
 }  // namespace rhea

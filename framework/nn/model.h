@@ -15,6 +15,29 @@ class Model : public Module {
   virtual Head& head() = 0;
 };
 
+/// A model that is one list of blocks, with something before and after it. That is what a pipeline can cut into stages.
+class SequentialModel : public Model {
+ public:
+  using Model::Model;
+
+  /// The modules that before_blocks() and after_blocks() use, which a pipeline keeps on its first and its last stage.
+  /// The head need not be listed. Every stage gets a copy of any other weight outside the blocks.
+  struct Parts {
+    std::vector<const Module*> before;
+    Blocks& blocks;
+    std::vector<const Module*> after;
+  };
+  virtual Parts parts() = 0;
+
+  /// From tokens to the first block's input.
+  virtual Residual before_blocks(const Batch& batch) = 0;
+
+  /// From the last block's output to the hidden states that the head takes.
+  virtual Tensor after_blocks(Residual& x, const Batch& batch) = 0;
+
+  Tensor forward(const Batch& batch) final;
+};
+
 /// A registered model together with its options.
 class ModelFactory {
  public:
@@ -53,6 +76,9 @@ struct ModelOptions {
   std::string hf_assets_path;
 
   void describe(Schema& s);
+
+  /// Throws InputError if the model gives one name to two tensors.
+  std::unique_ptr<Model> build(Context& context) const;
 };
 
 }  // namespace rhea

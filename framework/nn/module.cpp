@@ -1,5 +1,7 @@
 #include "rhea/framework/nn/module.h"
 
+#include "rhea/framework/base/error.h"
+
 namespace rhea {
 
 std::vector<const Module*> Module::modules() const {
@@ -26,7 +28,11 @@ Parameters Module::parameters() const {
 
 std::map<std::string, Tensor> Module::buffers() const {
   std::map<std::string, Tensor> all;
-  for (const Module* module : modules()) all.insert(module->buffers_.begin(), module->buffers_.end());
+  for (const Module* module : modules()) {
+    for (const auto& buffer : module->buffers_) {
+      if (!all.insert(buffer).second) refuse_twin_name(buffer.first);
+    }
+  }
   return all;
 }
 
@@ -39,6 +45,17 @@ double Module::flops_per_token(int64_t length) const {
 Weight& Module::add_weight(std::vector<ParameterSpec> specs) {
   for (ParameterSpec& spec : specs) spec.name = scope_.path_of(spec.name);
   return *weights_.emplace_back(std::make_unique<Weight>(context(), specs));
+}
+
+Tensor Module::add_buffer(std::string_view name, Tensor value) {
+  const auto [entry, is_new] = buffers_.emplace(scope_.path_of(name), std::move(value));
+  if (!is_new) refuse_twin_name(entry->first);
+  return entry->second;
+}
+
+void refuse_twin_name(const std::string& name) {
+  throw InputError("the model uses the name ", name, " twice, so a checkpoint could keep only one of the two tensors. ",
+                   "A fused Linear's projections are named beside it, so those of two in one module must differ.");
 }
 
 }  // namespace rhea

@@ -40,7 +40,7 @@ class Module {
 
   /// State that checkpoints keep and optimizers leave alone. It must be the same on all ranks, and change only in
   /// place.
-  Tensor add_buffer(std::string_view name, Tensor value) { return buffers_[scope_.path_of(name)] = std::move(value); }
+  Tensor add_buffer(std::string_view name, Tensor value);
 
   const Mesh& tp() const { return context().dims.tp; }
 
@@ -50,5 +50,8 @@ class Module {
   std::map<std::string, Tensor> buffers_;
   std::vector<std::unique_ptr<Module>> children_;
 };
+
+/// Throws the InputError for a name that two of a model's tensors have.
+[[noreturn]] void refuse_twin_name(const std::string& name);
 
 }  // namespace rhea

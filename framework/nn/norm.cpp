@@ -23,6 +23,8 @@ Tensor RmsNorm::operator()(Residual& x) { return normalise(x, nullptr).value; }
 // TP gathers the result in 16 bits first.
 Activation RmsNorm::for_linear(Residual& x) { return normalise(x, tp().size() == 1 ? context().float8 : nullptr); }
 
+// s = the sum of the stream's terms    y = weight * s / sqrt(mean(s^2) + eps), for each row of [tokens, dim]
+// One kernel gives both, and s becomes the stream. Its gradient and that of y meet in one backward kernel too.
 Activation RmsNorm::normalise(Residual& x, Float8Scales* float8) {
   const Tensors& terms = x.terms();
   Activation result{Tensor()};
@@ -52,7 +54,7 @@ Activation RmsNorm::normalise(Residual& x, Float8Scales* float8) {
     return Tensors(count, grad.input);
   };
   const Tensors outputs = differentiable(terms, forward, backward);
-  x = Residual(outputs[1]);
+  x = outputs[1];
   result.value = outputs[0];
   return result;
 }

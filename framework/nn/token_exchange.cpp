@@ -45,30 +45,30 @@ TokenExchange::TokenExchange(const Context& context, const Tensor& ids, int64_t 
   slots_.token_of_slot = slots_.token_of_slot.slice(0, 0, c10::sum_integers(sent_));
 }
 
-Tensor TokenExchange::outward(const Tensor& x) const {
+Tensor TokenExchange::dispatch_rows(const Tensor& x) const {
   return ep_.all_to_all(kernels::embedding(x.contiguous(), slots_.token_of_slot, 0), received_, sent_);
 }
 
-Tensor TokenExchange::homeward(const Tensor& rows) const {
+Tensor TokenExchange::combine_rows(const Tensor& rows) const {
   return kernels::sum_rows(ep_.all_to_all(rows, sent_, received_), slots_.slot_of_token);
 }
 
-Tensor TokenExchange::send(const Tensor& x) const {
+Tensor TokenExchange::dispatch(const Tensor& x) const {
   return differentiable(
-      {x}, [&] { return Forward{{outward(x)}}; },
-      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{homeward(grads[0])}; })[0];
+      {x}, [&] { return Forward{{dispatch_rows(x)}}; },
+      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{combine_rows(grads[0])}; })[0];
 }
 
-Choices TokenExchange::send(const Choices& choices) const {
+Choices TokenExchange::dispatch(const Choices& choices) const {
   // The ids ride along as floats, plus one, so that an unused slot's zeros mean "no expert".
-  const Tensors parts = send(at::cat({(choices.ids + 1).to(at::kFloat), choices.weights}, 1)).chunk(2, 1);
+  const Tensors parts = dispatch(at::cat({(choices.ids + 1).to(at::kFloat), choices.weights}, 1)).chunk(2, 1);
   return {parts[0].to(at::kLong) - 1, parts[1].contiguous()};
 }
 
-Tensor TokenExchange::collect(const Tensor& results) const {
+Tensor TokenExchange::combine(const Tensor& results) const {
   return differentiable(
-      {results}, [&] { return Forward{{homeward(results)}}; },
-      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{outward(grads[0])}; })[0];
+      {results}, [&] { return Forward{{combine_rows(results)}}; },
+      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{dispatch_rows(grads[0])}; })[0];
 }
 
 }  // namespace rhea

@@ -13,18 +13,19 @@ class TokenExchange {
   TokenExchange(const Context& context, const Tensor& ids, int64_t experts_per_rank);
 
   /// Returns the rows that reach this rank, with zeros in unused slots.
-  Tensor send(const Tensor& x) const;
-  Choices send(const Choices& choices) const;
+  Tensor dispatch(const Tensor& x) const;
+  Choices dispatch(const Choices& choices) const;
 
   /// Adds up, for each of this rank's tokens, the rows that the ranks return for it.
-  Tensor collect(const Tensor& results) const;
+  Tensor combine(const Tensor& results) const;
 
   /// The choices for which there was no slot.
   const Tensor& dropped() const { return slots_.dropped; }
 
  private:
-  Tensor outward(const Tensor& x) const;
-  Tensor homeward(const Tensor& rows) const;
+  // The two all-to-alls, outside autograd. Each is the derivative of the other.
+  Tensor dispatch_rows(const Tensor& x) const;
+  Tensor combine_rows(const Tensor& rows) const;
 
   Mesh ep_;
   kernels::RankSlots slots_;

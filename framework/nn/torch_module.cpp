@@ -41,7 +41,8 @@ AdoptedModule::AdoptedModule(const Scope& scope, const std::function<std::shared
         add_weight({{entry.key(), initial.sizes().vec(), initial.dim() > 1 ? Role::kMatrix : Role::kVector}});
     weight.parameters()[0].master.assign(initial);
     weight.parameters()[0].refresh();
-    point_at(entry.value(), weight.memory());
+    const bool is_here = weight.parameters()[0].layout().placement().is_here();
+    point_at(entry.value(), is_here ? weight.memory() : at::empty(initial.sizes(), at::kMeta));
     torch::autograd::impl::set_post_acc_grad_hooks(entry.value(), std::make_unique<HandOver>(weight));
   }
   for (const auto& entry : module_->named_buffers())
@@ -51,6 +52,9 @@ AdoptedModule::AdoptedModule(const Scope& scope, const std::function<std::shared
 
 torch::nn::Module& AdoptedModule::ready() const {
   for (const Weight* weight : weights()) weight->value();
+  // With one accumulating node for each call, the gradients of several calls meet in the weight's buffer. Autograd
+  // would otherwise add them itself, in the compute dtype.
+  for (const Tensor& parameter : module_->parameters()) torch::autograd::impl::set_grad_accumulator(parameter, {});
   module_->train(context().is_training);
   return *module_;
 }

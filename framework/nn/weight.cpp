@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/base/activity.h"
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/kernels/random/counter.h"
@@ -10,12 +11,14 @@
 namespace rhea {
 namespace {
 
-Layout layout_of(const ParameterSpec& spec, const ParallelDims& dims) {
-  if (spec.role == Role::kExpert) return {spec.shape, {{0, dims.ep}, {0, dims.efsdp}}};
+Layout layout_of(const ParameterSpec& spec, const Context& context) {
+  const ParallelDims& dims = context.dims;
+  const Placement placement = context.placement_of(spec.name);
+  if (spec.role == Role::kExpert) return {spec.shape, {{0, dims.ep}, {0, dims.efsdp}}, placement};
   std::vector<Cut> cuts;
   if (spec.tp_axis) cuts.push_back({*spec.tp_axis, dims.tp});
   cuts.push_back({0, dims.dp_shard});
-  return {spec.shape, cuts};
+  return {spec.shape, cuts, placement};
 }
 
 Shape with_rows(Shape shape, int64_t rows) {
@@ -32,14 +35,14 @@ void initialise(const Parameter& parameter, const Init& init, uint64_t seed) {
 
 }  // namespace
 
-Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) {
+Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) : context_(context) {
   if (specs.empty()) throw Error("a weight needs at least one parameter");
-  shard_mesh_ = layout_of(specs[0], context.dims).cuts().back().mesh;
+  shard_mesh_ = layout_of(specs[0], context).cuts().back().mesh;
   std::vector<Layout> layouts;
   Shape shard_rows;
-  shape_ = with_rows(layout_of(specs[0], context.dims).outer().box().sizes, 0);
+  shape_ = with_rows(layout_of(specs[0], context).outer().box().sizes, 0);
   for (const ParameterSpec& spec : specs) {
-    const Layout& layout = layouts.emplace_back(layout_of(spec, context.dims));
+    const Layout& layout = layouts.emplace_back(layout_of(spec, context));
     const Shape sizes = layout.outer().box().sizes;
     if (with_rows(sizes, shape_[0]) != shape_) throw Error(spec.name, " cannot be stacked on ", specs[0].name);
     shape_[0] += sizes[0];
@@ -68,16 +71,23 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
 }
 
 const Tensor& Weight::value() const {
+  if (const Placement& placement = parameters_[0].layout().placement(); !placement.is_here()) {
+    throw InputError(parameters_[0].name, " is used in ", Activity::current(), " on pipeline rank ",
+                     placement.pp.rank(), ", but lives on rank ", placement.ranks[0],
+                     ". For every stage to get a copy, give it to the model, ", "and leave its module out of parts().");
+  }
   if (!gathered_) {
     throw Error(parameters_[0].name, " is used while it is not gathered. Use a block's weights only inside that ",
                 "block, and give weights that several blocks share to the model.");
   }
+  ++reads_;
   return value_;
 }
 
 Tensor Weight::tensor() {
+  // detach() makes the result that of an op, so that rhea can tell which block made it.
   return differentiable(
-      {}, [&] { return Forward{{value().variable_data()}}; },
+      {}, [&] { return Forward{{value().variable_data().detach()}}; },
       [this](const Tensors& grads, const Tensors& /*saved*/) {
         if (grads[0].defined()) add_gradient(grads[0]);
         return Tensors{};
@@ -85,6 +95,10 @@ Tensor Weight::tensor() {
 }
 
 Weight::GradientTarget Weight::claim_gradient() {
+  if (is_being_summed_) {
+    throw Error(parameters_[0].name, " gets a gradient after its block's have been sent to the other replicas. Use a ",
+                "block's weights only inside that block, and give weights that several blocks share to the model.");
+  }
   if (!is_sharded()) {
     const bool accumulate = has_grad();
     set_has_grad(true);
@@ -104,7 +118,26 @@ void Weight::add_gradient(const Tensor& gradient) {
   }
 }
 
+void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> product) {
+  if (context_.deferred == nullptr) return product(operands, claim_gradient());
+  context_.deferred->add(
+      parameters_[0].name, std::move(operands),
+      [this, product = std::move(product)](const Tensors& kept) { product(kept, claim_gradient()); });
+}
+
+void Weight::widen_gradient_if_reused() {
+  if (reads_ < 2 || shard_grad_.scalar_type() == at::kFloat) return;
+  shard_grad_ = shard_grad_.to(at::kFloat);
+  int64_t row = 0;
+  for (Parameter& parameter : parameters_) {
+    const int64_t rows = parameter.master.padded().size(0);
+    parameter.grad = {shard_grad_.narrow(0, std::exchange(row, row + rows), rows), parameter.layout()};
+  }
+}
+
 void Weight::forget_gradient() {
+  reads_ = 0;
+  is_being_summed_ = false;
   set_has_grad(false);
   whole_grad_.reset();
 }

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "rhea/framework/nn/context.h"
+#include "rhea/framework/nn/deferred_gradients.h"
 #include "rhea/framework/nn/parameter.h"
 
 namespace rhea {
@@ -18,7 +19,7 @@ struct ParameterSpec {
 
 /// What a layer computes with: one or more parameters stacked along axis 0, such as q, k and v, so that one matrix
 /// product serves them all. Each is cut by TP and then by dp_shard; a layer sees only the TP cut.
-/// For experts, ep and efsdp take their places.
+/// For experts, ep and efsdp take their places. On a pipeline rank that does not hold it, it has no rows.
 class Weight {
  public:
   Weight(const Context& context, const std::vector<ParameterSpec>& specs);
@@ -45,6 +46,13 @@ class Weight {
   GradientTarget claim_gradient();
   void add_gradient(const Tensor& gradient);
 
+  /// Calls `product(operands, claim_gradient())`: at once, or later if the schedule puts weight gradients off.
+  void defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> product);
+
+  /// After a forward pass: a gradient stays in bf16 only if nothing is added to it, so if the pass has read value()
+  /// more than once, this makes it fp32 for good.
+  void widen_gradient_if_reused();
+
   /// Starts a new step. No memory is cleared: the first gradient overwrites.
   void forget_gradient();
 
@@ -55,6 +63,7 @@ class Weight {
   bool has_grad() const { return parameters_[0].has_grad; }
   void set_has_grad(bool has_grad);
 
+  const Context& context_;
   Mesh shard_mesh_;
   std::deque<Parameter> parameters_;
   Shape shape_;  // Of value().
@@ -65,6 +74,9 @@ class Weight {
   // Both have room for the shards' padding.
   Tensor whole_, whole_grad_;
   bool gathered_ = false;
+
+  mutable int reads_ = 0;         // Of value(), in this step.
+  bool is_being_summed_ = false;  // Over the replicas, which ends this step's gradient.
 };
 
 using Weights = std::vector<Weight*>;

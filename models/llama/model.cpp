@@ -3,7 +3,7 @@
 namespace rhea::llama {
 
 Transformer::Transformer(const Scope& scope, const Options& o)
-    : Model(scope),
+    : SequentialModel(scope),
       options_(o),
       rope_(rope_table(context(), o.attention().head_size, o.rope)),
       embedding_(add<Embedding>("tok_embeddings", o.vocab_size, o.dim, o.tie_embeddings ? kInit : Init::normal(1))),
@@ -11,12 +11,6 @@ Transformer::Transformer(const Scope& scope, const Options& o)
       norm_(add<RmsNorm>("norm", o.dim, o.norm_eps)),
       head_(o.tie_embeddings ? add<Head>("output", embedding_)
                              : add<Head>("output", o.vocab_size, o.dim, Init::normal(1 / std::sqrt(o.dim)))) {}
-
-Tensor Transformer::forward(const Batch& batch) {
-  Residual x(embedding_(batch.tokens));
-  layers_(x, batch);
-  return norm_(x);
-}
 
 namespace {
 

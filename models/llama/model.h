@@ -41,9 +41,11 @@ class TransformerBlock final : public Block {
 };
 
 /// Everything but the blocks, which a subclass appends.
-class Transformer : public Model {
+class Transformer : public SequentialModel {
  public:
-  Tensor forward(const Batch& batch) override;
+  Parts parts() override { return {{&embedding_}, layers_, {&norm_}}; }
+  Residual before_blocks(const Batch& batch) override { return Residual(embedding_(batch.tokens)); }
+  Tensor after_blocks(Residual& x, const Batch& /*batch*/) override { return norm_(x); }
   Head& head() override { return head_; }
 
  protected:
