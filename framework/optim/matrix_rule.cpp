@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/runtime/device_struct.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
 
 namespace rhea {
@@ -9,7 +10,7 @@ namespace rhea {
 using kernels::UpdateControl;
 
 Tensor MatrixBatch::gradients() const {
-  const Tensor factor = control[offsetof(UpdateControl, grad_factor) / sizeof(float)];
+  const Tensor factor = DeviceStruct<UpdateControl>(control)[&UpdateControl::grad_factor];
   return at::stack(grads).to(at::kFloat).mul_(factor).masked_fill_(skipped(), 0);
 }
 
@@ -22,6 +23,6 @@ void MatrixBatch::commit(const Tensor& target, const Tensor& value) const {
   target.copy_(at::where(skipped(), target, value));
 }
 
-Tensor MatrixBatch::skipped() const { return control[offsetof(UpdateControl, skip) / sizeof(float)] != 0; }
+Tensor MatrixBatch::skipped() const { return DeviceStruct<UpdateControl>(control)[&UpdateControl::skip] != 0; }
 
 }  // namespace rhea

@@ -40,9 +40,9 @@ struct MatrixBatch {
   const MatrixPlan& plan;
   const Layout& layout;  ///< Of one matrix.
   Tensors grads;         ///< Scaled and unclipped: read them through gradients() or accumulate().
-  Tensor control;
-  Tensors state;  ///< In the plan's order. In `transform`, only the entries of the matrices at hand.
-  Tensor note;    ///< The rule's own, from `prepare` to `finish`.
+  Tensor control;        ///< A kernels::UpdateControl on the device, as floats.
+  Tensors state;         ///< In the plan's order. In `transform`, only the entries of the matrices at hand.
+  Tensor note;           ///< The rule's own, from `prepare` to `finish`.
 
   /// The unscaled and clipped gradients' parts, as a new fp32 stack.
   Tensor gradients() const;

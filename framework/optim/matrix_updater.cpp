@@ -32,6 +32,7 @@ struct MatrixView {
     matrix = Layout({shape[leading_axes], c10::multiply_integers(shape.begin() + leading_axes + 1, shape.end())}, cuts);
     const Shape& local = parameter.layout().box().sizes;
     local_count = c10::multiply_integers(local.begin(), local.begin() + leading_axes);
+    if (!parameter.layout().placement().is_here()) local_count = 0;
   }
 
   Layout matrix;
@@ -39,7 +40,7 @@ struct MatrixView {
   std::vector<Cut> leading_cuts;
 };
 
-/// The parameters with one role, shape and layout.
+/// The parameters with one role, shape and layout, placement included.
 class Stack {
  public:
   Stack(Parameters parameters, const MatrixRule& rule, at::ScalarType state_type, const ParallelDims& dims)
@@ -52,6 +53,8 @@ class Stack {
                  (plan_.reach == Reach::kRow && std::ranges::any_of(view_.matrix.cuts(), cuts_columns));
     if (exchanged_) group_ = {holders(dims), dims.dp_replicate};
     for (const MatrixPlan::State& state : plan_.states) {
+      if (std::ranges::count(plan_.states, state.name, &MatrixPlan::State::name) > 1)
+        throw InputError("its plan names the state ", state.name, " twice");
       const Shape& part = view_.matrix.box().sizes;
       Shape shape{std::ssize(parameters_) * view_.local_count,
                   state.kind == Kind::kPerRow ? view_.matrix.global_shape()[0] : part[0]};
@@ -128,7 +131,9 @@ class Stack {
     std::vector<Cut> cuts = layout.cuts();
     std::erase_if(cuts,
                   [&](const Cut& cut) { return cut.axis >= view_.leading_axes + (kind == Kind::kPerRow ? 0 : 1); });
-    return {{layout.global_shape().begin(), layout.global_shape().begin() + view_.leading_axes + 1}, cuts};
+    return {{layout.global_shape().begin(), layout.global_shape().begin() + view_.leading_axes + 1},
+            cuts,
+            layout.placement()};
   }
 
   Tensor transformed(MatrixBatch& batch) const {
@@ -188,6 +193,7 @@ class Stack {
 std::string stack_key(const Parameter& parameter) {
   std::string key = str(name_of(parameter.role), at::IntArrayRef(parameter.layout().global_shape()));
   for (const Cut& cut : parameter.layout().cuts()) key += cut.mesh.size() > 1 ? str(cut.axis, cut.mesh.name()) : "";
+  for (const int rank : parameter.layout().placement().ranks) key += str(" ", rank);
   return key;
 }
 

@@ -7,6 +7,8 @@
 
 namespace rhea {
 
+using kernels::UpdateControl;
+
 Optimizer::Optimizer(Parameters parameters, const OptimizerOptions& options, const ParallelDims& dims)
     : parameters_(std::move(parameters)) {
   Parameters left = parameters_;
@@ -32,17 +34,25 @@ Optimizer::Optimizer(Parameters parameters, const OptimizerOptions& options, con
   }
 }
 
-void Optimizer::step(const StepControl& control) {
+void Optimizer::step(const DeviceStruct<UpdateControl>& control) {
   const at::NoGradGuard no_grad;
-  const Tensor packed = at::cat({control.grad_factor, control.skip, control.lr_factor, control.decay_factor,
-                                 control.keep_updates, control.step})
-                            .to(at::kFloat);
   for (const auto& [name, updater] : updaters_) {
     const Activity activity("the optimizer " + name);
-    updater->step(packed);
+    updater->step(control.tensor());
   }
-  if (packed.is_cuda()) return;  // There the kernels have written the compute copies.
+  if (control.tensor().is_cuda()) return;  // There the kernels have written the compute copies.
   for (const Parameter* parameter : parameters_) parameter->refresh();
+}
+
+void Optimizer::step(const StepControl& control) {
+  const DeviceStruct<UpdateControl> fields(control.skip.device());
+  fields.set(&UpdateControl::grad_factor, control.grad_factor);
+  fields.set(&UpdateControl::skip, control.skip);
+  fields.set(&UpdateControl::lr_factor, control.lr_factor);
+  fields.set(&UpdateControl::decay_factor, control.decay_factor);
+  fields.set(&UpdateControl::keep_update, control.keep_updates);
+  fields.set(&UpdateControl::step, control.step);
+  step(fields);
 }
 
 void Optimizer::rehearse() {

@@ -2,10 +2,11 @@
 
 #include "rhea/framework/distributed/parallel_dims.h"
 #include "rhea/framework/optim/updater.h"
+#include "rhea/framework/runtime/device_struct.h"
 
 namespace rhea {
 
-/// What a step reads from the device: tensors of one element each.
+/// For a program that steps an optimizer by itself: the fields of kernels::UpdateControl, as tensors of one element.
 struct StepControl {
   Tensor grad_factor;  ///< Unscaling and clipping together.
   Tensor skip;         ///< If not zero, no weight and no state changes.
@@ -20,7 +21,10 @@ class Optimizer {
   Optimizer(Parameters parameters, const OptimizerOptions& options, const ParallelDims& dims);
 
   /// Updates the parameters that have a gradient, and leaves the others alone.
+  void step(const DeviceStruct<kernels::UpdateControl>& control);
   void step(const StepControl& control);
+
+  /// On meta tensors: takes the scratch memory, and makes the collectives, that a step would.
   void rehearse();
 
   std::vector<StateTensor> state() const;

@@ -2,12 +2,14 @@
 
 #include <map>
 
+#include "rhea/framework/runtime/device_struct.h"
 #include "rhea/kernels/common/op.h"
 
 namespace rhea {
 namespace {
 
 using kernels::address;
+using kernels::UpdateControl;
 
 class ElementwiseUpdater final : public Updater {
  public:
@@ -25,7 +27,7 @@ class ElementwiseUpdater final : public Updater {
   }
 
   void step(const Tensor& control) override {
-    const Tensor applied = (control[offsetof(kernels::UpdateControl, skip) / sizeof(float)] == 0).to(at::kInt);
+    const Tensor applied = (DeviceStruct<UpdateControl>(control)[&UpdateControl::skip] == 0).to(at::kInt);
     std::map<at::ScalarType, std::vector<kernels::UpdateSlot>> by_gradient_dtype;
     for (int64_t i = 0, run = 0; i <= std::ssize(parameters_); ++i) {
       if (i < std::ssize(parameters_) && parameters_[i]->has_grad) {
@@ -45,7 +47,8 @@ class ElementwiseUpdater final : public Updater {
   std::vector<StateTensor> state() const override {
     std::vector<StateTensor> all;
     for (int64_t i = 0; i < std::ssize(parameters_); ++i) {
-      all.push_back({parameters_[i]->name + "/step", {steps_.narrow(0, i, 1), Layout({1}, {})}});
+      const Layout one({1}, {}, parameters_[i]->layout().placement());
+      all.push_back({parameters_[i]->name + "/step", {steps_.narrow(0, i, one.box().numel()), one}});
       for (int s = 0; s < rule_.state_count(); ++s)
         all.push_back({str(parameters_[i]->name, "/state", s), states_[i][s]});
     }
@@ -84,7 +87,7 @@ kernels::UpdateTarget update_target(const Parameter& parameter, int64_t offset) 
 }
 
 kernels::UpdateArgs update_args(const StepOptions& step, const Parameter& any, const Tensor& control) {
-  return {.control = address<kernels::UpdateControl>(control),
+  return {.control = address<UpdateControl>(control),
           .lr = static_cast<float>(step.lr),
           .weight_decay = static_cast<float>(step.weight_decay),
           .cautious = step.cautious_wd,
