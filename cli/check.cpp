@@ -42,18 +42,30 @@ class Checker {
 
   bool run() {
     const Strings fp32{"--job.config_file=" + (scratch_ / "fp32.yaml").string(), "--training.local_batch_size=1",
-                       "--training.mixed_precision_param=float32", "--training.float8=false"};
+                       "--training.mixed_precision_param=float32", "--training.float8=false",
+                       "--activation_checkpoint.mode=none"};
     train_reference("alone", fp32);
-    for (const std::string degree : {"data_parallel_shard", "tensor_parallel", "expert_parallel"}) {
-      const std::string title = str("sharded as on one rank (", degree, "_degree 2)");
-      Strings overrides = fp32;
-      overrides.push_back(str("--parallelism.", degree, "_degree=2"));
-      if (const std::string obstacle = why_not(degree, overrides); !obstacle.empty()) {
+    const auto compare = [&](const std::string& title, const std::string& run, int ranks, Strings overrides) {
+      overrides.insert(overrides.begin(), fp32.begin(), fp32.end());
+      if (const std::string obstacle = why_not(run, ranks, overrides); !obstacle.empty()) {
         std::cout << "skipped  " << title << ": " << obstacle << '\n';
       } else {
-        judge(title, "alone", degree, 2, overrides, kMeshTolerance);
+        judge(title, "alone", run, ranks, overrides, kMeshTolerance);
       }
-    }
+    };
+    for (const std::string degree : {"data_parallel_shard", "tensor_parallel", "expert_parallel"})
+      compare(str("sharded as on one rank (", degree, "_degree 2)"), degree, 2,
+              {str("--parallelism.", degree, "_degree=2")});
+    Strings pipeline{"--parallelism.pipeline_parallel_degree=2"};
+    Strings plain = fp32;
+    plain.push_back(pipeline[0]);
+    if (!why_not("", 2, plain).empty())  // The config's own schedule may need more layers than there are.
+      pipeline.emplace_back("--parallelism.pipeline_parallel_schedule=1F1B");
+    compare("pipelined as in one stage (pipeline_parallel_degree 2)", "pipeline", 2, pipeline);
+    compare("recomputed as kept (whole blocks)", "recomputed_blocks", 1, {"--activation_checkpoint.mode=full"});
+    compare("recomputed as kept (selective_ac_option op)", "recomputed_ops", 1,
+            {"--activation_checkpoint.mode=selective", "--activation_checkpoint.selective_ac_option=op"});
+
     train_reference("eager", {});
     if (choose_device(options_.job.device, 0).is_cuda()) {
       judge("captured as eager", "eager", "captured", 1, {"--compile.cuda_graph=true"}, 0);
@@ -88,7 +100,11 @@ class Checker {
             "--checkpoint.last_save_in_hf=false"
             " --checkpoint.exclude_from_loading=[] --parallelism.data_parallel_replicate_degree=1"
             " --parallelism.data_parallel_shard_degree=-1 --parallelism.tensor_parallel_degree=1"
-            " --parallelism.expert_parallel_degree=1 --parallelism.expert_capacity_factor=null"),
+            " --parallelism.expert_parallel_degree=1 --parallelism.expert_capacity_factor=null"
+            " --parallelism.pipeline_parallel_degree=1 --parallelism.pipeline_parallel_microbatch_size=1"
+            " --parallelism.pipeline_parallel_layers_per_stage=null"
+            " --parallelism.pipeline_parallel_first_stage_less_layers=0"
+            " --parallelism.pipeline_parallel_last_stage_less_layers=0"),
         ' ');
     all.push_back("--job.config_file=" + (scratch_ / "config.yaml").string());
     all.push_back("--job.dump_folder=" + (scratch_ / run).string());
@@ -96,11 +112,11 @@ class Checker {
     return all;
   }
 
-  std::string why_not(const std::string& degree, const Strings& overrides) const {
+  std::string why_not(const std::string& run, int ranks, const Strings& overrides) const {
     try {
-      const Plan plan =
-          make_plan(Options(Config::from_arguments(arguments("", overrides))), 2, at::kFloat, /*with_passes=*/false);
-      return degree == "expert_parallel" && !plan.has_experts ? "the model has no experts" : "";
+      const Plan plan = make_plan(Options(Config::from_arguments(arguments("", overrides))), ranks, at::kFloat,
+                                  /*with_passes=*/false);
+      return run == "expert_parallel" && !plan.has_experts ? "the model has no experts" : "";
     } catch (const InputError& error) {
       return error.what();
     }
@@ -116,7 +132,7 @@ class Checker {
     CheckpointReader earlier(step_of(run, kHalfway));
     CheckpointReader later(step_of(run, kSteps));
     Context context{.device = at::kMeta, .max_length = options_.training.seq_len};
-    const auto model = options_.model.factory->build(context);
+    const auto model = options_.model.build(context);
     for (const Parameter* parameter : model->parameters()) {  // A buffer may change by itself.
       const std::string name = kModelPrefix + parameter->name;
       if (!at::equal(read_whole(earlier, name), read_whole(later, name))) return;

@@ -10,7 +10,9 @@ constexpr std::string_view kUsage = R"(Usage: rhea COMMAND [--job.config_file=FI
 Commands:
   train      Train a model. Under torchrun, srun or mpirun, each process is one rank.
   plan       Print the mesh, memory and traffic of a job with --world_size=N ranks. Needs no GPU.
-  check      Test that the model and optimizer give one result sharded or not, captured or not, and resumed or not.
+             --draw_schedule also draws the order of a pipeline's passes.
+  check      Test that the model and optimizer give one result however they are run: sharded, in a pipeline,
+             recomputed, captured and resumed.
   export     Write a checkpoint as a Hugging Face folder: to hf/ in the dump folder, or to --output=FOLDER.
              --max_file_bytes (5,000,000,000) splits the weights.
   generate   Continue --prompt=TEXT (as bytes) or --ids=1,2,3 with a checkpoint's model. It takes --max_new_tokens (200),

@@ -43,12 +43,17 @@ void train(const Config& config) {
 
 void plan(Config config) {
   int world_size = 1;
-  take_arguments(config, [&](Schema& s) { s.field("world_size", world_size, "Ranks").between(1, 1 << 24); });
+  bool draws = false;
+  take_arguments(config, [&](Schema& s) {
+    s.field("world_size", world_size, "Ranks").between(1, 1 << 24);
+    s.field("draw_schedule", draws, "Draw the order of each rank's passes");
+  });
   const Options options(config);
   const bool on_gpu = options.job.device != DeviceChoice::kCpu;
   const at::ScalarType dtype = options.training.compute_dtype(on_gpu);
   const Plan planned = make_plan(options, world_size, dtype);
   std::cout << planned.to_string() << compare_expert_dispatch(options, planned, dtype);
+  if (draws) std::cout << '\n' << planned.draw_schedule();
 }
 
 void print_default_ranks(const Config& config) {

@@ -6,6 +6,7 @@
 
 #include "rhea/framework/compile/compile.h"
 #include "rhea/framework/hugging_face/converter.h"
+#include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/nn/attention.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/gated_mlp.h"

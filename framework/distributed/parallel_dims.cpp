@@ -3,9 +3,38 @@
 #include "rhea/framework/base/error.h"
 
 namespace rhea {
+namespace {
+
+using Order = PipelineOptions::Order;
+
+constexpr int kMost = 1 << 20;
+
+Schema::Choices<Order> schedule_names() {
+  return {{"1F1B", Order::kOneFOneB}, {"Interleaved1F1B", Order::kInterleaved}, {"ZBVZeroBubble", Order::kZeroBubbleV}};
+}
+
+}  // namespace
+
+void PipelineOptions::describe(Schema& s) {
+  s.field("pipeline_parallel_degree", degree, "Ranks that each run a part of the model's layers").between(1, 1024);
+  s.choice("pipeline_parallel_schedule", schedule, schedule_names(),
+           "The order of a rank's passes; `1F1B` gives it one stage, and the others two by default");
+  s.field("pipeline_parallel_microbatch_size", microbatch_size,
+          "Sequences that go through a pipeline together; it must divide training.local_batch_size")
+      .between(1, kMost);
+  s.field("pipeline_parallel_layers_per_stage", layers_per_stage,
+          "Decides the number of stages; null takes the fewest that the schedule allows")
+      .between(1, kMost);
+  s.field("pipeline_parallel_first_stage_less_layers", first_stage_less_layers,
+          "How many layers the embedding counts as, when the layers are dealt out")
+      .between(0, kMost);
+  s.field("pipeline_parallel_last_stage_less_layers", last_stage_less_layers, "The same for the head")
+      .between(0, kMost);
+}
+
+std::string PipelineOptions::schedule_name() const { return schedule_names().at(static_cast<size_t>(schedule)).first; }
 
 void ParallelismOptions::describe(Schema& s) {
-  constexpr int kMost = 1 << 20;
   s.field("data_parallel_replicate_degree", replicate, "Copies of the model, each training on its own samples")
       .between(1, kMost);
   s.field("data_parallel_shard_degree", shard,
@@ -24,19 +53,22 @@ void ParallelismOptions::describe(Schema& s) {
       .above(0);
   s.require(!dispatch.capacity_factor || dispatch.mode != Mode::kExact, "expert_capacity_factor",
             "has no meaning with expert_dispatch exact");
-  s.choice(
-      "fsdp_reshard_after_forward", reshard_after_forward,
-      {{"default", Reshard::kDefault}, {"always", Reshard::kAlways}, {"never", Reshard::kNever}},
-      "Free a block's gathered weights between its forward and backward pass; `default` keeps only the last block's");
+  s.choice("fsdp_reshard_after_forward", reshard_after_forward,
+           {{"default", Reshard::kDefault}, {"always", Reshard::kAlways}, {"never", Reshard::kNever}},
+           "Free a block's gathered weights between its forward and backward pass; `default` keeps only the last "
+           "block's, and in a pipeline all");
+  pipeline.describe(s);
 }
 
 ParallelDims::ParallelDims(const ParallelismOptions& options, int world_size, int rank) {
-  const int64_t others = int64_t{options.replicate} * options.tensor;
+  const int pipeline = options.pipeline.degree;
+  const int64_t others = int64_t{pipeline} * options.replicate * options.tensor;
   const int64_t shards = options.shard > 0 ? options.shard : world_size / others;
   if (others * shards != world_size) {
-    throw InputError("parallelism does not fit the world size ", world_size, ": data_parallel_replicate_degree ",
-                     options.replicate, " x data_parallel_shard_degree ", options.shard, " x tensor_parallel_degree ",
-                     options.tensor,
+    throw InputError("parallelism does not fit the world size ", world_size, ": ",
+                     pipeline > 1 ? str("pipeline_parallel_degree ", pipeline, " x ") : "",
+                     "data_parallel_replicate_degree ", options.replicate, " x data_parallel_shard_degree ",
+                     options.shard, " x tensor_parallel_degree ", options.tensor,
                      options.shard > 0 ? str(" makes ", others * shards) : str(" needs a multiple of ", others),
                      " ranks. Change the degrees or the number of ranks (NGPU).");
   }
@@ -54,17 +86,21 @@ ParallelDims::ParallelDims(const ParallelismOptions& options, int world_size, in
   tp = {"tp", options.tensor, 1, rank};
   ep = {"ep", options.expert, 1, rank};
   efsdp = {"efsdp", copy / options.expert, options.expert, rank};
+  pp = {"pp", pipeline, world_size / pipeline, rank};
+  if (pipeline > 1 && (pp.rank() == 0 || pp.rank() == pipeline - 1))
+    pp_ends = {"pp_ends", 2, (pipeline - 1) * pp.stride(), rank};
 }
 
 void ParallelDims::connect(const std::function<std::shared_ptr<Communicator>(const Mesh&)>& communicator_for) {
-  for (Mesh* mesh : {&world, &batch, &model, &dp_replicate, &dp_shard, &tp, &ep, &efsdp}) {
+  for (Mesh* mesh : {&world, &batch, &model, &dp_replicate, &dp_shard, &tp, &ep, &efsdp, &pp, &pp_ends}) {
     if (mesh->size() > 1) mesh->attach(communicator_for(*mesh));
   }
 }
 
 std::string ParallelDims::to_string() const {
-  return str(world.size(), world.size() == 1 ? " rank" : " ranks", " = dp_replicate ", dp_replicate.size(),
-             " x dp_shard ", dp_shard.size(), " x tp ", tp.size(),
+  return str(world.size(), world.size() == 1 ? " rank" : " ranks", " = ",
+             pp.size() > 1 ? str("pp ", pp.size(), " x ") : "", "dp_replicate ", dp_replicate.size(), " x dp_shard ",
+             dp_shard.size(), " x tp ", tp.size(),
              ep.size() > 1 ? str("; experts on efsdp ", efsdp.size(), " x ep ", ep.size()) : "");
 }
 

@@ -12,18 +12,32 @@ struct ExpertDispatchOptions {
   std::optional<double> capacity_factor;
 };
 
+struct PipelineOptions {
+  enum class Order : uint8_t { kOneFOneB, kInterleaved, kZeroBubbleV };
+
+  int degree = 1;
+  Order schedule = Order::kOneFOneB;
+  int64_t microbatch_size = 1;
+  std::optional<int64_t> layers_per_stage;
+  int64_t first_stage_less_layers = 1, last_stage_less_layers = 1;
+
+  void describe(Schema& s);
+  std::string schedule_name() const;
+};
+
 struct ParallelismOptions {
   enum class Reshard : uint8_t { kDefault, kAlways, kNever };
 
   int replicate = 1, shard = -1, tensor = 1, expert = 1;
   Reshard reshard_after_forward = Reshard::kDefault;
   ExpertDispatchOptions dispatch;
+  PipelineOptions pipeline;
 
   void describe(Schema& s);
 };
 
-/// The job's ranks as a grid of dp_replicate x dp_shard x tp, tp varying fastest. Expert parallelism regroups
-/// dp_shard x tp as efsdp x ep. Pipeline and context dimensions would be further strides.
+/// The job's ranks as a grid of pp x dp_replicate x dp_shard x tp, tp varying fastest. Expert parallelism regroups
+/// dp_shard x tp as efsdp x ep.
 struct ParallelDims {
   ParallelDims() : ParallelDims({}, 1, 0) {}
 
@@ -37,8 +51,10 @@ struct ParallelDims {
 
   Mesh world;
   Mesh batch;  ///< dp_replicate x dp_shard: the ranks that see different samples.
-  Mesh model;  ///< dp_shard x tp: the ranks that together hold one copy of the model.
+  Mesh model;  ///< dp_shard x tp: the ranks that together hold one copy of the model, or of a pipeline rank's part.
   Mesh dp_replicate, dp_shard, tp, ep, efsdp;
+  Mesh pp;
+  Mesh pp_ends;  ///< The first and the last rank of pp, which share a tied embedding. Of size 1 on the ranks between.
 };
 
 }  // namespace rhea

@@ -3,9 +3,6 @@
 #include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <numeric>
-#include <span>
-
 #include "rhea/framework/base/error.h"
 
 namespace rhea {
@@ -45,21 +42,7 @@ StepMetrics Readback::pop() {
   } else {
     metrics.step_ms = std::chrono::duration<double, std::milli>(entry.end.time - entry.begin.time).count();
   }
-  const auto* results = entry.results.const_data_ptr<double>();
-  metrics.loss = results[kLoss];
-  metrics.grad_norm = results[kGradNorm];
-  metrics.loss_scale = results[kLossScale];
-  metrics.stop_requested = results[kStopVotes] > 0;
-  metrics.skipped = static_cast<int64_t>(results[kSkipped]);
-  metrics.consecutive_skips = static_cast<int64_t>(results[kConsecutiveSkips]);
-  for (const double* layer = results + kStepResults; layer < results + entry.results.numel();) {
-    const std::span<const double> load(layer + 2, static_cast<size_t>(layer[0]));
-    const double mean = std::accumulate(load.begin(), load.end(), 0.0) / layer[0];
-    metrics.expert_imbalance = std::fmax(metrics.expert_imbalance, std::ranges::max(load) / mean);
-    metrics.dropped_choices += static_cast<int64_t>(layer[1]);
-    metrics.expert_load.emplace_back(load.begin(), load.end());
-    layer += 2 + load.size();
-  }
+  read_({entry.results.const_data_ptr<double>(), static_cast<size_t>(entry.results.numel())}, metrics);
   return metrics;
 }
 

@@ -4,20 +4,22 @@
 
 #include <chrono>
 #include <deque>
+#include <functional>
+#include <span>
 
 #include "rhea/framework/metrics/step_metrics.h"
 #include "rhea/kernels/common/tensor.h"
 
 namespace rhea {
 
-/// What a step leaves on the device, in this order, as one tensor of doubles. Each sparse layer's statistics follow.
-enum StepResult : uint8_t { kLoss, kGradNorm, kLossScale, kStopVotes, kSkipped, kConsecutiveSkips, kStepResults };
-
 /// Brings results to the host behind the device's work. Reading a step only after the next has been queued keeps the
 /// device busy, and the time between two steps' ends is then a true step time.
 class Readback {
  public:
-  explicit Readback(at::Device device) : device_(device) {}
+  /// Fills in a step's metrics from the host's copy of its results.
+  using Reader = std::function<void(std::span<const double> results, StepMetrics& metrics)>;
+
+  Readback(at::Device device, Reader read) : device_(device), read_(std::move(read)) {}
 
   /// Call before queueing a step.
   void start_clock();
@@ -45,6 +47,7 @@ class Readback {
   Mark mark() const;
 
   at::Device device_;
+  Reader read_;
   Mark last_;
   std::deque<Entry> queue_;
 };

@@ -9,6 +9,8 @@ namespace rhea {
 
 /// A value that is not known is NaN.
 struct StepMetrics {
+  using Values = std::vector<std::pair<std::string, double>>;
+
   int64_t step = 0;
   double loss = NAN;       ///< The mean over the step's valid tokens, on all ranks.
   double grad_norm = NAN;  ///< Unscaled, and before clipping.
@@ -25,7 +27,7 @@ struct StepMetrics {
   std::vector<std::vector<int64_t>> expert_load;  ///< For each sparse layer, the tokens that chose each expert.
   double expert_imbalance = NAN;                  ///< The busiest expert's load over its layer's mean.
   int64_t dropped_choices = 0;                    ///< For lack of capacity, since the last logged step.
-  std::vector<std::pair<std::string, double>> extra;
+  Values extra;                                   ///< What callbacks have reported.
 };
 
 }  // namespace rhea

@@ -1,26 +1,23 @@
-// Activation checkpointing: two ways to trade memory for a second computation, with unchanged results.
+// Selective recomputation (`selective_ac_option: op`). Whole blocks are recomputed by parallel/recompute_block.h.
 #pragma once
 
 #include "rhea/framework/nn/context.h"
 
 namespace rhea {
 
-/// Runs `function` without keeping its activations, and runs it again in the backward pass, with the same random
-/// numbers.
-Tensor recompute_in_backward(const Tensor& x, const std::function<Tensor(const Tensor&)>& function);
-
 /// Drops a block's activations that one memory-bound kernel can restore, and keeps those of products and attention.
 class Recomputer {
  public:
   void add(const Tensor& activation, std::function<Tensor()> restore);
 
-  /// Frees them, apart from any that the block hands on.
+  /// Frees them, apart from any that the block hands on, or has changed in place: restoring would undo the change.
   void drop(const Tensors& outputs);
   void restore();
 
  private:
   struct Entry {
     Tensor activation;
+    int64_t version;
     std::function<Tensor()> restore;
   };
   std::vector<Entry> entries_;

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 
 namespace rhea {
 namespace {
@@ -47,7 +47,9 @@ Tensors Bucket::Transfer::wholes() const { return split_rows(whole, *weight, pad
 Tensors Bucket::Transfer::shards() const { return split_rows(shard, *weight, shard_rows); }
 
 Bucket::Bucket(Weights weights, const ParallelDims& dims, bool coalesce)
-    : weights_(std::move(weights)), replicas_(dims.dp_replicate), coalesce_(coalesce) {}
+    : weights_(std::move(weights)), replicas_(dims.dp_replicate), coalesce_(coalesce) {
+  std::erase_if(weights_, [](Weight* weight) { return !weight->parameters()[0].layout().placement().is_here(); });
+}
 
 template <class Start>
 std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, const Start& start) const {
@@ -131,11 +133,15 @@ void Bucket::finish_reduce() {
 std::vector<Pending> Bucket::start_replica_sum() const {
   std::vector<Pending> pending;
   Tensors shards;
-  for (const Weight* weight : weights_) {
+  for (Weight* weight : weights_) {
+    weight->is_being_summed_ = replicas_.size() > 1;
     if (weight->has_grad() && weight->shard_grad_.numel() > 0) shards.push_back(weight->shard_grad_);
     if (!coalesce_ || weight == weights_.back())
       pending.push_back(replicas_.start_all_reduce(std::exchange(shards, {})));
   }
+  pending.emplace_back([this] {
+    for (Weight* weight : weights_) weight->is_being_summed_ = false;
+  });
   return pending;
 }
 

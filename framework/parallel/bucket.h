@@ -4,11 +4,11 @@
 
 namespace rhea {
 
-/// Weights that are gathered together over dp_shard, and whose gradients are reduced together.
+/// FSDP's unit: weights that are gathered together over dp_shard, and whose gradients are reduce-scattered together.
 /// Collectives read and write the weights' own memory, except where uneven shards leave padding inside a stack.
 class Bucket {
  public:
-  /// With `coalesce`, all weights share one launch of each collective.
+  /// With `coalesce`, all weights share one launch of each collective. Those of other pipeline ranks are left out.
   Bucket(Weights weights, const ParallelDims& dims, bool coalesce);
 
   /// Both do nothing for weights that are already there, or on their way.

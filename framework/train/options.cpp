@@ -8,10 +8,14 @@ namespace {
 
 constexpr int64_t kMostTokensPerStep = INT32_MAX;  // On one rank.
 
-void check_tp_divides(std::string_view section, int64_t sequences, int64_t length, const Mesh& tp) {
+constexpr std::string_view kMicrobatchKey = "parallelism.pipeline_parallel_microbatch_size";
+
+/// `size_key` is the option that gives the `sequences`.
+void check_tp_divides(std::string_view size_key, int64_t sequences, std::string_view section, int64_t length,
+                      const Mesh& tp) {
   if (sequences * length % tp.size() == 0) return;
-  throw InputError("parallelism.tensor_parallel_degree ", tp.size(), " must divide the tokens of a pass: ", section,
-                   ".local_batch_size ", sequences, " x ", section, ".seq_len ", length);
+  throw InputError("parallelism.tensor_parallel_degree ", tp.size(), " must divide the tokens of a pass: ", size_key,
+                   " ", sequences, " x ", section, ".seq_len ", length);
 }
 
 /// Reads a section ahead of the others, which depend on it.
@@ -73,9 +77,9 @@ void TrainingOptions::describe(Schema& s) {
            "Dtype of activations and of the weights in use; `auto` is bfloat16 on a GPU and float32 on the CPU");
   s.field("float8", float8, "Multiply in E4M3 in the blocks' linear layers; the CPU only imitates it");
   s.require(!float8 || precision != at::kHalf, "float8", "needs mixed_precision_param bfloat16");
-  s.choice(
-      "gradient_dtype", float32_gradients, {{"auto", false}, {"float32", true}},
-      "`auto` leaves the blocks' matrix gradients in bfloat16 if nothing is added to them: on one rank, in one pass");
+  s.choice("gradient_dtype", float32_gradients, {{"auto", false}, {"float32", true}},
+           "`auto` leaves the blocks' matrix gradients in bfloat16 if nothing is added to them: on one rank, in one "
+           "pass, and used once in it");
   std::string fp32 = "float32";
   s.choice("mixed_precision_reduce", fp32, {fp32}, "Dtype in which gradients are accumulated and reduced");
   s.choice("dtype", fp32, {fp32}, "Dtype of the master weights");
@@ -91,7 +95,7 @@ BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
                      " must be a multiple of training.local_batch_size ", local_batch_size, " x ", dims.batch.size(),
                      " data-parallel ranks = ", pass);
   }
-  check_tp_divides("training", local_batch_size, seq_len, dims.tp);
+  check_tp_divides("training.local_batch_size", local_batch_size, "training", seq_len, dims.tp);
   const BatchPlan plan{global_batch_size > 0 ? global_batch_size / pass : 1, local_batch_size, seq_len};
   if (plan.samples_per_rank() * seq_len > kMostTokensPerStep) {
     throw InputError("a step has ", with_commas(plan.samples_per_rank() * seq_len),
@@ -144,10 +148,37 @@ Options::Options(const Config& config) {
   if (checkpoint.last_save_in_hf) check_exportable(schema.resolved().at("model"));
 }
 
+BatchPlan Options::batch_plan(const ParallelDims& dims) const {
+  const BatchPlan passes = training.batch_plan(dims);
+  if (dims.pp.size() == 1) return passes;
+  const int64_t size = parallelism.pipeline.microbatch_size;
+  if (passes.size % size != 0)
+    throw InputError(kMicrobatchKey, " ", size, " must divide training.local_batch_size ", passes.size);
+  check_tp_divides(kMicrobatchKey, size, "training", passes.length, dims.tp);
+  return {passes.samples_per_rank() / size, size, passes.length};
+}
+
+Context Options::training_context(const ParallelDims& dims, at::Device device, at::ScalarType dtype) const {
+  using Dispatch = ExpertDispatchOptions::Mode;
+  Context context{.dims = dims,
+                  .device = device,
+                  .dtype = dtype,
+                  .seed = static_cast<uint64_t>(debug.seed),
+                  .max_length = std::max(training.seq_len, validation.seq_len.value_or(0)),
+                  .expert_dispatch = parallelism.dispatch};
+  if (context.expert_dispatch.mode == Dispatch::kAuto && compile.cuda_graph == Toggle::kOn)
+    context.expert_dispatch.mode = Dispatch::kFixed;  // Only that can be captured.
+  const bool is_summed = dims.world.size() > 1 || batch_plan(dims).micro_batches > 1;
+  if (dtype == at::kBFloat16 && !is_summed && !training.float32_gradients) context.matrix_gradient_dtype = dtype;
+  return context;
+}
+
 BatchPlan Options::validation_pass(const ParallelDims& dims) const {
   const BatchPlan pass{1, validation.local_batch_size.value_or(training.local_batch_size),
                        validation.seq_len.value_or(training.seq_len)};
-  check_tp_divides("validation", pass.size, pass.length, dims.tp);
+  check_tp_divides("validation.local_batch_size", pass.size, "validation", pass.length, dims.tp);
+  if (dims.pp.size() > 1)
+    check_tp_divides(kMicrobatchKey, parallelism.pipeline.microbatch_size, "validation", pass.length, dims.tp);
   return pass;
 }
 

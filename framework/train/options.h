@@ -7,9 +7,10 @@
 #include "rhea/framework/data/documents.h"
 #include "rhea/framework/data/loader.h"
 #include "rhea/framework/distributed/world.h"
+#include "rhea/framework/nn/model.h"
 #include "rhea/framework/optim/options.h"
 #include "rhea/framework/optim/schedule.h"
-#include "rhea/framework/parallel/executor.h"
+#include "rhea/framework/parallel/options.h"
 #include "rhea/framework/runtime/device.h"
 #include "rhea/framework/train/callbacks/norm_tracker.h"
 #include "rhea/framework/train/callbacks/profiler.h"
@@ -65,6 +66,13 @@ struct Options {
   explicit Options(const Config& config);
 
   fs::path checkpoint_folder() const { return fs::path(job.dump_folder) / checkpoint.folder; }
+
+  /// Training's batch plan. A pipeline cuts each pass into micro-batches, and takes those of all passes through one
+  /// schedule. Throws InputError if they do not fit the mesh.
+  BatchPlan batch_plan(const ParallelDims& dims) const;
+
+  /// What the model's layers get in training.
+  Context training_context(const ParallelDims& dims, at::Device device, at::ScalarType dtype) const;
 
   /// One pass of validation. Throws InputError if it does not fit the mesh.
   BatchPlan validation_pass(const ParallelDims& dims) const;

@@ -1,16 +1,28 @@
 #pragma once
 
+#include "rhea/framework/parallel/schedules/schedule.h"
 #include "rhea/framework/train/options.h"
 
 namespace rhea {
 
-/// What rank 0 of a job would hold and send. No rank's shards are larger.
+/// What the fullest rank of a job would hold and send.
 struct Plan {
   struct Traffic {
     std::string mesh, collective;
     int ranks;
     int64_t launches = 0;
     double bytes = 0;  ///< That the rank sends in a step, by the ring algorithm.
+  };
+
+  struct Pipeline {
+    struct Rank {
+      std::string stages, layers;  ///< In words, such as "0, 7" and "0-8, 71-79".
+      double persistent_bytes, peak_bytes, idle_share;
+    };
+
+    std::string summary;
+    std::vector<Rank> ranks;
+    double even_idle_share;  ///< If all stages took equally long.
   };
 
   ParallelDims dims;
@@ -22,10 +34,14 @@ struct Plan {
   double master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
   double peak_bytes = 0;  ///< Those four, with activations, gathered weights and unreduced gradients at their highest.
   std::vector<Traffic> traffic;
-  std::string obstacle;  ///< Why the passes ended early, if a plugin uses what meta tensors lack.
+  std::string obstacle;                       ///< Why the passes ended early, if a plugin uses what meta tensors lack.
+  std::vector<parallel::Schedule> schedules;  ///< One for each rank of the pipeline.
+  std::optional<Pipeline> pipeline;           ///< If there is more than one.
 
+  int64_t samples_per_step() const { return batch.samples_per_rank() * dims.batch.size(); }
   double persistent_bytes() const { return master_bytes + gradient_bytes + compute_copy_bytes + optimizer_bytes; }
   std::string to_string() const;
+  std::string draw_schedule() const;
 };
 
 /// Builds the real model on meta tensors and runs its passes there, so it needs no GPU and also serves plugins.

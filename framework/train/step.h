@@ -1,10 +1,18 @@
 #pragma once
 
 #include "rhea/framework/nn/float8_scales.h"
+#include "rhea/framework/nn/step_hook.h"
 #include "rhea/framework/optim/optimizer.h"
+#include "rhea/framework/parallel/pipeline.h"
 #include "rhea/framework/train/options.h"
 
 namespace rhea {
+
+/// All that a step reads besides its batch. It lies on the device, so a captured step sees new values at each replay.
+/// The step itself works out `grad_factor` and `skip`; the host sets the rest.
+struct StepInputs : kernels::UpdateControl {
+  float stop;  ///< If not zero, this rank votes to stop the run.
+};
 
 /// A model, its optimizer, and one training step on them. run() never waits for the device and reads whatever varies
 /// from fixed tensors, so it can be captured.
@@ -12,14 +20,8 @@ class TrainStep {
  public:
   TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype);
 
-  struct Flags {
-    int64_t step;
-    bool keep_updates;
-    bool stop;  ///< This rank's wish, which the step's results bring to all.
-  };
-
   /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan.
-  void set_inputs(const Tensor& batch, const ScheduleFactors& factors, Flags flags = {});
+  void set_inputs(const Tensor& batch, const StepInputs& inputs);
 
   void run() { update(compute_gradients()); }
 
@@ -30,10 +32,12 @@ class TrainStep {
   /// This rank's part of the summed loss of one pass. It changes nothing, drops no token, and never uses FP8.
   Tensor evaluate(const Tensor& tokens, const Tensor& labels);
 
-  /// Indexed by StepResult.
+  /// What a step leaves on the device, as doubles, and how a copy of that on the host is read.
   const Tensor& results() const { return results_; }
+  void read_results(std::span<const double> results, StepMetrics& metrics) const;
 
   const BatchPlan& batch_plan() const { return plan_; }
+  const parallel::Partition& partition() const { return partition_; }
   Model& model() const { return *model_; }
   Optimizer& optimizer() { return optimizer_; }
   GradScaler& scaler() { return scaler_; }
@@ -42,6 +46,7 @@ class TrainStep {
   std::map<std::string, Tensor> scaling_state() const;
 
  private:
+  std::unique_ptr<Model> build_model(const ModelOptions& options);
   Batch batch_of(const Tensor& tokens, const Tensor& grad_scale) const;
   Tensor share_of_squared_norm(const Tensor& inverse_scale);
 
@@ -51,11 +56,14 @@ class TrainStep {
   BatchPlan plan_;
   std::unique_ptr<Float8Scales> float8_;
   Context context_;
+  parallel::Partition partition_;
   std::unique_ptr<Model> model_;
-  Executor executor_;
+  parallel::Pipeline pipeline_;
   Optimizer optimizer_;
   GradScaler scaler_;
-  Tensor batch_, schedule_, results_;
+  std::vector<const StepHook*> hooks_;
+  DeviceStruct<StepInputs> inputs_;
+  Tensor batch_, results_;
 };
 
 }  // namespace rhea

@@ -22,7 +22,7 @@ class TrainedModel {
  public:
   explicit TrainedModel(const Options& options);
 
-  int64_t vocab_size() const { return model_->head().vocab_size(); }
+  int64_t vocab_size() const;
 
   /// fp32 [ids, vocabulary], on the host. Throws InputError for an unknown id, or more ids than training.seq_len.
   Tensor logits(std::span<const int64_t> ids) const;
@@ -32,11 +32,9 @@ class TrainedModel {
                 const std::function<void(int64_t)>& emit) const;
 
  private:
-  Tensor hidden_states(std::span<const int64_t> ids) const;
+  struct Loaded;
 
-  std::shared_ptr<CompileBackend> compiler_;
-  Context context_;
-  std::unique_ptr<Model> model_;
+  std::shared_ptr<const Loaded> loaded_;
 };
 
 }  // namespace rhea

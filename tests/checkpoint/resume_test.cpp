@@ -1,5 +1,7 @@
 #include <fstream>
 
+#include "rhea/framework/checkpoint/reader.h"
+#include "rhea/framework/checkpoint/writer.h"
 #include "support/process.h"
 #include "support/training.h"
 

@@ -21,8 +21,11 @@ TEST(Compile, TheConfigPicksAnyRegisteredBackEnd) {
     return hidden;
   });
   for (const auto& [name, expected] : {std::pair{"auto", 1}, {"eager", 1}, {"doubling", 2}}) {
-    TestRun(probe_config("cpu", {str("compile.backend=", name)})).steps(1);
-    EXPECT_EQ(factor, expected);
+    TestRun run(probe_config("cpu", {str("compile.backend=", name)}));
+    run.steps(1);
+    EXPECT_EQ(std::exchange(factor, 0), expected);
+    run.trainer->evaluate(at::ones({1, 4}, at::kLong), at::ones({1, 4}, at::kLong));
+    EXPECT_EQ(factor, expected) << "in evaluate()";
   }
 }
 

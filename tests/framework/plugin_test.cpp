@@ -96,6 +96,37 @@ TEST(PluginLoading, WhatCannotBeLoadedIsNamed) {
     EXPECT_TRUE(throws([] { load_plugin(plugin("clash")); }, {"clash.so", "\"AdamW\" is already in use"}));
 }
 
+struct Descent {
+  struct State {};
+  void describe(Schema& s) { s.field("origin", origin, "Who has registered it"); }
+  float direction(float grad, State& /*state*/) const { return grad; }
+  int origin = 0;
+};
+
+TEST(PluginLoading, APluginTakesThePlaceOfANewerBuiltInAndTheLogSaysSo) {
+  const auto add = [](const std::string& name, Registrant registrant) {
+    optimizer_registry().add(
+        name,
+        [registrant] {
+          return registrant == Registrant::kUser ? std::make_unique<ElementwiseRuleOf<Descent>>()
+                                                 : optimizer_registry().make("lion");
+        },
+        registrant);
+  };
+  add("built_in_first", Registrant::kBuiltIn);
+  add("Built_In_First", Registrant::kUser);
+  add("user_first", Registrant::kUser);  // A statically linked program may register before rhea does.
+  add("user_first", Registrant::kBuiltIn);
+  for (const std::string name : {"built_in_first", "user_first"}) {
+    const TestRun run(tiny_config("cpu", {"optimizer.name=" + name, "optimizer.origin=1"}));
+    EXPECT_TRUE(mentions(run.log->text, {"a plugin's optimizer \"" + name + "\" takes the place of the built-in one"}));
+    EXPECT_TRUE(throws([&] { add(name, Registrant::kUser); }, {"already in use"}));
+  }
+  EXPECT_FALSE(model_registry().is_users("llama3") || optimizer_registry().is_users("adamw") ||
+               compile_backends().is_users("eager"));
+  EXPECT_TRUE(model_registry().is_users("probe"));
+}
+
 std::string check(const std::string& device, const Strings& overrides, int status) {
   const TempDir folder;
   Strings command = train_command(folder, device, 1000) + overrides;
@@ -116,8 +147,10 @@ TEST_P(CheckOnRanks, PassesTheExamples) {
                                    {"--job.plugins", plugin("model_plugin"), plugin("optimizer_plugin"),
                                     "--model.name=neox", "--optimizer.name=sinkhorn"},
                                    0);
-  EXPECT_TRUE(mentions(report, {"ok       sharded as on one rank (data", "ok       sharded as on one rank (tensor",
-                                on_gpu() ? "ok       captured" : "skipped  captured", "ok       resumed"}));
+  EXPECT_TRUE(
+      mentions(report, {"ok       sharded as on one rank (data", "ok       sharded as on one rank (tensor",
+                        on_gpu() ? "ok       captured" : "skipped  captured", "ok       resumed", "ok       pipelined",
+                        "ok       recomputed as kept (whole", "ok       recomputed as kept (sel"}));
 }
 
 TEST(Check, CatchesARuleThatSeesOnlyItsShard) {
@@ -136,6 +169,15 @@ TEST(Check, CatchesStateThatNoCheckpointHas) {
   EXPECT_TRUE(
       mentions(check("cpu", with_fault("hidden_state") + Strings{"--model.name=moe", "--model.moe_inter_dim=8"}, 1),
                {"FAILED   resumed as unbroken: model/"}));
+}
+
+TEST(Check, CatchesAModelThatHandsOnATensorInAMember) {
+  const TempDir folder;
+  Process process({rhea_program(), "check", "--job.dump_folder", folder.path(), "--job.plugins", plugin("faulty"),
+                   "--job.device=cpu", "--model.name=smuggler", "--training.dataset=random", "--training.seq_len=7"});
+  EXPECT_EQ(process.wait(), 1);
+  EXPECT_TRUE(mentions(process.output(), {"ok       sharded", "FAILED   pipelined", "layers.0 keeps a tensor",
+                                          "FAILED   recomputed as kept (whole blocks): the block layers.1 reads"}));
 }
 
 TEST(CheckOnRanksGpu, CatchesAValueThatTheGraphFreezes) {

@@ -1,4 +1,5 @@
 // Each rank trains the same config alone and as part of the mesh, and compares. On a GPU the ranks use NCCL and graphs.
+#include "rhea/framework/train/step.h"
 #include "support/process.h"
 #include "support/training.h"
 
@@ -109,7 +110,7 @@ TEST_P(MeshParity, AnInfInOneRanksShardMakesAllSkip) {
     const at::Device local = connected.trainer->model().context().device;
     const c10::DeviceGuard guard(local);
     TrainStep step(connected.trainer->options(), connected.trainer->dims(), local, at::kFloat);
-    step.set_inputs(at::randint(67, step.batch_plan().shape(), at::kLong), {1, 1});
+    step.set_inputs(at::randint(67, step.batch_plan().shape(), at::kLong), {{.lr_factor = 1, .decay_factor = 1}});
     const Tensor loss = step.compute_gradients();
     if (world->launch().rank == 3) step.model().parameters()[2]->grad.local()[0][0] = INFINITY;
     step.update(loss);

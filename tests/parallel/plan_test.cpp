@@ -1,3 +1,4 @@
+#include "rhea/framework/train/step.h"
 #include "support/process.h"
 #include "support/training.h"
 

@@ -1,4 +1,4 @@
-// Rules with the mistakes that `rhea check` is there to find.
+// Rules and a model with the mistakes that `rhea check` is there to find.
 #include "rhea/framework/rhea.h"
 
 namespace {
@@ -35,5 +35,54 @@ class Faulty final : public MatrixRule {
 };
 
 RHEA_REGISTER_MATRIX_OPTIMIZER("faulty", Faulty);
+
+/// The first block that runs leaves its output in the model, and later ones add that to theirs.
+class SmugglingBlock final : public Block {
+ public:
+  SmugglingBlock(const Scope& scope, Tensor& first)
+      : Block(scope), first_(first), linear_(add<Linear>("linear", 8, 8, Init::normal(0.3))) {}
+
+  void forward(Residual& x, const Batch& /*batch*/) override {
+    const Tensor y = linear_(x.value());
+    x += first_.defined() ? y + first_ : y;
+    if (path() == "layers.0") first_ = y;
+  }
+
+ private:
+  Tensor& first_;
+  Linear& linear_;
+};
+
+class Smuggler final : public SequentialModel {
+ public:
+  struct Options {
+    void describe(Schema& /*s*/) {}
+  };
+  static Schema::Choices<Options> flavors() { return {{"only", {}}}; }
+
+  Smuggler(const Scope& scope, const Options& /*options*/)
+      : SequentialModel(scope),
+        embedding_(add<Embedding>("tok_embeddings", 16, 8, Init::normal(1))),
+        layers_(add<Blocks>("layers")),
+        head_(add<Head>("output", 16, 8, Init::normal(0.3))) {
+    for (int i = 0; i < 2; ++i) layers_.append<SmugglingBlock>(first_);
+  }
+
+  Parts parts() override { return {{&embedding_}, layers_, {}}; }
+  Residual before_blocks(const Batch& batch) override {
+    first_.reset();
+    return Residual(embedding_(batch.tokens));
+  }
+  Tensor after_blocks(Residual& x, const Batch& /*batch*/) override { return x.value(); }
+  Head& head() override { return head_; }
+
+ private:
+  Tensor first_;
+  Embedding& embedding_;
+  Blocks& layers_;
+  Head& head_;
+};
+
+RHEA_REGISTER_MODEL("smuggler", Smuggler);
 
 }  // namespace

@@ -117,6 +117,10 @@ Config probe_config(const std::string& device, const Strings& overrides) {
   return config_for("model: {name: probe}", device, overrides);
 }
 
+Config relay_config(const std::string& device, const Strings& overrides) {
+  return config_for("model: {name: relay}", device, overrides);
+}
+
 void plain_step(Optimizer& optimizer, at::Device device) {
   const Tensor one = at::ones({1}, device);
   optimizer.step({.grad_factor = one,
@@ -155,7 +159,11 @@ Named TestRun::weights() const {
 Named TestRun::gradients() const {
   Named all;
   for (const Parameter* parameter : trainer->model().parameters()) {
-    if (parameter->has_grad) all[parameter->name] = parameter->grad.gather().cpu() / metrics.back().loss_scale;
+    const Tensor stages_with_gradient =
+        at::full({1}, parameter->has_grad ? 1.0F : 0.0F, parameter->master.local().options());
+    trainer->dims().pp.all_reduce(stages_with_gradient);
+    if (stages_with_gradient.item<float>() > 0)
+      all[parameter->name] = parameter->grad.gather().cpu() / metrics.back().loss_scale;
   }
   return all;
 }

@@ -75,6 +75,9 @@ class ProbeHook {
 /// tiny_config for the model "probe".
 Config probe_config(const std::string& device, const Strings& overrides = {});
 
+/// tiny_config for the model "relay" of relay_model.cpp.
+Config relay_config(const std::string& device, const Strings& overrides = {});
+
 /// Multiplies the gradient of `x`, and not its value, by a device tensor.
 Tensor scale_gradient(const Tensor& x, const Tensor& factor);
 

@@ -34,7 +34,8 @@ void report(Trainer& trainer, std::string_view kind, const Parameter& parameter,
 }
 
 Tensor whole_of(const ShardedTensor& tensor) {
-  return tensor.layout().shards() == 1 ? tensor.local() : tensor.gather();
+  const Layout& layout = tensor.layout();
+  return layout.shards() == 1 && layout.placement().is_everywhere() ? tensor.local() : tensor.gather();
 }
 
 }  // namespace

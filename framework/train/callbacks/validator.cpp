@@ -80,7 +80,7 @@ void Validator::after_step(Trainer& trainer) {
     if (!trainer.may_go_on()) return;
     const Tensor batch = loader.load(first).to(context.device, /*non_blocking=*/true).squeeze(1);
     totals[0] += trainer.evaluate(batch[0], batch[1]);
-    if (dims.tp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
+    if (dims.tp.rank() == 0 && dims.pp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
   }
   dims.world.all_reduce(totals);
   if (totals[1].item<double>() == 0) throw InputError("the validation data has no target that its masks leave in");

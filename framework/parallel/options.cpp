@@ -1,0 +1,32 @@
+#include "rhea/framework/parallel/options.h"
+
+#include <charconv>
+
+namespace rhea {
+namespace {
+
+/// Zero unless the option is a positive integer.
+size_t block_interval(const std::string& option) {
+  size_t interval = 0;
+  const char* end = option.data() + option.size();
+  return std::from_chars(option.data(), end, interval).ptr == end ? interval : 0;
+}
+
+}  // namespace
+
+void RecomputeOptions::describe(Schema& s) {
+  s.choice("mode", mode, {{"none", Mode::kNone}, {"selective", Mode::kSelective}, {"full", Mode::kFull}},
+           "Which activations are recomputed in the backward pass; `full` keeps only each block's input");
+  s.field("selective_ac_option", selective_option,
+          "For `selective`: N recomputes every Nth block; `op` recomputes all norms and activations, and no product");
+  s.require(selective_option == "op" || block_interval(selective_option) > 0, "selective_ac_option",
+            "must be op or a positive integer, but is ", quote(selective_option));
+}
+
+bool RecomputeOptions::recomputes_block(size_t index) const {
+  if (mode != Mode::kSelective) return mode == Mode::kFull;
+  const size_t interval = block_interval(selective_option);
+  return interval > 0 && (index + 1) % interval == 0;
+}
+
+}  // namespace rhea

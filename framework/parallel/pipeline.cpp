@@ -1,0 +1,159 @@
+#include "rhea/framework/parallel/pipeline.h"
+
+#include <ATen/ATen.h>
+
+namespace rhea::parallel {
+
+/// One walk through a schedule: the passes in flight, and the messages that wait for their action.
+class Pipeline::Walk {
+ public:
+  /// `check` may be null.
+  Walk(Pipeline& pipeline, Links& links, const MicroBatches& micro_batches, int count, HandoverCheck* check)
+      : pipeline_(pipeline),
+        links_(links),
+        micro_batches_(micro_batches),
+        count_(count),
+        check_(check),
+        loss_(at::zeros({}, pipeline.model_.context().options().dtype(at::kFloat))) {}
+
+  Tensor run(const Schedule& schedule) {
+    for (auto action = schedule.begin(); action != schedule.end(); ++action) {
+      if (action->computes() && action->kind != Action::kForward) {
+        const auto next = std::find_if_not(action + 1, schedule.end(), std::mem_fn(&Action::is_message));
+        if (next != schedule.end() && next->kind == Action::kReduce)
+          stage_of(*action).reduce_during(pass_of(*action), is_last(*action));
+      }
+      take(*action);
+    }
+    links_.wait_for_all();
+    return loss_;
+  }
+
+ private:
+  void take(const Action& action) {
+    switch (action.kind) {
+      case Action::kForward:
+        return forward(action);
+      case Action::kBackward:
+      case Action::kBackwardInput:
+        return backward(action);
+      case Action::kBackwardWeights:
+        stage_of(action).backward_weights(pass_of(action));
+        return forget_pass(action);
+      case Action::kReduce:
+        return stage_of(action).reduce(is_last(action));
+      case Action::kSendActivations:
+      case Action::kSendGradients:
+        return links_.send(route_of(action), peer_of(action), collect(receive_for(action)));
+      case Action::kReceiveActivations:
+      case Action::kReceiveGradients:
+        mailbox_[action] = links_.receive(route_of(action), peer_of(action));
+    }
+  }
+
+  void forward(const Action& action) {
+    // Two micro-batches are enough to show what a model keeps from one to the next.
+    HandoverCheck* check = action.micro_batch < 2 ? check_ : nullptr;
+    const auto [kind, stage, index] = action;
+    std::unique_ptr<Pass> pass =
+        stage_of(action).forward(micro_batches_(index), collect({Action::kReceiveActivations, stage, index}), check);
+    if (pass->loss.defined()) {
+      loss_ += pass->loss;
+    } else {
+      mailbox_[receive_for({Action::kSendActivations, stage, index})] = {std::exchange(pass->outputs, {})};
+    }
+    if (at::GradMode::is_enabled()) passes_[{stage, index}] = std::move(pass);
+  }
+
+  void backward(const Action& action) {
+    const auto [kind, stage, index] = action;
+    Boundary grads = collect({Action::kReceiveGradients, stage, index});
+    if (kind == Action::kBackward) {
+      grads = stage_of(action).backward(pass_of(action), std::move(grads));
+      forget_pass(action);
+    } else {
+      grads = stage_of(action).backward_input(pass_of(action), std::move(grads));
+    }
+    if (stage > 0) mailbox_[receive_for({Action::kSendGradients, stage, index})] = {std::move(grads)};
+  }
+
+  static Action receive_for(const Action& send) {
+    return {send.kind == Action::kSendActivations ? Action::kReceiveActivations : Action::kReceiveGradients,
+            send.peer_stage(), send.micro_batch};
+  }
+
+  /// Takes a message out of the mailbox, once it has arrived. The stages at the ends have none to take.
+  Boundary collect(const Action& receive) {
+    auto entry = mailbox_.extract(receive);
+    if (entry.empty()) return {};
+    links_.wait_for(entry.mapped().ticket);
+    return std::move(entry.mapped().message);
+  }
+
+  std::string route_of(const Action& message) const {
+    const bool is_forward = message.kind == Action::kSendActivations || message.kind == Action::kReceiveActivations;
+    const int earlier = std::min(message.stage, message.peer_stage());
+    // Evaluation's last micro-batch may be smaller than the others.
+    const bool may_differ = !at::GradMode::is_enabled() && is_last(message);
+    return str(is_forward ? "the activations" : "the gradients", " between the stages ", earlier, " and ", earlier + 1,
+               may_differ ? " of the last micro-batch" : "");
+  }
+
+  Stage& stage_of(const Action& action) const { return pipeline_.stages_.at(action.stage); }
+  Pass& pass_of(const Action& action) const { return *passes_.at({action.stage, action.micro_batch}); }
+  void forget_pass(const Action& action) { passes_.erase({action.stage, action.micro_batch}); }
+  int peer_of(const Action& message) const { return pipeline_.partition_.rank_of(message.peer_stage()); }
+  bool is_last(const Action& action) const { return action.micro_batch == count_ - 1; }
+
+  Pipeline& pipeline_;
+  Links& links_;
+  const MicroBatches& micro_batches_;
+  int count_;
+  HandoverCheck* check_;
+  Tensor loss_;
+  std::map<std::pair<int, int>, std::unique_ptr<Pass>> passes_;  // By stage and micro-batch.
+
+  // Under the action that would receive it: a message that has been received, or that a stage of this rank has made. If
+  // that one is for another stage of this rank, it is simply collected there.
+  std::map<Action, Links::Incoming> mailbox_;
+};
+
+Pipeline::Pipeline(Model& model, const Partition& partition, StageOptions options)
+    : model_(model),
+      partition_(partition),
+      options_(std::move(options)),
+      fsdp_(model, options_.bucket_blocks),
+      links_(model.context().dims.pp, model.context().device),
+      shared_(model),
+      schedule_(partition.training_schedules().at(model.context().dims.pp.rank())) {
+  for (int stage = 0; stage < partition.stages(); ++stage) {
+    if (partition.rank_of(stage) == model.context().dims.pp.rank())
+      stages_.try_emplace(stage, model, fsdp_, options_, partition, stage);
+  }
+}
+
+Tensor Pipeline::train(const MicroBatches& micro_batches) {
+  const at::AutoGradMode recording(true);
+  const bool is_cut = partition_.stages() > 1;
+  const bool is_checked =
+      std::exchange(is_first_step_, false) && (is_cut || options_.recompute.mode != RecomputeOptions::Mode::kNone);
+  HandoverCheck check(is_cut);
+  Tensor loss =
+      Walk(*this, links_, micro_batches, partition_.micro_batches(), is_checked ? &check : nullptr).run(schedule_);
+  check.require_nothing_kept();
+  fsdp_.finish_step();
+  shared_.sum_gradients();
+  return loss;
+}
+
+Tensor Pipeline::evaluate(const MicroBatches& micro_batches, int count) {
+  const at::NoGradGuard no_grad;
+  const Context& context = model_.context();
+  Links links(context.dims.pp, context.device);  // The batch may have another shape each time.
+  Tensor loss = Walk(*this, links, micro_batches, count, nullptr)
+                    .run(partition_.evaluation_schedules(count).at(context.dims.pp.rank()));
+  fsdp_.release_all();
+  return loss;
+}
+
+}  // namespace rhea::parallel

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "rhea/framework/parallel/links.h"
+#include "rhea/framework/parallel/shared_weights.h"
+#include "rhea/framework/parallel/stage.h"
+
+namespace rhea::parallel {
+
+/// This rank's stages, and the loop that takes them through a schedule. A job without pipeline parallelism is a
+/// pipeline of one stage, whose schedule is gradient accumulation.
+class Pipeline {
+ public:
+  /// Makes micro-batch i when it is needed, so that no more of them exist than are in flight.
+  using MicroBatches = std::function<MicroBatch(int index)>;
+
+  Pipeline(Model& model, const Partition& partition, StageOptions options);
+
+  /// Adds the gradient of batch.grad_scale * (the sum of the tokens' losses) over the step's micro-batches. Afterwards,
+  /// each gradient shard holds the sum over all ranks. Returns this rank's part of the summed loss.
+  Tensor train(const MicroBatches& micro_batches);
+
+  /// Returns the same loss, and changes nothing.
+  Tensor evaluate(const MicroBatches& micro_batches, int count);
+
+ private:
+  class Walk;
+
+  Model& model_;
+  const Partition& partition_;
+  StageOptions options_;
+  Fsdp fsdp_;
+  std::map<int, Stage> stages_;
+  Links links_;
+  SharedWeights shared_;
+  Schedule schedule_;
+  bool is_first_step_ = true;
+};
+
+}  // namespace rhea::parallel

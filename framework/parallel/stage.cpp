@@ -1,0 +1,91 @@
+#include "rhea/framework/parallel/stage.h"
+
+#include "rhea/framework/nn/autograd.h"
+
+namespace rhea::parallel {
+
+Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partition& partition, int index)
+    : model_(model),
+      fsdp_(fsdp),
+      options_(options),
+      blocks_(partition.blocks_of(index)),
+      is_first_(index == 0),
+      is_last_(index == partition.stages() - 1) {
+  // In a pipeline, a rank's stages share the root bucket, which FSDP reduces at the end of the step.
+  if (partition.stages() == 1) {
+    buckets_ = fsdp.buckets();
+    return;
+  }
+  const std::span<Block* const> blocks = dynamic_cast<SequentialModel&>(model).parts().blocks.all();
+  for (size_t i = blocks_.first; i < blocks_.end; ++i) buckets_.push_back(&fsdp.bucket_of(*blocks[i]));
+  if (is_last_) buckets_.push_back(&fsdp.head());
+}
+
+std::unique_ptr<Pass> Stage::forward(const MicroBatch& micro_batch, const Boundary& inputs, HandoverCheck* check) {
+  auto pass = std::make_unique<Pass>(model_.context(), fsdp_, options_, check);
+  fsdp_.gather(fsdp_.root());
+  const Tensor hidden = run_model(*pass, micro_batch.batch, inputs);
+  if (model_.context().matrix_gradient_dtype != at::kFloat && at::GradMode::is_enabled()) {
+    for (Weight* weight : model_.weights()) weight->widen_gradient_if_reused();
+  }
+  if (!is_last_) return pass;
+
+  // The head is outside autograd: it takes each chunk of tokens through its logits, the loss and both gradients at
+  // once.
+  fsdp_.gather(fsdp_.head());
+  const Head::Loss loss = model_.head().loss(hidden, micro_batch.labels, if_defined(micro_batch.batch.grad_scale),
+                                             options_.loss_chunk_tokens);
+  if (options_.reshard == ParallelismOptions::Reshard::kAlways) fsdp_.head().release();
+  pass->loss = loss.sum;
+  pass->grad_hidden = loss.grad_hidden;
+  pass->end_at({{kStream, hidden}});
+  return pass;
+}
+
+/// Returns the hidden states on the last stage. Any other leaves its outputs in the pass.
+Tensor Stage::run_model(Pass& pass, const Batch& batch, const Boundary& inputs) {
+  Tensor hidden;
+  auto* sequential = dynamic_cast<SequentialModel*>(&model_);
+  if (sequential == nullptr) {
+    pass.run_outside_blocks("the model's forward()", {}, [&] { hidden = model_.forward(batch); });
+    return hidden;
+  }
+  Residual x = is_first_ ? Residual(Tensor()) : pass.start_from(inputs);
+  if (is_first_) pass.run_outside_blocks("before_blocks()", {}, [&] { x = sequential->before_blocks(batch); });
+  pass.run_blocks(sequential->parts().blocks.all(), blocks_, x, batch, is_last_ ? &fsdp_.head() : nullptr);
+  if (is_last_) {
+    pass.run_outside_blocks("after_blocks()", all_tensors(x), [&] { hidden = sequential->after_blocks(x, batch); });
+  } else {
+    const Boundary outputs = boundary_of(std::move(x));
+    pass.end_at(outputs);
+    pass.outputs = detached(outputs);
+  }
+  return hidden;
+}
+
+Boundary Stage::backward(Pass& pass, Boundary output_grads) {
+  return run_backward(pass, std::move(output_grads), /*defers=*/false);
+}
+
+Boundary Stage::backward_input(Pass& pass, Boundary output_grads) {
+  return run_backward(pass, std::move(output_grads), /*defers=*/true);
+}
+
+Boundary Stage::run_backward(Pass& pass, Boundary output_grads, bool defers) const {
+  if (is_last_) output_grads[kStream] = std::exchange(pass.grad_hidden, {});
+  return pass.backward(std::move(output_grads), defers);
+}
+
+void Stage::backward_weights(Pass& pass) { pass.run_deferred(); }
+
+void Stage::reduce_during(Pass& pass, bool is_last_in_step) {
+  if (is_last_) fsdp_.reduce(fsdp_.head(), is_last_in_step);  // Its gradient is complete since the forward pass.
+  pass.reduce_block_by_block(is_last_in_step);
+}
+
+void Stage::reduce(bool is_last_in_step) {
+  for (Bucket* bucket : buckets_) fsdp_.reduce(*bucket, is_last_in_step);
+  fsdp_.finish_reduce();
+}
+
+}  // namespace rhea::parallel
