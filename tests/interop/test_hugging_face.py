@@ -78,6 +78,16 @@ def test_logits_match_when_imported_and_when_exported_from_a_mesh(rhea, assert_s
     assert (tmp_path / "run/hf/tokenizer.json").read_text() == "{}"
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_a_pipeline_imports_and_exports(rhea, assert_same_logits, tmp_path, family):
+    source = save_random_model(tmp_path / "source", family)
+    pipeline = ["--parallelism.pipeline_parallel_degree=3", "--checkpoint.last_save_in_hf", "--optimizer.lr=1e-3"]
+    rhea("train", *source, *BRIEFLY, *pipeline, ranks=3)
+    assert_same_logits(tmp_path / "run/hf")
+    before, after = load(tmp_path / "source").state_dict(), load(tmp_path / "run/hf").state_dict()
+    assert all(0 < (after[name] - before[name]).abs().max() < 3e-3 for name in before), "two steps of at most lr"
+
+
 def test_a_model_trained_from_scratch_exports_in_parts_and_for_old_readers(rhea, assert_same_logits, tmp_path):
     rhea("train", *BRIEFLY, "--model.vocab_size=259", "--model.n_layers=1", "--model.rope_scaling.factor=4", ranks=2)
     out = tmp_path / "out"
