@@ -1,0 +1,5 @@
+// What nearly every test includes, compiled once.
+#pragma once
+
+#include "support/process.h"
+#include "support/training.h"
