@@ -46,31 +46,54 @@ def precompile(tidy: str, entries: list[dict[str, str]], build: Path) -> Path:
     return header
 
 
-def check(tidy: str, entry: dict[str, str], header: Path) -> bool:
-    source = Path(entry["file"])
-    command = [tidy, "--quiet", str(source), "--", *clang_flags(entry["command"], "nvcc" in entry["command"])]
-    texts = [path.read_text() for path in sorted(own_includes(source) | {ROOT / ".clang-tidy"})]
-    key = "\0".join(command + texts).replace(str(ROOT), "")
-    passed = CACHE / hashlib.sha256(key.encode()).hexdigest()
-    if not passed.exists():
-        command += ["-include-pch", str(header)] if "cmake_pch" in entry["command"] else []
-        result = subprocess.run(command, cwd=entry["directory"], capture_output=True, text=True, check=False)
-        if result.returncode != 0:
-            print(result.stdout or result.stderr, flush=True)
-            return False
+def sources_of(entry: dict[str, str], build: Path) -> list[Path]:
+    """The build compiles a folder's sources together, as a file that includes them."""
+    path = Path(entry["file"])
+    if path.parent.name == "Unity":
+        return [Path(name) for name in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE)]
+    return [] if path.is_relative_to(build) else [path]
+
+
+def findings(tidy: str, source: Path, entry: dict[str, str], flags: list[str]) -> str:
+    command = [tidy, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source), "--", *flags]
+    result = subprocess.run(command, cwd=entry["directory"], capture_output=True, text=True, check=False)
+    return "" if result.returncode == 0 else result.stdout or result.stderr or f"{tidy} crashed on {source}"
+
+
+def check(tidy: str, entry: dict[str, str], sources: list[Path], header: Path) -> bool:
+    """Each run spends five seconds on LibTorch's headers, so a unit's sources are first tried as one text."""
+    is_cuda = "nvcc" in entry["command"]
+    flags = clang_flags(entry["command"], is_cuda)
+    inputs = sorted(frozenset({ROOT / ".clang-tidy"}).union(*map(own_includes, sources)))
+    key = "\0".join([tidy, *flags, *map(str, sources), *(path.read_text() for path in inputs)])
+    passed = CACHE / hashlib.sha256(key.replace(str(ROOT), "").encode()).hexdigest()
+    if passed.exists():
+        return True
+    if not is_cuda and "-DUSE_DISTRIBUTED" in flags:  # It sees LibTorch.
+        flags += ["-include-pch", str(header)]
+    apart = sources
+    if len(sources) > 1:
+        joined = Path(entry["file"]).with_suffix(".joined.cpp")  # Not included: some checks see only the main file.
+        joined.write_text("".join(source.read_text() for source in sources))
+        apart = sources if findings(tidy, joined, entry, [*flags, f"-I{sources[0].parent}"]) else []
+    report = "".join(findings(tidy, source, entry, flags) for source in apart)
+    print(report, end="", flush=True)
+    if not report:
         passed.touch()
-    return True
+    return not report
 
 
 def main() -> None:
-    tidy, build = sys.argv[1:]
+    tidy, build = sys.argv[1], Path(sys.argv[2]).resolve()
     CACHE.mkdir(parents=True, exist_ok=True)
-    entries = json.loads(Path(build, "compile_commands.json").read_text())
-    entries = [entry for entry in entries if not Path(entry["file"]).is_relative_to(Path(build).resolve())]
-    header = precompile(tidy, entries, Path(build).resolve())
+    entries = json.loads((build / "compile_commands.json").read_text())
+    header = precompile(tidy, entries, build)
+    units = [(entry, sources) for entry in entries if (sources := sources_of(entry, build))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda entry: check(tidy, entry, header), entries))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+        results = list(pool.map(lambda unit: check(tidy, *unit, header), units))
+    print(
+        f"clang-tidy: {sum(results)} of {len(results)} units, with {sum(len(unit[1]) for unit in units)} files, are clean"
+    )
     sys.exit(0 if all(results) else 1)
 
 

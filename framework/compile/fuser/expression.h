@@ -54,6 +54,7 @@ Expr scalar(const at::Scalar& value, at::ScalarType type);
 
 /// The arguments broadcast, and share a type apart from a condition.
 Expr combine(std::string_view op, const Exprs& args);
+inline Expr of(std::string_view op, const Expr& x) { return combine(op, {x}); }
 Expr cast(const Expr& x, at::ScalarType type);
 Expr expand(const Expr& x, const Shape& shape);
 

@@ -10,7 +10,6 @@ namespace {
 
 constexpr double kNormalPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
 
-Expr of(std::string_view op, const Expr& x) { return combine(op, {x}); }
 Expr only_if(const Expr& condition, const Expr& grad) { return where(condition, grad, like(grad, 0)); }
 
 Expr of_extreme(const Expr& grad, const Expr& y, const Exprs& x, size_t i) {

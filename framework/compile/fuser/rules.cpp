@@ -8,7 +8,6 @@ namespace {
 using enum Rule::Result;
 using Rules = std::unordered_map<std::string_view, Rule>;
 
-Expr of(std::string_view op, const Expr& x) { return combine(op, {x}); }
 Expr truth(bool value) { return scalar(value, at::kBool); }
 Expr negated(const Expr& x) { return where(cast(x, at::kBool), truth(false), truth(true)); }
 Expr less(const Expr& a, const Expr& b) { return combine("lt", {a, b}); }

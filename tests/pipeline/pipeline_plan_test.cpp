@@ -12,7 +12,7 @@ namespace rhea::test {
 namespace {
 
 /// `settings` are keys of the pipeline, without their prefix.
-Strings pipeline(Strings settings) {
+Strings pipeline_flags(Strings settings) {
   for (std::string& setting : settings) setting.insert(0, "--parallelism.pipeline_parallel_");
   return settings;
 }
@@ -26,8 +26,8 @@ std::vector<Plan::Pipeline::Rank> ranks_of(const Plan& plan) { return plan.pipel
 TEST(PipelinePlan, LayersAreDealtOutAsInTorchtitan) {
   const auto layers = [](int ranks, int count, const Strings& settings) {
     Strings all;
-    for (const auto& rank : ranks_of(plan_of(
-             ranks, pipeline(settings + Strings{str("degree=", ranks)}) + Strings{str("--model.n_layers=", count)})))
+    for (const auto& rank : ranks_of(plan_of(ranks, pipeline_flags(settings + Strings{str("degree=", ranks)}) +
+                                                        Strings{str("--model.n_layers=", count)})))
       all.push_back(rank.layers);
     return join(all, " | ");
   };
@@ -49,12 +49,13 @@ TEST(PipelinePlan, WhatDoesNotFitIsRefusedWithTheNumbers) {
       {{"degree=2", "layers_per_stage=3", "schedule=Interleaved1F1B"}, {"into 3 stages", "a larger multiple of 2"}},
       {{"degree=4", "last_stage_less_layers=9"}, {"last_stage_less_layers is 9", "share of only 4"}},
       {{"degree=2", "schedule=GPipe"}, {"pipeline_parallel_schedule", "ZBVZeroBubble"}}};
-  for (const auto& refusal : cases) EXPECT_TRUE(throws([&] { plan_of(4, pipeline(refusal.first)); }, refusal.second));
-  EXPECT_TRUE(throws([] { plan_of(2, pipeline({"degree=2"}) + Strings{"--model.name=probe"}); },
+  for (const auto& refusal : cases)
+    EXPECT_TRUE(throws([&] { plan_of(4, pipeline_flags(refusal.first)); }, refusal.second));
+  EXPECT_TRUE(throws([] { plan_of(2, pipeline_flags({"degree=2"}) + Strings{"--model.name=probe"}); },
                      {"the model probe cannot run in a pipeline", "SequentialModel"}));
 
   const TempDir folder;
-  Process job(Strings{"NGPU=3", launch_script()} + train_command(folder, "cpu", 1) + pipeline({"degree=3"}));
+  Process job(Strings{"NGPU=3", launch_script()} + train_command(folder, "cpu", 1) + pipeline_flags({"degree=3"}));
   EXPECT_EQ(job.wait(), 2);
   EXPECT_TRUE(mentions(job.output(), {"3 stages", "only 2 layers"}));
 }
@@ -62,7 +63,7 @@ TEST(PipelinePlan, WhatDoesNotFitIsRefusedWithTheNumbers) {
 TEST(PipelinePlan, WeightsAreGatheredAndGradientsReducedOnceAStep) {
   for (const std::string schedule : {"1F1B", "Interleaved1F1B", "ZBVZeroBubble"}) {
     const Plan plan =
-        plan_of(8, pipeline({"degree=2", "schedule=" + schedule}) +
+        plan_of(8, pipeline_flags({"degree=2", "schedule=" + schedule}) +
                        Strings{"--parallelism.data_parallel_replicate_degree=2", "--training.global_batch_size=64"});
     ASSERT_EQ(plan.batch.micro_batches, 16);
     std::map<std::string, double> bytes;
@@ -76,8 +77,8 @@ TEST(PipelinePlan, WeightsAreGatheredAndGradientsReducedOnceAStep) {
 
 TEST(PipelinePlan, MemoryFollowsTheStagesAndNotTheMicroBatches) {
   const auto plan_for = [](int micro_batches) {
-    return ranks_of(plan_of(
-        4, pipeline({"degree=4"}) + Strings{"--model.flavor=1b", str("--training.local_batch_size=", micro_batches)}));
+    return ranks_of(plan_of(4, pipeline_flags({"degree=4"}) +
+                                   Strings{"--model.flavor=1b", str("--training.local_batch_size=", micro_batches)}));
   };
   const auto few = plan_for(8);
   const auto many = plan_for(32);
@@ -94,7 +95,7 @@ TEST(PipelinePlan, RecomputationSavesMemoryUnderEverySchedule) {
     const auto activations = [&](const std::string& mode) {
       const Strings job{"--model.flavor=8b", "--training.seq_len=8192", "--activation_checkpoint.mode=" + mode};
       double most = 0;
-      for (const auto& rank : ranks_of(plan_of(4, job + pipeline({"degree=4", "schedule=" + schedule}))))
+      for (const auto& rank : ranks_of(plan_of(4, job + pipeline_flags({"degree=4", "schedule=" + schedule}))))
         most = std::max(most, rank.peak_bytes - rank.persistent_bytes);
       return most;
     };
@@ -141,7 +142,7 @@ TEST_P(PipelineLaunch, ADeadOrStalledStageEndsTheJob) {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     const TempDir folder;
     const int port = free_port();
-    const Strings command = train_command(folder, device_name(), 1'000'000) + pipeline({"degree=2"}) +
+    const Strings command = train_command(folder, device_name(), 1'000'000) + pipeline_flags({"degree=2"}) +
                             Strings{"--comm.train_timeout_seconds=3"};
     Process first(as_rank(0, port) + command);
     const Process second(as_rank(1, port) + command);
