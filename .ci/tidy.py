@@ -90,10 +90,9 @@ def main() -> None:
     header = precompile(tidy, entries, build)
     units = [(entry, sources) for entry in entries if (sources := sources_of(entry, build))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda unit: check(tidy, *unit, header), units))
-    print(
-        f"clang-tidy: {sum(results)} of {len(results)} units, with {sum(len(unit[1]) for unit in units)} files, are clean"
-    )
+        results = list(pool.map(lambda unit: check(tidy, unit[0], unit[1], header), units))
+    files = sum(len(sources) for _, sources in units)
+    print(f"clang-tidy: {sum(results)} of {len(results)} units, with {files} files, are clean")
     sys.exit(0 if all(results) else 1)
 
 

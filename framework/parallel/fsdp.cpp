@@ -22,6 +22,7 @@ Fsdp::Fsdp(Model& model, bool bucket_blocks) : model_(model), prefetches_(bucket
 
 std::vector<Bucket*> Fsdp::buckets() {
   std::vector<Bucket*> all;
+  all.reserve(buckets_.size());
   for (Bucket& bucket : buckets_) all.push_back(&bucket);
   return all;
 }

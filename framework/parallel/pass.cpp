@@ -74,7 +74,7 @@ void Pass::end_at(const Boundary& outputs) {
   root_ = differentiable(tensors_of(outputs, names), forward, backward)[0];
 }
 
-void Pass::run_outside_blocks(std::string name, const Tensors& inputs, const std::function<void()>& code) {
+void Pass::run_outside_blocks(const std::string& name, const Tensors& inputs, const std::function<void()>& code) {
   const auto reachable = set_for_now(context_.block_runner, this);
   if (check_ != nullptr) {
     outside_blocks_ = check_->add_part({name, /*is_recomputed=*/false});

@@ -24,7 +24,7 @@ class Pass final : public BlockRunner {
   Residual start_from(const Boundary& inputs);
 
   /// Runs the model's own code around its blocks, which `name` describes.
-  void run_outside_blocks(std::string name, const Tensors& inputs, const std::function<void()>& code);
+  void run_outside_blocks(const std::string& name, const Tensors& inputs, const std::function<void()>& code);
 
   /// Runs a range of the blocks. `next` is the bucket that is needed after them.
   void run_blocks(std::span<Block* const> blocks, Range range, Residual& x, const Batch& batch, Bucket* next);
