@@ -4,9 +4,11 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
+#include <set>
 #include <span>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/float8_scales.h"
 #include "rhea/framework/runtime/autograd.h"
 
 namespace rhea::parallel {
@@ -26,10 +28,20 @@ Tensors tensors_in(std::span<const c10::IValue> values) {
   return tensors;
 }
 
+const c10::StorageImpl* memory_of(const Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
 void watch_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard for_real(kWatching);
-  const Tensors inputs = tensors_in(std::span(*stack).last(op.schema().arguments().size()));
+  const std::span arguments = std::span(*stack).last(op.schema().arguments().size());
+  const Tensors inputs = tensors_in(arguments);
   for (const Tensor& input : inputs) HandoverCheck::Scope::on_read(input, op.schema().name() == "aten::detach");
+  for (size_t i = 0; i < op.schema().arguments().size(); ++i) {
+    const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
+    if (alias != nullptr && alias->isWrite())
+      std::ranges::for_each(tensors_in(arguments.subspan(i, 1)), HandoverCheck::Scope::on_written);
+  }
   op.callBoxed(stack);
   for (const Tensor& output : tensors_in(std::span(*stack).last(op.schema().returns().size()))) {
     // An op may return an input: unchanged, as contiguous() can, or changed in place, which may give it a history.
@@ -42,6 +54,15 @@ void watch_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<watch_op>());
+}
+
+HandoverCheck::HandoverCheck(const Module& model) : model_(model), is_pipeline_(model.context().dims.pp.size() > 1) {
+  for (const auto& [name, buffer] : model.buffers()) {
+    if (!model.context().placement_of(name).is_here()) remote_buffers_[memory_of(buffer)] = name;
+  }
+  for (const auto& [name, buffer] : model.buffers()) {  // Several blocks may each call one table their buffer.
+    if (model.context().placement_of(name).is_here()) remote_buffers_.erase(memory_of(buffer));
+  }
 }
 
 thread_local const HandoverCheck::Scope* HandoverCheck::Scope::current = nullptr;
@@ -68,6 +89,11 @@ void HandoverCheck::Scope::on_made(const Tensor& tensor) {
   if (current != nullptr) current->check_->set_maker(tensor, current->part_);
 }
 
+void HandoverCheck::Scope::on_written(const Tensor& tensor) {
+  if (current != nullptr && current->check_->is_pipeline_ && tensor.has_storage())
+    current->check_->writers_.emplace(tensor.storage().getWeakStorageImpl(), current->part_);
+}
+
 void HandoverCheck::set_maker(const Tensor& tensor, const Part* part) {
   origins_.insert_or_assign(tensor.unsafeGetTensorImpl(), Origin{WeakTensor(tensor.getIntrusivePtr()), part});
 }
@@ -80,6 +106,8 @@ void HandoverCheck::give(const Part* part, const Tensors& tensors) {
 }
 
 void HandoverCheck::check_read(const Tensor& tensor, const Part& reader, bool is_detach) const {
+  if (const auto remote = remote_buffers_.find(memory_of(tensor)); remote != remote_buffers_.end())
+    throw InputError(reader.name, " reads the buffer ", remote->second, ", which lives on another stage. ", kAdvice);
   const auto found = origins_.find(tensor.unsafeGetTensorImpl());
   if (found == origins_.end() || found->second.maker == &reader) return;
   const Part& maker = *found->second.maker;
@@ -87,8 +115,7 @@ void HandoverCheck::check_read(const Tensor& tensor, const Part& reader, bool is
     return InputError(reader.name, " reads a tensor from ", maker.name, " that is not part of the Residual, so ", harm,
                       ". ", kAdvice);
   };
-  const bool is_own_cache = maker.name == reader.name && !tensor.requires_grad();
-  if (is_pipeline_ && !is_own_cache) throw error("a pipeline cannot send it to another stage");
+  if (is_pipeline_) throw error("a pipeline cannot send it to another stage");
   if (is_freed(tensor)) throw error("recomputation (activation_checkpoint.mode) has freed it");
   if (!tensor.requires_grad() || is_detach) return;
 
@@ -101,12 +128,23 @@ void HandoverCheck::check_read(const Tensor& tensor, const Part& reader, bool is
 
 void HandoverCheck::require_nothing_kept() const {
   if (!is_pipeline_) return;
+  const auto refuse = [](const Part& part, std::string_view deed) {
+    throw InputError(part.name, deed, " outside the Residual, where a pipeline cannot send it to another stage. ",
+                     kAdvice, " Make tables in the constructor, and keep statistics in a buffer of the block's own.");
+  };
   for (const auto& entry : origins_) {
-    if (const auto kept = entry.second.tensor.lock(); kept && kept->requires_grad()) {
-      throw InputError(entry.second.maker->name,
-                       " keeps a tensor with a gradient outside the Residual, where a pipeline ",
-                       "cannot send it to another stage. ", kAdvice, " If it is only to be looked at, detach() it.");
-    }
+    if (!entry.second.tensor.expired()) refuse(*entry.second.maker, " keeps a tensor");
+  }
+  const Context& context = model_.context();
+  std::set<const c10::StorageImpl*> may_change;
+  for (const auto& [name, buffer] : model_.buffers()) {
+    if (context.placement_of(name).ranks.size() == 1) may_change.insert(memory_of(buffer));
+  }
+  for (const Parameter* parameter : model_.parameters()) may_change.insert(memory_of(parameter->grad.padded()));
+  if (context.float8 != nullptr) may_change.insert(memory_of(context.float8->table()));
+  for (const auto& [memory, writer] : writers_) {
+    if (const auto alive = memory.lock(); alive && !may_change.contains(alive.get()))
+      refuse(*writer, " changes a tensor");
   }
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "rhea/kernels/common/tensor.h"
+#include "rhea/framework/nn/module.h"
 
 namespace rhea::parallel {
 
@@ -21,7 +21,7 @@ class HandoverCheck {
     bool is_recomputed;
   };
 
-  explicit HandoverCheck(bool is_pipeline) : is_pipeline_(is_pipeline) {}
+  explicit HandoverCheck(const Module& model);
 
   const Part* add_part(Part part) { return &parts_.emplace_back(std::move(part)); }
 
@@ -39,6 +39,7 @@ class HandoverCheck {
     /// Shows an op's inputs or outputs to the innermost scope.
     static void on_read(const Tensor& tensor, bool is_detach);
     static void on_made(const Tensor& tensor);
+    static void on_written(const Tensor& tensor);
 
    private:
     static thread_local const Scope* current;
@@ -49,7 +50,8 @@ class HandoverCheck {
     bool was_watching_;
   };
 
-  /// After the step. In a pipeline, a tensor that the model still holds was perhaps meant for a block on another rank.
+  /// After the step. In a pipeline, a tensor that the model still holds, or lasting memory that it has written to, was
+  /// perhaps meant for a block on another rank. Only buffers that live on this rank alone may change.
   void require_nothing_kept() const;
 
  private:
@@ -62,9 +64,14 @@ class HandoverCheck {
   void check_read(const Tensor& tensor, const Part& reader, bool is_detach) const;
   void set_maker(const Tensor& tensor, const Part* part);
 
+  const Module& model_;
   bool is_pipeline_;
   std::deque<Part> parts_;
   std::unordered_map<const c10::TensorImpl*, Origin> origins_;
+
+  // Only in a pipeline: the memory that parts have changed in place, and the buffers that other ranks keep up to date.
+  std::map<c10::weak_intrusive_ptr<c10::StorageImpl>, const Part*> writers_;
+  std::map<const c10::StorageImpl*, std::string> remote_buffers_;
 };
 
 }  // namespace rhea::parallel

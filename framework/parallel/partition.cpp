@@ -29,7 +29,8 @@ int count_stages(const PipelineOptions& o, int64_t layers) {
                      fewest * o.degree, may_be_more ? str(" or a larger multiple of ", o.degree, ".") : ".");
   }
   if (stages > layers) {
-    throw InputError(kKey, "degree ", o.degree, " with ", o.schedule_name(), " makes ", stages,
+    throw InputError(kKey, "degree ", o.degree, " with ", o.schedule_name(),
+                     o.layers_per_stage ? str(" and layers_per_stage ", *o.layers_per_stage) : "", " makes ", stages,
                      " stages, but the model has only ", layers, layers == 1 ? " layer" : " layers");
   }
   return static_cast<int>(stages);

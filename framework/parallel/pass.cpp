@@ -31,17 +31,19 @@ void hook_into_backward(Residual& x, std::function<void()> hook) {
   x = Residual({tensors.begin(), sides}, with_tensors(x.sides(), names, {sides, tensors.end()}));
 }
 
-/// On a later stage, a tensor that an earlier one left in a member of the model is undefined. LibTorch's complaint
-/// about that says neither where nor why.
+/// LibTorch's complaints do not say where they arose. On a later stage, a likely cause is a tensor that an earlier one
+/// left in a member of the model, and that is undefined here.
 void naming_failures(const std::string& part, const Mesh& pp, const std::function<void()>& code) {
-  if (pp.size() == 1) return code();
-  const auto context = [&] { return str("in ", part, "; on a pipeline, only the Residual passes between stages"); };
+  const auto context = [&] {
+    return str("in ", part, pp.size() > 1 ? "; in a pipeline, only the Residual passes between stages" : "");
+  };
   try {
     code();
   } catch (c10::Error& error) {
     error.add_context(context());
     throw;
   } catch (const std::logic_error& error) {
+    if (pp.size() == 1) throw;
     throw Error(error.what(), " (", context(), ")");
   }
 }
@@ -159,7 +161,9 @@ Boundary Pass::backward(Boundary output_grads, bool defers) {
   const Tensor root = std::exchange(root_, {});
   backpropagate({root}, {root.detach()});
   for (const auto& [block, count] : awaited_backwards_) {
-    if (count > 0) throw Error("the loss does not depend on the block ", block->path());
+    if (count > 0)
+      throw Error("the loss does not depend on the input of the block ", block->path(),
+                  ", so no gradient gets past it");
   }
   return std::exchange(input_grads_, {});
 }

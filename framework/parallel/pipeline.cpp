@@ -52,8 +52,8 @@ class Pipeline::Walk {
   }
 
   void forward(const Action& action) {
-    // Two micro-batches are enough to show what a model keeps from one to the next.
-    HandoverCheck* check = action.micro_batch < 2 ? check_ : nullptr;
+    // The second micro-batch shows what a model reads of the one before, and the last what it keeps.
+    HandoverCheck* check = action.micro_batch < 2 || is_last(action) ? check_ : nullptr;
     const auto [kind, stage, index] = action;
     std::unique_ptr<Pass> pass =
         stage_of(action).forward(micro_batches_(index), collect({Action::kReceiveActivations, stage, index}), check);
@@ -137,11 +137,10 @@ Tensor Pipeline::train(const MicroBatches& micro_batches) {
   const bool is_cut = partition_.stages() > 1;
   const bool is_checked =
       std::exchange(is_first_step_, false) && (is_cut || options_.recompute.mode != RecomputeOptions::Mode::kNone);
-  HandoverCheck check(is_cut);
-  Tensor loss =
-      Walk(*this, links_, micro_batches, partition_.micro_batches(), is_checked ? &check : nullptr).run(schedule_);
-  check.require_nothing_kept();
+  const auto check = is_checked ? std::make_unique<HandoverCheck>(model_) : nullptr;
+  Tensor loss = Walk(*this, links_, micro_batches, partition_.micro_batches(), check.get()).run(schedule_);
   fsdp_.finish_step();
+  if (check) check->require_nothing_kept();
   shared_.sum_gradients();
   return loss;
 }

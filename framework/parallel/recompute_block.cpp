@@ -2,7 +2,11 @@
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
+#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <unordered_set>
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
@@ -12,45 +16,64 @@
 namespace rhea::parallel {
 namespace {
 
-/// What the second run of a block needs from the first.
+/// Frees what the graph behind `outputs` has saved, from the node numbered `first_node` on. The graph itself may live
+/// on, in a tensor that the model keeps to look at.
+void release_saved_tensors(const Tensors& outputs, uint64_t first_node) {
+  std::vector<torch::autograd::Node*> open;
+  std::unordered_set<torch::autograd::Node*> seen;
+  const auto visit = [&](torch::autograd::Node* node) {
+    if (node != nullptr && node->sequence_nr() >= first_node && seen.insert(node).second) open.push_back(node);
+  };
+  for (const Tensor& output : outputs) visit(output.grad_fn().get());
+  while (!open.empty()) {
+    torch::autograd::Node* node = open.back();
+    open.pop_back();
+    node->release_variables();
+    for (const torch::autograd::Edge& edge : node->next_edges()) visit(edge.function.get());
+  }
+}
+
+/// Runs a block, and later runs it again in the same way: on the same inputs and random numbers, and with gradients on.
 class Rerun {
  public:
-  Rerun(std::function<void(Residual&)> block, Boundary inputs, at::Device device)
+  Rerun(std::function<void(Residual&)> block, std::string name, Boundary inputs, at::Device device)
       : block_(std::move(block)),
+        name_(std::move(name)),
         input_names_(differentiable_names(inputs)),
         constants_(std::move(inputs)),
         generator_(at::globalContext().defaultGenerator(device.is_meta() ? at::kCPU : device)),
         first_state_(generator_.get_state()) {
-    for (const std::string& name : input_names_) constants_.erase(name);
+    for (const std::string& input : input_names_) constants_.erase(input);
+    for (const auto& [side, tensor] : constants_) versions_[side] = tensor._version();
   }
 
   const Strings& input_names() const { return input_names_; }
 
-  Boundary run(const Tensors& inputs) const {
-    Residual x = residual_of(with_tensors(constants_, input_names_, inputs));
+  /// `leaves` are the inputs that need a gradient.
+  Boundary run(const Tensors& leaves) const {
+    const at::AutoGradMode recording(true);
+    Residual x = residual_of(with_tensors(constants_, input_names_, leaves));
     block_(x);
     return boundary_of(std::move(x));
   }
 
-  Boundary run_again(const Tensors& inputs) {
+  Boundary run_again(const Tensors& leaves) {
+    for (const auto& [side, tensor] : constants_) {
+      if (tensor._version() == versions_[side]) continue;
+      throw InputError("the block ", name_, " cannot be recomputed, because the side tensor ", quote(side),
+                       " has been changed in place. Give set_side() a new tensor instead.");
+    }
     const auto restore = c10::make_scope_exit([&, now = generator_.get_state()] { generator_.set_state(now); });
     generator_.set_state(first_state_);
-    return run(inputs);
-  }
-
-  /// All outputs but the side tensors that came in without a gradient and are only handed on.
-  Strings output_names(const Boundary& outputs) const {
-    Strings names;
-    for (const auto& [name, tensor] : outputs) {
-      if (!constants_.contains(name) || !tensor.is_same(constants_.at(name))) names.push_back(name);
-    }
-    return names;
+    return run(leaves);
   }
 
  private:
   std::function<void(Residual&)> block_;
+  std::string name_;
   Strings input_names_;
-  Boundary constants_;
+  Boundary constants_;  // The side tensors without a gradient.
+  std::map<std::string, int64_t> versions_;
   at::Generator generator_;
   Tensor first_state_;
 };
@@ -77,28 +100,26 @@ bool differs(const Tensor& first, const Tensor& second) {
 Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>& block, const std::string& name,
                                bool checked) {
   const Boundary inputs = boundary_of(std::move(x));
-  const auto rerun = std::make_shared<Rerun>(block, inputs, inputs.at(kStream).device());
+  const auto rerun = std::make_shared<Rerun>(block, name, inputs, inputs.at(kStream).device());
   const Tensors saved_inputs = tensors_of(inputs, rerun->input_names());
-  const auto first_outputs = std::make_shared<Boundary>();  // Kept only for the check.
-  Boundary outputs;
-  Strings output_names;
+
+  // The first run records a graph too, and throws it away. So the block cannot tell the two runs apart, and the graph
+  // shows which side tensors need a gradient.
+  const uint64_t first_node = at::sequence_number::peek();
+  Boundary outputs = rerun->run(as_leaves(saved_inputs));
+  const Strings output_names = differentiable_names(outputs);
+  release_saved_tensors(tensors_of(outputs, output_names), first_node);
+  const auto first_outputs = std::make_shared<Boundary>(checked ? detached(outputs) : Boundary());
 
   const auto forward = [&] {
-    const at::AutoGradMode recording(checked);
-    outputs = rerun->run(checked ? as_leaves(saved_inputs) : saved_inputs);
-    output_names = rerun->output_names(outputs);
-    Tensors results = tensors_of(outputs, output_names);
-    for (size_t i = 0; checked && i < results.size(); ++i) {
-      (*first_outputs)[output_names[i]] = results[i].detach();
-      results[i] = results[i].detach();
-    }
-    return Forward{results, saved_inputs};
+    Tensors values = tensors_of(outputs, output_names);
+    for (Tensor& value : values) value = value.detach();
+    return Forward{values, saved_inputs};
   };
   const auto backward = [rerun, first_outputs, name](const Tensors& grads, const Tensors& saved) {
-    const at::AutoGradMode recording(true);
     const Tensors leaves = as_leaves(saved);
     const Boundary again = rerun->run_again(leaves);
-    const Tensors results = tensors_of(again, rerun->output_names(again));
+    const Tensors results = tensors_of(again, differentiable_names(again));
     const auto has_changed = [&](const auto& first) {
       return differs(first.second, tensors_of(again, {first.first})[0]);
     };

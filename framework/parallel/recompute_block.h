@@ -9,8 +9,7 @@ namespace rhea::parallel {
 /// Activation checkpointing: runs `block` without keeping its activations, and runs it again in the backward pass, with
 /// the same random numbers.
 ///
-/// A `checked` block records its history the first time too, so that a HandoverCheck sees which of its tensors carry a
-/// gradient, and its second result must equal its first. Otherwise an InputError names it as `name`.
+/// The second result of a `checked` block must equal its first, for which the host waits. Errors call the block `name`.
 Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>& block, const std::string& name,
                                bool checked);
 

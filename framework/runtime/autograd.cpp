@@ -16,11 +16,12 @@ struct Closure : torch::CustomClassHolder {
 };
 
 struct LambdaFunction : torch::autograd::Function<LambdaFunction> {
-  static Tensors forward(AutogradContext* context, at::TensorList /*inputs*/, const Tensor& /*anchor*/,
+  static Tensors forward(AutogradContext* context, at::TensorList inputs, const Tensor& /*anchor*/,
                          const std::function<Forward()>* function, Backward* derivative) {
     Forward result = (*function)();
     context->set_materialize_grads(false);
     context->save_for_backward(result.saved);
+    context->saved_data["inputs"] = std::ssize(inputs);
     context->saved_data["closure"] = c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*derivative)));
     return std::move(result.outputs);
   }
@@ -28,8 +29,11 @@ struct LambdaFunction : torch::autograd::Function<LambdaFunction> {
   static Tensors backward(AutogradContext* context, Tensors grads) {
     for (Tensor& grad : grads) grad = grad.defined() ? grad.contiguous() : grad;
     const auto closure = std::exchange(context->saved_data["closure"], {}).toCapsule();
-    Tensors results = dynamic_cast<Closure&>(*closure).backward(grads, context->get_saved_variables());
-    results.resize(results.size() + 3);  // For forward's last three arguments.
+    Tensors results;
+    if (std::ranges::any_of(grads, &Tensor::defined))  // Otherwise the loss does not depend on this function.
+      results = dynamic_cast<Closure&>(*closure).backward(grads, context->get_saved_variables());
+    const auto inputs = static_cast<size_t>(context->saved_data["inputs"].toInt());
+    results.resize((results.empty() ? inputs : results.size()) + 3);  // With forward's last three arguments.
     return results;
   }
 };

@@ -24,7 +24,8 @@ class OddBlock final : public Block {
   void forward(Residual& x, const Batch& /*batch*/) override {
     const Tensor normed = norm_(x);
     if (oddity_ == "in_place") normed.mul_(2);
-    x += linear_(oddity_ == "layer_twice" ? linear_(normed) : normed);
+    if (oddity_ == "stop_gradient") x = x.value().detach();
+    x += linear_(oddity_ == "stop_gradient" ? normed.detach() : oddity_ == "layer_twice" ? linear_(normed) : normed);
   }
 
  private:
@@ -96,6 +97,15 @@ TEST_P(UnusualModels, AnActivationThatIsChangedInPlaceIsNotRestoredAsItWas) {
   const Strings by_op{"activation_checkpoint.mode=selective", "activation_checkpoint.selective_ac_option=op"};
   EXPECT_TRUE(all_close(TestRun(odd_config(device_name(), "in_place", by_op)).steps(3).gradients(),
                         TestRun(odd_config(device_name(), "in_place")).steps(3).gradients(), 1e-6));
+}
+
+TEST(Misuse, ABlockThatStopsTheGradientIsNamedWithOrWithoutRecomputation) {
+  for (const std::string mode : {"none", "full"}) {
+    EXPECT_TRUE(throws<Error>(
+        [&] { TestRun(odd_config("cpu", "stop_gradient", {"activation_checkpoint.mode=" + mode})).steps(1); },
+        {"the loss does not depend on", "layers.0"}))
+        << mode;
+  }
 }
 
 struct Reporter final : Callback {

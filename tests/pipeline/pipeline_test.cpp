@@ -188,11 +188,16 @@ TEST(PipelineFaults, ATensorOrWeightThatBypassesTheStagesIsNamed) {
   const std::map<std::string, Strings> cases{
       {"member_value", {"layers.1 reads a tensor from the block layers.0", "pipeline"}},
       {"member_constant", {"layers.0 reads a tensor from before_blocks()"}},
+      {"member_kept", {"layers.0 keeps a tensor"}},
+      {"table", {"layers.0 changes a tensor"}},
+      {"others_buffer", {"layers.3 reads the buffer layers.0.calls"}},
       {"embedding_again", {"tok_embeddings.weight", "lives on rank 0", "parts()"}}};
   for (const auto& [via, words] : cases) {
     const Config config = relay_config("cpu", pipeline(2, "1F1B") + Strings{"model.via=" + via});
     EXPECT_TRUE(throws([&] { make_plan(Options(config), 2, at::kFloat); }, words)) << via;
   }
+  const Options statistics(relay_config("cpu", pipeline(2, "1F1B") + Strings{"model.via=own_buffer"}));
+  EXPECT_EQ(make_plan(statistics, 2, at::kFloat).obstacle, "");
 }
 
 }  // namespace

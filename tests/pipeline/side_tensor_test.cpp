@@ -81,6 +81,16 @@ TEST_P(SideTensors, AMemberGetsTheRightGradientOrAnErrorThatNamesTheBlock) {
   }
 }
 
+TEST(Recomputation, ABlockCannotTellItsTwoRunsApart) {
+  EXPECT_TRUE(all_close(TestRun(relay_config("cpu", kFull + Strings{"model.via=grad_mode"})).steps(3).weights(),
+                        TestRun(relay_config("cpu", {"model.via=grad_mode"})).steps(3).weights(), 1e-6));
+}
+
+TEST(Recomputation, ASideTensorThatIsChangedInPlaceIsNamed) {
+  EXPECT_TRUE(throws([] { TestRun(relay_config("cpu", kFull + Strings{"model.via=side_in_place"})).steps(1); },
+                     {"layers.3", "\"gate\" has been changed in place"}));
+}
+
 TEST(SideTensorNames, AMissingOneIsNamedWithThoseThatThereAre) {
   Residual x(at::ones({2}));
   x.set_side("x0", x.value());

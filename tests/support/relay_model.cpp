@@ -20,8 +20,25 @@ struct RelayOptions {
     s.field("n_layers", n_layers, "Blocks");
     s.field("tied", tied, "Whether the head is the embedding");
     s.choice("via", via,
-             {"residual", "member_value", "member_normed", "member_embedding", "member_stack", "member_tail",
-              "member_if_defined", "member_constant", "member_overwritten", "member_statistics", "embedding_again"},
+             {
+                 "residual",
+                 "member_value",
+                 "member_normed",
+                 "member_embedding",
+                 "member_stack",
+                 "member_tail",
+                 "member_if_defined",
+                 "member_constant",
+                 "member_overwritten",
+                 "member_statistics",
+                 "embedding_again",
+                 "member_kept",
+                 "table",
+                 "own_buffer",
+                 "others_buffer",
+                 "grad_mode",
+                 "side_in_place",
+             },
              "How tensors travel");
   }
 };
@@ -29,6 +46,7 @@ struct RelayOptions {
 struct Members {
   std::map<std::string, Tensor> tensors;
   Tensors stack;
+  Tensor table, first_buffer;
 };
 
 class RelayBlock final : public Block {
@@ -42,7 +60,9 @@ class RelayBlock final : public Block {
         norm_(add<RmsNorm>("norm", kDim, 1e-5)),
         value_(add<Linear>("wv", kDim, kDim, kInit)),
         output_(add<Linear>("wo", kDim, kDim, kInit)),
-        calls_(add_buffer("calls", at::zeros({}, context().options()))) {}
+        calls_(add_buffer("calls", at::zeros({}, context().options()))) {
+    if (index == 0) members.first_buffer = calls_;
+  }
 
   void forward(Residual& x, const Batch& /*batch*/) override {
     const Tensor normed = norm_(x);
@@ -57,6 +77,7 @@ class RelayBlock final : public Block {
     if (index_ > 0) x += 0.1 * get(x, "last");
     put(x, "last", v.detach());
     if (o_.via == "member_statistics") members_.tensors["sum"] = members_.tensors["sum"] + v.detach().sum();
+    misbehave(x, v);
     if (context().is_training) x = on_backward({x.value()}, [this] { calls_.add_(1); })[0];
 
     if (index_ < o_.n_layers / 2) {
@@ -70,6 +91,15 @@ class RelayBlock final : public Block {
   }
 
  private:
+  void misbehave(Residual& x, const Tensor& v) {
+    if (o_.via == "member_kept" && index_ == 0) members_.tensors["kept"] = v.detach();
+    if (o_.via == "table" && index_ == 0) members_.table[0].copy_(v.detach()[0][0]);
+    if (o_.via == "own_buffer") calls_.add_(v.detach().sum());
+    if (o_.via == "others_buffer" && index_ == o_.n_layers - 1) x += members_.first_buffer * v;
+    if (o_.via == "grad_mode" && at::GradMode::is_enabled()) x += v;
+    if (o_.via == "side_in_place") x.side("gate").mul_(0.5);
+  }
+
   bool is_member(const std::string& name) const {
     static const std::map<std::string, std::string> kCarries{
         {"member_value", "v0"},     {"member_if_defined", "v0"}, {"member_normed", "normed"},
@@ -107,6 +137,7 @@ class Relay final : public SequentialModel {
         layers_(add<Blocks>("layers")),
         norm_(add<TorchModule<torch::nn::LayerNorm>>("norm", torch::nn::LayerNormOptions({kDim}))),
         head_(o.tied ? add<Head>("output", embedding_) : add<Head>("output", 67, kDim, kInit)) {
+    members_.table = at::zeros({2}, context().options());
     // All blocks use the first of these, and none the second.
     Weight& mix = add_weight({{"mix", {o.n_layers}, Role::kVector, kInit}});
     add_weight({{"spare", {kDim}, Role::kVector, Init::constant(1)}});
@@ -130,7 +161,8 @@ class Relay final : public SequentialModel {
 
   Tensor after_blocks(Residual& x, const Batch& batch) override {
     if (via_ == "embedding_again") x += embedding_(batch.tokens);
-    return norm_(x.value() + (via_ == "member_tail" ? members_.tensors["v0"] : x.side("v0")));
+    const Tensor sum = x.value() + (via_ == "member_tail" ? members_.tensors["v0"] : x.side("v0"));
+    return sum.is_meta() ? sum : norm_(sum);  // LayerNorm has no meta kernel, and the tests make plans.
   }
 
   Head& head() override { return head_; }
