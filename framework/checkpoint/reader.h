@@ -2,6 +2,7 @@
 
 #include "rhea/framework/checkpoint/shard_file.h"
 #include "rhea/framework/checkpoint/state.h"
+#include "rhea/framework/config/value.h"
 
 namespace rhea {
 
@@ -14,13 +15,14 @@ class CheckpointReader {
 
   const fs::path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
+  Value config() const { return parse_resolved(manifest_.config, folder_); }
   bool holds(const std::string& prefix) const;
 
   /// Fills `target` with the part `box` of a tensor.
   void read(const std::string& name, const Box& box, const Tensor& target);
 
   /// Fills the tensors whose names begin with `prefix`. The checkpoint must have just those, with their shapes;
-  /// otherwise the error ends with `advice`.
+  /// otherwise a CheckpointMisfit ends with `advice`.
   void load(const State& state, const std::string& prefix, std::string_view advice);
 
   /// Loads the masters and buffers, and refreshes the compute copies.

@@ -34,6 +34,9 @@ constexpr size_t kMaxConfigBytes = size_t{1} << 20;
 /// Resolves anchors and merge keys. Throws InputError for bad syntax, a repeated key, or excessive size or depth.
 Value parse_yaml(const std::string& text, const std::string& source);
 
+/// The same for a config that rhea has written itself, which may be of any size: it lists every file that a glob gave.
+Value parse_resolved(const std::string& text, const std::string& source);
+
 std::string to_yaml(const Value& value);
 
 /// A line "key: old -> new" for each key that both maps have, with different values.

@@ -23,7 +23,9 @@ constexpr size_t kMaxExpandedBytes = 16 * kMaxConfigBytes;
 
 class TreeBuilder final : public YAML::EventHandler {
  public:
-  explicit TreeBuilder(std::string source) : source_(std::move(source)) {}
+  /// A text needs at least a byte for each of its values, so with `allowance` as its size, only aliases can be too
+  /// much.
+  TreeBuilder(std::string source, size_t allowance) : source_(std::move(source)), allowance_(allowance) {}
 
   Value finish() {
     for (Value& entry : root_.items) entry.is_template = used_anchors_.contains(top_level_anchors_[entry.key]);
@@ -85,7 +87,7 @@ class TreeBuilder final : public YAML::EventHandler {
   void charge(const Value& value, size_t depth, const std::string& where) {
     if (depth > kMaxDepth) throw InputError(where, ": the config is nested more than ", kMaxDepth, " levels deep");
     bytes_ += value.text.size() + value.key.size();
-    if (++nodes_ > kMaxNodes || bytes_ > kMaxExpandedBytes) {
+    if (++nodes_ > kMaxNodes + allowance_ || bytes_ > kMaxExpandedBytes + allowance_) {
       throw InputError(where, ": the config is too large (over ", with_commas(kMaxNodes), " values or ",
                        format_bytes(kMaxExpandedBytes), " with its aliases expanded)");
     }
@@ -142,6 +144,7 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   std::string source_;
+  size_t allowance_;
   Value root_;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Value> anchors_;
@@ -179,15 +182,9 @@ void emit(YAML::Emitter& out, const Value& value) {
   }
 }
 
-}  // namespace
-
-Value parse_yaml(const std::string& text, const std::string& source) {
-  if (text.size() > kMaxConfigBytes) {
-    throw InputError(source, ": a config may hold at most ", format_bytes(kMaxConfigBytes),
-                     ". Is this the right file?");
-  }
+Value parse(const std::string& text, const std::string& source, size_t allowance) {
   std::istringstream stream(tidied(text));
-  TreeBuilder builder(source);
+  TreeBuilder builder(source, allowance);
   try {
     YAML::Parser parser(stream);
     while (parser.HandleNextDocument(builder)) {
@@ -201,6 +198,18 @@ Value parse_yaml(const std::string& text, const std::string& source) {
   }
   return builder.finish();
 }
+
+}  // namespace
+
+Value parse_yaml(const std::string& text, const std::string& source) {
+  if (text.size() > kMaxConfigBytes) {
+    throw InputError(source, ": a config may hold at most ", format_bytes(kMaxConfigBytes),
+                     ". Is this the right file?");
+  }
+  return parse(text, source, 0);
+}
+
+Value parse_resolved(const std::string& text, const std::string& source) { return parse(text, source, text.size()); }
 
 std::string to_yaml(const Value& value) {
   YAML::Emitter out;

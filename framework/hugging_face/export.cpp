@@ -5,6 +5,7 @@
 
 #include <iomanip>
 
+#include "rhea/framework/base/crc32c.h"
 #include "rhea/framework/config/config.h"
 #include "rhea/framework/hugging_face/import.h"
 
@@ -20,6 +21,16 @@ constexpr std::array kAssets{"tokenizer.json",
                              "added_tokens.json",
                              "chat_template.jinja",
                              "generation_config.json"};
+
+constexpr const char* kUnfinished = ".unfinished-";
+constexpr const char* kSourceFile = ".rhea_source";
+
+/// What an export was made from. A manifest has the checksums of all its tensors.
+std::string source_of(const CheckpointReader& checkpoint, const ExportOptions& options) {
+  const std::string settings = str(options.dtype, " ", options.most_bytes_per_file, " ", options.assets);
+  return str("step ", checkpoint.manifest().progress.step, ", ", crc32c(checkpoint.manifest().to_json() + settings),
+             '\n');
+}
 
 struct Part {
   std::string source;
@@ -70,7 +81,14 @@ void write_weights(CheckpointReader& checkpoint, const std::vector<Volume>& volu
     const std::string number = str(std::setfill('0'), "-", std::setw(5), i + 1, "-of-", std::setw(5), volumes.size());
     const std::string file = str("model", volumes.size() > 1 ? number : "", ".safetensors");
     write_safetensors(folder / file, volume.types, [&](size_t t) {
-      return read_part(checkpoint, volume.parts[t]).view(volume.types[t].second.shape);
+      const TensorType& type = volume.types[t].second;
+      const Tensor values = read_part(checkpoint, volume.parts[t]).view(type.shape);
+      Tensor narrowed = values.to(dtype_of(type));
+      if (!narrowed.isfinite().all().item<bool>()) {
+        throw InputError(volume.parts[t].source, " has the value ", values.abs().max().item<float>(), ", which ",
+                         c10::getDtypeNames(dtype_of(type)).first, " cannot hold (see checkpoint.export_dtype)");
+      }
+      return narrowed;
     });
     for (const auto& entry : volume.types) index["weight_map"][entry.first] = file;
     index["metadata"]["total_size"] = total += volume.bytes;
@@ -104,9 +122,30 @@ void check_exportable(const Value& model) {
   require_assets(model.at("hf_assets_path").text);
 }
 
+bool is_export_of(const fs::path& folder, const CheckpointReader& checkpoint, const ExportOptions& options) {
+  return fs::exists(folder / kSourceFile) &&
+         read_text(folder / kSourceFile, INT16_MAX) == source_of(checkpoint, options);
+}
+
+void remove_unfinished_exports(const fs::path& folder) {
+  const std::string prefix = folder.filename().string() + kUnfinished;
+  std::error_code ignored;  // What cannot be removed only takes space.
+  for (const fs::path& path :
+       std::vector<fs::path>(fs::directory_iterator(fs::absolute(folder).parent_path(), ignored), {})) {
+    const std::string name = path.filename();
+    if (!name.starts_with(prefix) || name.find_first_not_of("0123456789", prefix.size()) != std::string::npos) continue;
+    try {
+      const File unused = File::lock(path);
+      fs::remove_all(path, ignored);
+    } catch (const InputError&) {
+      continue;  // Another process is still writing it.
+    }
+  }
+}
+
 std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
                       const std::function<void()>& make_way) {
-  const Value run = parse_yaml(checkpoint.manifest().config, checkpoint.folder());
+  const Value run = checkpoint.config();
   const auto converter = hf_converter_for(run.at("model").at("name").text);
   const fs::path assets = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
   require_assets(options.assets);
@@ -117,14 +156,17 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
   const std::vector<Volume> volumes = plan_volumes(checkpoint, *converter, options);
 
-  const fs::path unfinished = str(folder.string(), ".unfinished-", getpid());
+  remove_unfinished_exports(folder);
+  const fs::path unfinished = str(folder.string(), kUnfinished, getpid());
   try {
-    fs::create_directories(unfinished);
+    const File in_use = File::lock(unfinished);
+    write_durably(unfinished / kSourceFile, source_of(checkpoint, options));
     if (!assets.empty()) adopt_assets(assets, unfinished, config);
     write_durably(unfinished / "config.json", config.dump(2) + '\n');
     write_weights(checkpoint, volumes, unfinished);
     make_way();
     rename_durably(unfinished, folder);
+    fs::remove(folder / in_use.path().filename());
   } catch (...) {
     std::error_code ignored;
     fs::remove_all(unfinished, ignored);

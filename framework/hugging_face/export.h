@@ -20,4 +20,10 @@ std::string export_hf(
     CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
     const std::function<void()>& make_way = [] {});
 
+/// Whether `folder` holds just what export_hf() would write.
+bool is_export_of(const fs::path& folder, const CheckpointReader& checkpoint, const ExportOptions& options);
+
+/// Removes what killed exports to `folder` have left beside it.
+void remove_unfinished_exports(const fs::path& folder);
+
 }  // namespace rhea

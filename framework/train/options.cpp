@@ -34,7 +34,7 @@ Value imported_model(Value& root, const JobOptions& job, const CheckpointOptions
     std::erase_if(model->items, [](const Value& item) { return item.key == "name" || item.key == "flavor"; });
   const auto own = CheckpointFolder(fs::path(job.dump_folder) / checkpoint.folder).find(-1);
   if (!own || fs::is_directory(checkpoint.initial_load_path)) return hf_model_options(checkpoint.initial_load_path);
-  Value model = parse_yaml(CheckpointReader(*own).manifest().config, *own).at("model");  // The folder has gone since.
+  Value model = CheckpointReader(*own).config().at("model");  // The folder has gone since.
   std::erase_if(model.items, [](const Value& item) { return item.key == "hf_assets_path"; });
   return model;
 }

@@ -46,7 +46,7 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
     load_hf_weights(options.checkpoint.initial_load_path, options.model.name, *model);
     return;
   }
-  const Value run = parse_yaml(checkpoint->manifest().config, checkpoint->folder());
+  const Value run = checkpoint->config();
   context.max_length = Schema::read_known<TrainingOptions>(run.at("training")).seq_len;
   if (const std::string& name = run.at("model").at("name").text;
       std::ranges::count(model_registry().names(), name) == 0)
