@@ -46,13 +46,17 @@ void CheckpointFolder::remove_unfinished() const {
   for (const int64_t step : steps_named(path_, kUnfinished)) fs::remove_all(unfinished(step), ignored);
 }
 
-void CheckpointFolder::publish(int64_t step) const {
+void CheckpointFolder::supersede_after(int64_t step) const {
   const fs::path archive = next_numbered(path_ / "superseded");
   for (const int64_t other : steps()) {
-    if (other < step) continue;
+    if (other <= step) continue;
     fs::create_directories(archive);
     rename_durably(of_step(other), archive / of_step(other).filename());
   }
+}
+
+void CheckpointFolder::publish(int64_t step) const {
+  supersede_after(step - 1);
   rename_durably(unfinished(step), of_step(step));
 }
 

@@ -26,8 +26,11 @@ class CheckpointFolder {
   /// Removes what a killed job or a failed save has left.
   void remove_unfinished() const;
 
-  /// Names a written checkpoint. Those of that step or later are from a run that was wound back; they move to
-  /// superseded/<n>/, so that they are neither resumed nor lost.
+  /// For a run that was wound back: moves the checkpoints after `step` to superseded/<n>/, so that they are neither
+  /// resumed nor lost.
+  void supersede_after(int64_t step) const;
+
+  /// Names a written checkpoint. Any of that step or later are superseded.
   void publish(int64_t step) const;
 
   /// 0 keeps all.

@@ -13,6 +13,7 @@ void CheckpointOptions::describe(Schema& s) {
   s.choice("async_mode", async, {{"disabled", false}, {"async", true}, {"async_with_pinned_mem", true}},
            "`async` copies the state to pinned host memory and writes it while training goes on");
   s.field("load_step", load_step, "The step to load; -1 is the newest").at_least(-1);
+  s.field("skip_damaged", skip_damaged, "If the newest checkpoint is damaged, warn and go on from the one before");
   s.choices("exclude_from_loading", exclude_from_loading, {"optimizer", "dataloader", "grad_scaler"},
             "Parts that start afresh, once");
   s.path("initial_load_path", initial_load_path, "A checkpoint to start from, while the run has none of its own");

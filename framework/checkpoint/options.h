@@ -17,6 +17,7 @@ struct CheckpointOptions {
   bool last_save_model_only = false, last_save_in_hf = false;
   at::ScalarType export_dtype = at::kFloat;
   double timeout_seconds = 3600;
+  bool skip_damaged = false;
 
   void describe(Schema& s);
 

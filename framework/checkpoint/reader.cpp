@@ -21,6 +21,8 @@ CheckpointReader::CheckpointReader(fs::path folder) : folder_(std::move(folder))
   const std::string text = read_text(folder_ / Manifest::kFileName, kLargestManifest);
   try {
     manifest_ = Manifest::parse(text);
+  } catch (const CheckpointMisfit& error) {
+    throw CheckpointMisfit(folder_.string(), "/", error.what());
   } catch (const InputError& error) {
     throw InputError(folder_.string(), "/", error.what());
   }
@@ -59,7 +61,9 @@ void CheckpointReader::read(const std::string& name, const Box& box, const Tenso
 }
 
 void CheckpointReader::load(const State& state, const std::string& prefix, std::string_view advice) {
-  const auto misfit = [&](const auto&... words) { return InputError(folder_.string(), " ", words..., ". ", advice); };
+  const auto misfit = [&](const auto&... words) {
+    return CheckpointMisfit(folder_.string(), " ", words..., ". ", advice);
+  };
   for (const auto& [name, entry] : manifest_.tensors) {
     if (name.starts_with(prefix) && !state.contains(name)) throw misfit("holds ", name, ", which this run lacks");
   }

@@ -1,5 +1,9 @@
 #include "rhea/framework/train/checkpoints.h"
 
+#include <ATen/ATen.h>
+
+#include <ranges>
+
 #include "rhea/framework/hugging_face/import.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 
@@ -21,71 +25,128 @@ Checkpoints::Checkpoints(const Options& options, TrainStep& step, std::string da
 }
 
 Progress Checkpoints::restore() {
-  const std::optional<fs::path> own = own_checkpoint();
   Progress progress;
-  world_.agree([&] { progress = own ? resume(*own) : start_from_initial(); });
-  if (own || progress.step >= options_.training.steps) saved_step_ = progress.step;
+  if (const Shape candidates = own_candidates(); candidates.empty()) {
+    world_.agree([&] { progress = start_from_initial(); });
+  } else {
+    progress = resume_own(candidates);
+    resumed_step_ = progress.step;
+  }
+  if (resumed_step_ || progress.step >= options_.training.steps) saved_step_ = progress.step;
   return progress;
 }
 
-/// As rank 0 sees the folder: another host's view of it may be stale.
-std::optional<fs::path> Checkpoints::own_checkpoint() {
-  std::string path;
+/// The run's saved steps, up to the one that it should resume from, which comes last. They are as rank 0 sees the
+/// folder, since another host's view of it may be stale.
+Shape Checkpoints::own_candidates() {
+  const CheckpointOptions& options = options_.checkpoint;
+  Shape steps;
   world_.agree([&] {
     if (world_.launch().rank != 0) return;
-    if (options_.checkpoint.enable) {
-      folder_.remove_unfinished();
-      path = choose_own().value_or("");
-    } else if (options_.checkpoint.load_step >= 0) {
-      throw InputError("checkpoint.load_step needs checkpoint.enable");
-    } else if (!folder_.steps().empty()) {
-      logger_.warn(folder_.path().string(), " has checkpoints, which are not used because checkpoint.enable is false");
+    remove_unfinished_exports(fs::path(options_.job.dump_folder) / "hf");
+    if (!options.enable) {
+      if (options.load_step >= 0) throw InputError("checkpoint.load_step needs checkpoint.enable");
+      if (!folder_.steps().empty())
+        logger_.warn(folder_.path().string(),
+                     " has checkpoints, which are not used because checkpoint.enable is false");
+      return;
     }
+    folder_.remove_unfinished();
+    steps = folder_.steps();
+    if (options.load_step < 0 || (!steps.empty() && has_wound_back(steps.back()))) return;
+    folder_.find(options.load_step);  // Throws if there is none.
+    std::erase_if(steps, [&](int64_t step) { return step > options.load_step; });
   });
-  path = world_.exchange(path)[0];
-  return path.empty() ? std::nullopt : std::optional<fs::path>(path);
+  return Json::parse(world_.exchange(Json(steps).dump())[0]);
 }
 
-std::optional<fs::path> Checkpoints::choose_own() const {
-  std::optional<fs::path> newest = folder_.find(-1);
-  try {
-    if (options_.checkpoint.load_step >= 0 && newest && is_restart_of(CheckpointReader(*newest))) {
-      logger_.warn("this config has already wound the run back to checkpoint.load_step, so the run goes on");
-      return newest;
+/// Whether the newest checkpoint that can be read comes from a job with this same load_step, which is then spent.
+bool Checkpoints::has_wound_back(int64_t newest) const {
+  for (const int64_t step : folder_.steps() | std::views::reverse) {
+    try {
+      const Value saved = CheckpointReader(folder_.of_step(step)).config();
+      if (saved.at("checkpoint").at("load_step").text != str(options_.checkpoint.load_step)) return false;
+      logger_.warn("the run has already been wound back to checkpoint.load_step ", options_.checkpoint.load_step,
+                   ", so it goes on from its newest checkpoint, of step ", newest,
+                   ". To start from that step once more, ",
+                   "name its folder in checkpoint.initial_load_path, with another job.dump_folder.");
+      return true;
+    } catch (const InputError& error) {
+      logger_.warn(error.what());
     }
-  } catch (const InputError& error) {
-    logger_.warn(error.what());  // Damage is a good reason to wind back.
   }
-  return folder_.find(options_.checkpoint.load_step);
+  return false;
+}
+
+/// A rank reads only its own part, so any one of them may be alone in finding damage.
+Progress Checkpoints::resume_own(const Shape& candidates) {
+  for (Shape earlier = candidates;;) {
+    const fs::path path = folder_.of_step(earlier.back());
+    earlier.pop_back();
+    Progress progress;
+    std::string damage;
+    world_.agree([&] {
+      try {
+        progress = resume(path);
+      } catch (const CheckpointMisfit&) {
+        throw;
+      } catch (const InputError& error) {
+        damage = error.what();
+      }
+    });
+    damage = std::ranges::max(world_.exchange(damage));  // Any that is not empty.
+    if (damage.empty()) return progress;
+    if (earlier.empty()) throw InputError(damage, ". There is no earlier checkpoint.");
+    if (!options_.checkpoint.skip_damaged) {
+      Strings steps;
+      for (const int64_t step : earlier) steps.push_back(str(step));
+      throw InputError(damage, ". The earlier saved steps are ", join(steps),
+                       ". Name one in checkpoint.load_step, or set ",
+                       "checkpoint.skip_damaged to go on from the newest that is sound.");
+    }
+    logger_.warn(damage, ". Going back to step ", earlier.back(), " (checkpoint.skip_damaged); nothing is deleted.");
+  }
 }
 
 Strings Checkpoints::changes_since(const CheckpointReader& checkpoint) const {
-  return differences(parse_yaml(checkpoint.manifest().config, checkpoint.folder()),
-                     parse_yaml(options_.resolved, "config"));
+  return differences(checkpoint.config(), parse_resolved(options_.resolved, "config"));
 }
 
-/// Whether this job wrote the checkpoint, perhaps on other hardware. Its load_step and exclusions are then spent.
-bool Checkpoints::is_restart_of(const CheckpointReader& checkpoint) const {
-  return std::ranges::all_of(changes_since(checkpoint), [](const std::string& change) {
-    return std::ranges::any_of(
-        std::array{"job.", "parallelism.", "comm.", "training.steps", "training.local_batch_size"},
-        [&](const char* key) { return change.starts_with(key); });
-  });
+/// A part that the job which wrote the checkpoint had excluded too has already started afresh. It does so again only if
+/// what it belongs to has been replaced since.
+Strings Checkpoints::parts_to_exclude(const CheckpointReader& checkpoint) const {
+  const Value saved = checkpoint.config();
+  const Strings changes = changes_since(checkpoint);
+  const auto is_spent = [&](const std::string& part) {
+    const auto replaces_it = [&](const std::string& change) {
+      const std::string key = split(change, ':')[0];
+      if (part == "dataloader") return key.starts_with("training.dataset");
+      if (part == "grad_scaler") return key.starts_with("grad_scaler.") || key == "training.mixed_precision_param";
+      return key.starts_with("optimizer.") && (key.ends_with(".name") || key.ends_with(".groups"));
+    };
+    return std::ranges::count(saved.at("checkpoint").at("exclude_from_loading").items, part, &Value::text) > 0 &&
+           std::ranges::none_of(changes, replaces_it);
+  };
+  Strings parts = options_.checkpoint.exclude_from_loading;
+  std::erase_if(parts, is_spent);
+  return parts;
 }
 
 Progress Checkpoints::resume(const fs::path& path) {
   CheckpointReader reader(path);
   Progress progress = reader.manifest().progress;
-  const Strings excluded = is_restart_of(reader) ? Strings() : options_.checkpoint.exclude_from_loading;
+  const Strings excluded = parts_to_exclude(reader);
   const auto loads = [&](const char* part) { return std::ranges::count(excluded, part) == 0; };
   reader.load_model(model_);
   constexpr std::string_view kAdvice = "With checkpoint.exclude_from_loading=optimizer, the optimizer starts afresh.";
   if (loads("optimizer") && reader.holds(kScalerPrefix)) {  // Only the scaler always has state.
     reader.load(state_, kOptimizerPrefix, kAdvice);
   } else if (loads("optimizer") && progress.step < options_.training.steps) {
-    throw InputError(path.string(), " holds only the model. checkpoint.load_step picks an earlier step. ", kAdvice);
+    throw CheckpointMisfit(path.string(), " holds only the model. checkpoint.load_step picks an earlier step. ",
+                           kAdvice);
   }
-  for (const auto& [name, tensor] : state_) {  // What was off has no scale to hand on.
+  // A checkpoint that was saved without loss scaling or FP8 has no scales, so those keep their first values.
+  for (const auto& [name, tensor] : state_) {
     if (loads("grad_scaler") && name.starts_with(kScalerPrefix) && reader.manifest().tensors.contains(name))
       reader.read(name, tensor.layout().box(), tensor.local());
   }
@@ -120,12 +181,30 @@ Progress Checkpoints::start_from_initial() {
   return {};
 }
 
+/// A checkpoint that no run can go on from must not take the place of those that one can.
+void Checkpoints::require_finite_state(int64_t step) const {
+  const std::map<std::string, Tensor> buffers = model_.buffers();
+  for (const auto& [name, tensor] : state_) {
+    if (!tensor.local().is_floating_point() || tensor.local().numel() == 0) continue;
+    const auto value = at::linalg_vector_norm(tensor.local(), INFINITY).item<double>();  // NaN if any element is.
+    const bool is_buffer = name.starts_with(kModelPrefix) && buffers.contains(name.substr(kModelPrefix.size()));
+    if (std::isfinite(value) || (is_buffer && std::isinf(value))) continue;  // A buffer may be a mask.
+    throw Error("step ", step, " was not saved, because ", name, " is not finite. Earlier checkpoints are untouched.");
+  }
+}
+
 void Checkpoints::save(const Progress& progress) {
   if (!writer_ || progress.step == saved_step_) return;
   const auto started = std::chrono::steady_clock::now();
+  writer_->wait();  // Only one thread at a time may talk to the other ranks.
+  world_.agree([&] { require_finite_state(progress.step); });
+  if (const auto resumed = std::exchange(resumed_step_, std::nullopt)) {
+    world_.agree([&] {
+      if (world_.launch().rank == 0) folder_.supersede_after(*resumed);
+    });
+  }
   const Manifest run{progress, options_.resolved, data_summary_};
   if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only) {
-    writer_->wait();
     // No run can go on from it, so it takes no other checkpoint's place.
     CheckpointWriter(state_of(model_), folder_, world_, /*in_background=*/false).save(run, 0);
   } else {
@@ -151,6 +230,7 @@ void Checkpoints::export_step(int64_t step) {
     if (world_.launch().rank != 0) return;
     CheckpointReader reader(folder_.of_step(step));
     const ExportOptions how{options_.checkpoint.export_dtype, options_.model.hf_assets_path};
+    if (is_export_of(fs::path(options_.job.dump_folder) / "hf", reader, how)) return;
     logger_.info(export_to_run_folder(reader, options_.job.dump_folder, how));
   });
 }

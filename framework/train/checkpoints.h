@@ -14,21 +14,23 @@ class Checkpoints {
   /// Loads the run's own checkpoint, or else the initial one, or nothing.
   Progress restore();
 
-  /// Does nothing if this step is already saved.
+  /// Does nothing if this step is already saved. Throws, and saves nothing, if the state is not finite.
   void save(const Progress& progress);
 
   /// Throws the failure of a save in the background; wait() first lets it end.
   void poll();
   void wait();
 
-  /// Writes a saved step to hf/.
+  /// Writes a saved step to hf/, unless that holds it already.
   void export_step(int64_t step);
 
  private:
-  std::optional<fs::path> own_checkpoint();
-  std::optional<fs::path> choose_own() const;
+  Shape own_candidates();
+  bool has_wound_back(int64_t newest) const;
+  Progress resume_own(const Shape& candidates);
   Strings changes_since(const CheckpointReader& checkpoint) const;
-  bool is_restart_of(const CheckpointReader& checkpoint) const;
+  Strings parts_to_exclude(const CheckpointReader& checkpoint) const;
+  void require_finite_state(int64_t step) const;
   Progress resume(const fs::path& path);
   Progress start_from_initial();
 
@@ -40,6 +42,7 @@ class Checkpoints {
   CheckpointFolder folder_;
   State state_;
   int64_t saved_step_ = -1;
+  std::optional<int64_t> resumed_step_;  // From the run's own checkpoint, until the first save.
   std::optional<CheckpointWriter> writer_;
 };
 

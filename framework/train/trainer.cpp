@@ -64,6 +64,7 @@ struct Trainer::Loop {
   Profiler profiler;
   Progress progress;
   int64_t resumed_at = 0;
+  bool has_writers = false;
   std::optional<StepMetrics::Values> late_reports;  // While callbacks run: what they report after one has flushed.
 };
 
@@ -110,19 +111,23 @@ void Trainer::Loop::start() {
   guarded([&] { progress = checkpoints->restore(); }, Wait::kForDisk);
   resumed_at = progress.step;
   meter.resume_at(progress.step);
-  guarded([&] { world->agree([&] { add_writers(); }); });
+  if (progress.step < options.training.steps) guarded([&] { add_writers(); });
   if (const auto bytes = allocated_bytes(device))
     logger->info("Memory: ", format_bytes(*bytes), " per rank for weights, gradients and optimizer state");
 }
 
+/// They rewrite the run's folder, so a finished job that is started again gets them only if it does take a step.
 void Trainer::Loop::add_writers() {
+  has_writers = true;
   callbacks.push_back(std::make_shared<ProgressLog>(logger, options.training.steps));
-  if (dims.world.rank() != 0) return;
-  const fs::path events = fs::path(options.job.dump_folder) / options.metrics.save_tb_folder;
-  callbacks.push_back(std::make_shared<RunFolder>(options.job.dump_folder, options.resolved, progress.step, events));
-  if (!options.metrics.enable_tensorboard) return;
-  callbacks.push_back(
-      std::make_shared<TensorBoardWriter>(events, progress.step + 1, dims.world.size(), plan.flops_per_token));
+  world->agree([&] {
+    if (dims.world.rank() != 0) return;
+    const fs::path events = fs::path(options.job.dump_folder) / options.metrics.save_tb_folder;
+    callbacks.push_back(std::make_shared<RunFolder>(options.job.dump_folder, options.resolved, progress.step, events));
+    if (!options.metrics.enable_tensorboard) return;
+    callbacks.push_back(
+        std::make_shared<TensorBoardWriter>(events, progress.step + 1, dims.world.size(), plan.flops_per_token));
+  });
 }
 
 /// Runs work on the trainer's device and compile back end, and under the time limit.
@@ -158,6 +163,7 @@ void Trainer::step() {
   Loop& loop = *loop_;
   loop.guarded([&] {
     const DeterministicAlgorithms deterministic(options().debug.deterministic);
+    if (!loop.has_writers) loop.add_writers();
     loop.checkpoints->poll();
     loop.queue_step();
     loop.run_callbacks(*this);

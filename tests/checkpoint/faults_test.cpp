@@ -124,5 +124,46 @@ TEST(CheckpointFaults, DamageIsNamedOnEveryRankAndNothingChanges) {
   EXPECT_EQ(read_file(folder.path() / "metrics.jsonl"), metrics);
 }
 
+TEST(CheckpointFaults, AfterDamageThatOneRankFindsAllMayGoOnFromTheCheckpointBefore) {
+  const TempDir folder;
+  const Strings keeping{"--checkpoint.interval=2", "--checkpoint.keep_latest_k=2"};
+  run_on_two_ranks(saving_run(folder, 4) + keeping);
+  const std::string shard = "step-4/rank-00001.safetensors";
+  std::string bytes = read_file(folder.path() / "checkpoint" / shard);
+  bytes[bytes.size() / 2] ^= 1;
+  folder.write("checkpoint/" + shard, bytes);
+  expect_both_ranks_to_fail(saving_run(folder, 6), 2, {shard, "earlier saved steps are 2", "checkpoint.skip_damaged"});
+  expect_both_ranks_to_fail(saving_run(folder, 6) + Strings{"--checkpoint.skip_damaged", "--model.ffn_dim=9"}, 2,
+                            {"step-4 holds", "with the shape"});
+
+  Process job(Strings{"NGPU=2", launch_script()} + saving_run(folder, 6) + Strings{"--checkpoint.skip_damaged"});
+  ASSERT_EQ(job.wait(), 0) << job.output();
+  EXPECT_TRUE(mentions(job.output(), {shard, "Going back to step 2", "step 3/6"}));
+  EXPECT_EQ(saved_steps(folder), Shape{6});
+  EXPECT_EQ(read_file(folder.path() / "checkpoint/superseded/1" / shard), bytes);
+  EXPECT_EQ(read_metrics(folder.path()).size(), 6);
+}
+
+std::map<std::string, std::string> contents_of(const fs::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const auto& entry : fs::recursive_directory_iterator(folder))
+    files[entry.path()] = entry.is_directory() ? "" : read_file(entry.path());
+  return files;
+}
+
+TEST(CheckpointFaults, AFinishedJobThatIsStartedAgainOnlyClearsWhatIsUnfinished) {
+  const TempDir folder;
+  const Strings job = saving_run(folder, 2) + Strings{"--checkpoint.last_save_in_hf", "--metrics.enable_tensorboard"};
+  ASSERT_EQ(Process(job).wait(), 0);
+  const File busy = File::lock(folder.path() / "hf.unfinished-8");
+  const auto before = contents_of(folder.path());
+  folder.write("hf.unfinished-7/model.safetensors", "half");
+  ASSERT_EQ(Process(job + Strings{"--optimizer.lr=0.125"}).wait(), 0);
+  EXPECT_TRUE(contents_of(folder.path()) == before);
+
+  ASSERT_EQ(Process(job + Strings{"--checkpoint.export_dtype=bfloat16"}).wait(), 0);
+  EXPECT_TRUE(mentions(read_file(folder.path() / "hf/config.json"), {"bfloat16"}));
+}
+
 }  // namespace
 }  // namespace rhea::test

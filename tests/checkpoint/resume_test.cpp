@@ -2,6 +2,8 @@
 
 #include "rhea/framework/checkpoint/reader.h"
 #include "rhea/framework/checkpoint/writer.h"
+#include "rhea/framework/hugging_face/export.h"
+#include "rhea/framework/train/trained_model.h"
 #include "support/process.h"
 #include "support/training.h"
 
@@ -160,7 +162,47 @@ TEST(ResumeOptions, WindingBackAndExclusionsActOnce) {
   const Strings job = saving + Strings{"checkpoint.load_step=2", "checkpoint.exclude_from_loading=dataloader"};
   for (int launch = 0; launch < 2; ++launch) train_and_save(tiny_config("cpu", job), 3);
   EXPECT_EQ(CheckpointReader(dir.path() / "step-8").manifest().progress.samples, 6 * 4);
-  EXPECT_EQ(TestRun(tiny_config("cpu", job + Strings{"optimizer.lr=1"})).trainer->steps_taken(), 2);
+  const Strings retuned{"optimizer.lr=1", "metrics.log_freq=5", "checkpoint.timeout_seconds=7"};
+  train_and_save(tiny_config("cpu", job + retuned), 1);
+  EXPECT_EQ(CheckpointReader(dir.path() / "step-9").manifest().progress.samples, 7 * 4);
+  EXPECT_EQ(TestRun(tiny_config("cpu", job + Strings{"checkpoint.load_step=4"})).trainer->steps_taken(), 4);
+}
+
+TEST(ResumeOptions, AStoredConfigMayBeLargerThanAConfigFile) {
+  const TempDir dir;
+  const Strings job = saving_to(dir.path()) + Strings{"job.description=" + std::string(2 * kMaxConfigBytes, 'x')};
+  train_and_save(tiny_config("cpu", job), 1);
+  const TestRun resumed(tiny_config("cpu", saving_to(dir.path())));
+  EXPECT_EQ(resumed.trainer->steps_taken(), 1);
+  EXPECT_EQ(TrainedModel(resumed.trainer->options()).vocab_size(), 67);
+  EXPECT_EQ(parse_resolved("[" + join(Strings(200'000, "a")) + "]", "").items.size(), 200'000);
+}
+
+TEST_P(Resume, StateThatIsNotFiniteIsNeverSaved) {
+  for (const bool in_weights : {true, false}) {
+    const TempDir dir;
+    TestRun run(tiny_config(device_name(), saving_to(dir.path()) + Strings{"checkpoint.keep_latest_k=1"}));
+    run.steps(1).trainer->save();
+    Trainer& trainer = *run.steps(1).trainer;
+    const ShardedTensor tensor =
+        in_weights ? trainer.model().parameters()[3]->master : trainer.optimizer().state()[2].value;
+    tensor.local().view(-1)[5] = in_weights ? NAN : -INFINITY;
+    EXPECT_TRUE(throws<Error>([&] { trainer.save(); },
+                              {"step 2 was not saved", in_weights ? "model/" : "optimizer/", "not finite"}));
+    EXPECT_EQ(CheckpointFolder(dir.path()).steps(), Shape{1});
+  }
+}
+
+TEST(Export, RefusesAValueThatItsDtypeCannotHold) {
+  const TempDir dir;
+  TestRun run(tiny_config("cpu", saving_to(dir.path())));
+  run.steps(1).trainer->model().parameters()[0]->master.local()[1][1] = -70'000;
+  run.trainer->save();
+  CheckpointReader checkpoint(dir.path() / "step-1");
+  EXPECT_TRUE(throws([&] { export_hf(checkpoint, dir.path() / "out", {at::kHalf}); },
+                     {"tok_embeddings.weight", "70000", "float16"}));
+  for (const auto& entry : fs::directory_iterator(dir.path())) EXPECT_FALSE(mentions(entry.path().filename(), {"out"}));
+  EXPECT_TRUE(mentions(export_hf(checkpoint, dir.path() / "out", {at::kBFloat16}), {"Exported"}));
 }
 
 TEST(ResumeOptions, ChangesThatNoShapeShowsDrawAWarning) {

@@ -16,8 +16,8 @@ Json unseal(std::string_view text) {
   Json content = parse_json(text);
   if (content.at("format") != kFormat) throw InputError("it is not the manifest of a rhea checkpoint");
   if (const int64_t version = count_at(content, "version"); version < 1 || version > Manifest::kVersion) {
-    throw InputError("it has format version ", version, ", and this rhea reads versions 1 to ", Manifest::kVersion,
-                     ". Use a newer rhea.");
+    throw CheckpointMisfit(Manifest::kFileName, ": it has format version ", version,
+                           ", and this rhea reads versions 1 to ", Manifest::kVersion, ". Use a newer rhea.");
   }
   const int64_t checksum = count_at(content, "crc32c");
   content.erase("crc32c");

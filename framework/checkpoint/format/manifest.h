@@ -4,6 +4,13 @@
 
 namespace rhea {
 
+/// A checkpoint that is sound, but that this run or this release cannot use. Any other InputError from reading one
+/// means that it is damaged.
+class CheckpointMisfit : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 /// How far a run has come.
 struct Progress {
   int64_t step = 0;
