@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 DOCUMENTS = ["the café is open\n", "it mentions <|endoftext|> in passing", "last"]
@@ -112,6 +112,47 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, tokenizer_file, name, d
     result = prepare(tmp_path / name, tokenizer_file)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A <eos>"])
+def test_a_long_text_gets_the_ids_of_the_tokenizer_and_its_declared_end(tmp_path, template):
+    """Like Llama 2's, this tokenizer opens a text with BOS and a space. Like Gemma's, it has an ordinary </s>."""
+    vocabulary = {name: i for i, name in enumerate(["<s>", "<eos>", "</s>", "▁", "a", "b", "\r", "\n"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 0), ("<eos>", 1)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": {"content": "<eos>"}}')
+    text = "a b\r\n" * 40_000
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    assert prepare(tmp_path / "a.txt", tmp_path).returncode == 0
+    assert read_tokens(tmp_path / "out/train").tolist() == [0, *tokenizer.encode(text, add_special_tokens=False).ids, 1]
+
+
+@pytest.mark.parametrize("choice", ["text", "parse"])
+def test_a_special_token_in_the_input_is_spelled_out_with_a_word_or_parsed(tmp_path, tokenizer_file, choice):
+    (tmp_path / "a.txt").write_text("last<|endoftext|>last")
+    result = prepare(tmp_path / "a.txt", tokenizer_file, "--special-tokens", choice)
+    assert ("--special-tokens parse" in result.stderr) == (choice == "text")
+    expected = ["last", "last"] if choice == "parse" else ["last<|endoftext|>last"]
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == expected
+
+
+def test_records_are_never_tokenized_with_their_syntax(tmp_path, tokenizer_file):
+    for name, data in {"rows.csv": "id,text\n1,last\n", "shard.jsonl.00": '{"text": "last"}\n'}.items():
+        (tmp_path / name).write_text(data)
+        result = prepare(tmp_path / name, tokenizer_file)
+        assert (result.returncode, "--format" in result.stderr) == (2, True), result.stderr
+    assert prepare(tmp_path / "shard.jsonl.00", tokenizer_file, "--format=jsonl").returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == ["last"]
+
+
+def test_a_data_sets_card_is_left_out(tmp_path, tokenizer_file):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/README.md").write_text("the card")
+    (tmp_path / "in/part.jsonl").write_text('{"text": "last"}\n')
+    assert "README.md" in prepare(tmp_path / "in", tokenizer_file).stderr
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == ["last"]
 
 
 def test_hidden_folders_are_left_out(tmp_path, tokenizer_file):
