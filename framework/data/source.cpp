@@ -16,7 +16,8 @@ class FileSource final : public DataSource {
  public:
   FileSource(const DataOptions::Part& part, const DataOptions& options, int64_t length, int64_t vocab_size,
              uint64_t key)
-      : stream_(expand_paths(part.paths), part.format, vocab_size),
+      : stream_(expand_paths(part.paths), part.format, vocab_size,
+                TokenStream::kCheckedAtOnce / std::ssize(options.parts)),
         windows_(options.keep_tail ? ceil_div(stream_.size() - 1, length) : (stream_.size() - 1) / length),
         shuffle_(options.shuffle),
         key_(key) {

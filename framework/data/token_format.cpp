@@ -2,6 +2,7 @@
 
 #include <array>
 #include <charconv>
+#include <set>
 
 #include "rhea/framework/base/bytes.h"
 
@@ -23,11 +24,27 @@ TokenLayout checked(std::string_view bytes, const TokenLayout& layout) {
   return layout;
 }
 
+/// No vocabulary reaches 2^19, so the upper halves of 32-bit ids are tiny, while the lower halves take many values.
+bool looks_like_uint32(std::string_view bytes) {
+  constexpr size_t kInspected = 1 << 14;
+  constexpr size_t kManyValues = 32;
+  if (bytes.size() % 4 != 0) return false;
+  std::set<uint32_t> values;
+  for (size_t at = 0; at < std::min(bytes.size(), kInspected); at += 4) {
+    const auto id = read_at<uint32_t>(bytes, at);
+    if (id >= 1U << 19) return false;
+    values.insert(id & UINT16_MAX);
+  }
+  return values.size() >= kManyValues;
+}
+
 TokenLayout raw_layout(std::string_view bytes, int width) {
   if (bytes.size() % width != 0) {
     throw InputError("its ", with_commas(std::ssize(bytes)), " bytes are not a whole number of ", width,
                      "-byte tokens. It is cut short, or dataset_format is wrong.");
   }
+  if (width == 2 && looks_like_uint32(bytes))
+    throw InputError("every second id is nearly 0, as in a file of 32-bit ids. Set dataset_format to uint32.");
   return {0, std::ssize(bytes) / width, width};
 }
 

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/base/file.h"
+#include "rhea/framework/base/mapped_file.h"
 
 namespace rhea {
 namespace {
@@ -51,7 +51,15 @@ std::vector<fs::path> candidates_for(const std::string& path) {
       found.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
     globfree(&matches);
   }
-  std::erase_if(found, [](const fs::path& file) { return file.extension() == ".mask"; });
+  std::erase_if(found, [](const fs::path& file) {
+    const bool is_datatroves =
+        file.stem().extension() == ".ds" && (file.extension() == ".index" || file.extension() == ".metadata");
+    if (file.stem().extension() == ".ds" && file.extension() == ".loss") {
+      throw InputError(file.string(), " is datatrove's loss mask, and not tokens. Rename it to ", file.stem().string(),
+                       ".mask to use it, or select the tokens alone with *.ds.");
+    }
+    return file.extension() == ".mask" || is_datatroves;
+  });
   for (fs::path& file : found) {
     if (file.extension() == ".idx") file.replace_extension(".bin");
   }
@@ -81,8 +89,9 @@ std::vector<fs::path> expand_paths(const Strings& paths) {
   return files;
 }
 
-TokenStream::File::File(const fs::path& name, TokenFormat format, int64_t start)
-    : path(name), mapping(name), layout{}, first(start) {
+TokenStream::File::File(const fs::path& name, TokenFormat format, int64_t start) : data(name), layout{}, first(start) {
+  const fs::path& path = name;
+  const MappedFile mapping(path);  // Only for a look at its header.
   if (const fs::path index_path = with_extension(path, ".idx"); path.extension() == ".bin" && fs::exists(index_path)) {
     const MappedFile index(index_path);
     layout = naming_file(index_path, [&] { return locate_indexed_tokens(index.bytes(), std::ssize(mapping.bytes())); });
@@ -91,31 +100,40 @@ TokenStream::File::File(const fs::path& name, TokenFormat format, int64_t start)
   }
   const std::string mask_path = path.string() + ".mask";
   if (!fs::exists(mask_path)) return;
-  if (const int64_t size = std::ssize(mask.emplace(mask_path).bytes()); size != layout.count) {
+  if (const int64_t size = mask.emplace(mask_path).size(); size != layout.count) {
     throw InputError(mask_path, " has ", with_commas(size), " bytes, but a mask has one for each of the ",
                      with_commas(layout.count), " tokens");
   }
 }
 
-bool TokenStream::File::is_target(int64_t token) const {
-  if (mask && mask->bytes()[token] == 0) return false;
-  if (layout.mask_offset == 0) return true;
-  const int64_t before = token - 1;
-  return token > 0 && (mapping.bytes()[layout.mask_offset + before / 8] >> before % 8) % 2 != 0;
+void TokenStream::File::mask_targets(int64_t start, std::span<int64_t> targets, int64_t ignored) const {
+  const int64_t count = std::ssize(targets);
+  if (mask) {
+    const std::string kept = mask->read(start, count);
+    for (int64_t i = 0; i < count; ++i) targets[i] = kept[i] == 0 ? ignored : targets[i];
+  }
+  if (layout.mask_offset == 0) return;
+  // A token's bit says whether the token after it is predicted, so a file's first token never is.
+  const int64_t first_byte = std::max<int64_t>(start - 1, 0) / 8;
+  const std::string bits = data.read(layout.mask_offset + first_byte, (start + count - 1) / 8 - first_byte + 1);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t before = start + i - 1;
+    if (before < 0 || ((bits[before / 8 - first_byte] >> before % 8) & 1) == 0) targets[i] = ignored;
+  }
 }
 
-TokenStream::TokenStream(const std::vector<fs::path>& paths, TokenFormat format, int64_t vocab_size)
+TokenStream::TokenStream(const std::vector<fs::path>& paths, TokenFormat format, int64_t vocab_size,
+                         int64_t checked_at_once)
     : vocab_size_(vocab_size) {
-  constexpr int64_t kCheckedAtOnce = int64_t{1} << 22;  // Over all files, so that opening a huge corpus stays quick.
   std::vector<int64_t> sample;
   for (const fs::path& path : paths) {
     File file(path, format, size_);
     if (!files_.empty() && file.layout.count > 0 && file.layout.is_text != files_[0].layout.is_text) {
-      throw InputError(path.string(), " and ", files_[0].path.string(),
+      throw InputError(path.string(), " and ", files_[0].data.path(),
                        " cannot be mixed: one is text, and the other holds token ids. ",
                        "Select one kind with a glob, such as *.bin.");
     }
-    sample.resize(std::min(file.layout.count, kCheckedAtOnce / std::ssize(paths)));
+    sample.resize(std::min(file.layout.count, checked_at_once / std::ssize(paths)));
     read(file, 0, sample);
     size_ += file.layout.count;
     if (file.layout.count > 0) files_.push_back(std::move(file));
@@ -140,22 +158,20 @@ void TokenStream::read(int64_t first, std::span<int64_t> tokens) const {
 }
 
 void TokenStream::mask(int64_t first, std::span<int64_t> targets, int64_t ignored) const {
-  split(first, targets, [&](const File& file, int64_t start, std::span<int64_t> part) {
-    for (int64_t i = 0; i < std::ssize(part); ++i) {
-      if (!file.is_target(start + i)) part[i] = ignored;
-    }
-  });
+  split(first, targets,
+        [&](const File& file, int64_t start, std::span<int64_t> part) { file.mask_targets(start, part, ignored); });
 }
 
 void TokenStream::read(const File& file, int64_t first, std::span<int64_t> tokens) const {
   const TokenLayout& layout = file.layout;
   const int unused_bits = 64 - 8 * layout.width;
+  const std::string bytes = file.data.read(layout.offset + first * layout.width, std::ssize(tokens) * layout.width);
   for (int64_t i = 0; i < std::ssize(tokens); ++i) {
     int64_t id = 0;
-    std::memcpy(&id, file.mapping.bytes().data() + layout.offset + (first + i) * layout.width, layout.width);
+    std::memcpy(&id, bytes.data() + i * layout.width, layout.width);
     if (layout.is_signed) id = (id << unused_bits) >> unused_bits;
     if (id < 0 || id >= vocab_size_) {
-      throw InputError(file.path.string(), ": token ", with_commas(first + i), " has the id ", id,
+      throw InputError(file.data.path(), ": token ", with_commas(first + i), " has the id ", id,
                        ", but model.vocab_size is ", vocab_size_,
                        ". Raise that, or check the tokenizer and dataset_format.");
     }

@@ -1,5 +1,6 @@
 // Indexed and masked files, mixtures, and document boundaries.
 #include <fstream>
+#include <numeric>
 
 #include "rhea/framework/data/documents.h"
 #include "rhea/kernels/attention/attention.h"
@@ -50,6 +51,40 @@ TEST(Corpus, ATrillionTokensOpenWithoutBeingRead) {
   EXPECT_EQ(source->summary(), "1,000,000,000,000 tokens in 1 file");
   EXPECT_EQ(labels_of(*source, kBytes / 2 - 2, 1), Shape{8});
   EXPECT_LT(peak_memory(at::kCPU).allocated_bytes - before, 200e6);
+}
+
+TEST(Corpus, MoreFilesThanLinuxCanMapAreReadAndOneThatIsCutShortIsNamed) {
+  const TempDir dir;
+  const fs::path first = dir.write("first", "abcde");
+  const fs::path other = dir.write("other", "fghij");
+  Strings paths(70'000, other);
+  paths[0] = first;
+  const auto source = open_data({.parts = {{paths}}, .shuffle = false}, 4, 1000, 0);
+  EXPECT_EQ(labels_of(*source, 0, 4), (Shape{'b', 'c', 'd', 'e'}));
+  EXPECT_EQ(labels_of(*source, 80'001, 4), (Shape{'f', 'g', 'h', 'i'}));
+  for (const fs::path& path : {first, other}) fs::resize_file(path, 1);
+  EXPECT_TRUE(throws([&] { labels_of(*source, 0, 4); }, {"first is cut short"}));
+  EXPECT_TRUE(throws([&] { labels_of(*source, 80'001, 4); }, {"other has changed"}));
+}
+
+TEST(Corpus, IdsOfAnotherWidthAndSideFilesAreNotTakenForTokens) {
+  const TempDir dir;
+  const auto open_narrow = [](const fs::path& path) {
+    return open_data({.parts = {{{path}, TokenFormat::kUint16}}}, 4, 1000, 0);
+  };
+  std::vector<uint32_t> ids(100);
+  std::iota(ids.begin(), ids.end(), 500);
+  EXPECT_TRUE(throws([&] { open_narrow(dir.write("wide", bytes_of(ids))); }, {"wide", "uint32"}));
+  std::vector<uint16_t> few_symbols;  // Every pair of eight.
+  for (uint16_t pair = 0; pair < 64; ++pair)
+    few_symbols.insert(few_symbols.end(), {static_cast<uint16_t>(pair / 8), static_cast<uint16_t>(pair % 8)});
+  EXPECT_EQ(open_narrow(dir.write("narrow", bytes_of(few_symbols)))->summary(), "128 tokens in 1 file");
+
+  dir.write("tokens/0.ds", bytes_of(std::vector<uint16_t>(ids.begin(), ids.end())));
+  dir.write("tokens/0.ds.index", bytes_of<uint64_t>({50, 100}));
+  EXPECT_EQ(open_narrow(dir.path() / "tokens")->summary(), "100 tokens in 1 file");
+  dir.write("tokens/0.ds.loss", std::string(100, '\1'));
+  EXPECT_TRUE(throws([&] { open_narrow(dir.path() / "tokens"); }, {"0.ds.loss", "0.ds.mask"}));
 }
 
 TEST(Corpus, MasksKeepTargetsOutOfTheLoss) {

@@ -1,0 +1,42 @@
+#include "rhea/framework/data/data_file.h"
+
+#include <atomic>
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+namespace {
+
+constexpr int kMostKeptOpen = 256;  // A quarter of the usual limit.
+
+std::atomic<int> kept_open = 0;
+
+struct KeptFile {
+  explicit KeptFile(File opened) : file(std::move(opened)) { ++kept_open; }
+  ~KeptFile() { --kept_open; }
+  KeptFile(const KeptFile&) = delete;
+  KeptFile& operator=(const KeptFile&) = delete;
+
+  File file;
+};
+
+}  // namespace
+
+DataFile::DataFile(const fs::path& path) : path_(path) {
+  File file = File::open(path);
+  size_ = file.size();
+  if (kept_open >= kMostKeptOpen) return;
+  const auto kept = std::make_shared<KeptFile>(std::move(file));
+  kept_open_ = {kept, &kept->file};
+}
+
+std::string DataFile::read(int64_t offset, int64_t count) const {
+  if (kept_open_) return kept_open_->read(offset, count);
+  const File file = File::open(path_);
+  if (file.size() != size_)
+    throw InputError(path_, " has changed: it had ", with_commas(size_), " bytes, and now has ",
+                     with_commas(file.size()));
+  return file.read(offset, count);
+}
+
+}  // namespace rhea
