@@ -5,4 +5,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/setup.sh"
 
 build all
-exec ctest --test-dir "$RHEA_BUILD_DIR" --output-on-failure --parallel 2 "$@"
+# Gloo's ranks spin while they wait for each other. Under batch scheduling, multi-rank tests take half as long.
+scheduler=()
+if chrt --batch 0 true 2>/dev/null; then scheduler=(chrt --batch 0); fi
+exec "${scheduler[@]}" ctest --test-dir "$RHEA_BUILD_DIR" --output-on-failure --parallel 2 "$@"
