@@ -14,7 +14,7 @@ struct AdamW {
   void describe(Schema& s) {
     s.field("beta1", beta1, "Share of the mean gradient kept each step").in_half_open(0, 1);
     s.field("beta2", beta2, "Share of the mean squared gradient kept each step").in_half_open(0, 1);
-    s.field("eps", eps, "Added to the denominator").above(0);
+    s.field("eps", eps, "Added to the denominator").in_fp32().above(0);
   }
 
   struct State {

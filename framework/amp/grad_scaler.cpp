@@ -6,11 +6,11 @@ namespace rhea {
 
 void GradScalerOptions::describe(Schema& s) {
   s.toggle("enable", enable, "Scale the loss; `auto` does so for float16");
-  s.field("init_scale", init_scale, "The first step's scale").above(0);
+  s.field("init_scale", init_scale, "The first step's scale").in_fp32().above(0);
   s.field("growth_factor", growth_factor, "Multiplies the scale after growth_interval clean steps").above(1);
-  s.field("backoff_factor", backoff_factor, "Multiplies the scale after an overflow").above(0).below(1);
+  s.field("backoff_factor", backoff_factor, "Multiplies the scale after an overflow").in_fp32().above(0).below(1);
   s.field("growth_interval", growth_interval, "Clean steps in a row before the scale grows").at_least(1);
-  s.field("min_scale", min_scale, "The scale never falls below this").above(0);
+  s.field("min_scale", min_scale, "The scale never falls below this").in_fp32().above(0);
   s.require(min_scale <= init_scale, "init_scale", "must be at least min_scale, ", min_scale);
   s.field("max_consecutive_skips", max_consecutive_skips, "The run fails after this many non-finite steps in a row")
       .at_least(1);

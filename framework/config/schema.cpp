@@ -1,6 +1,7 @@
 #include "rhea/framework/config/schema.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/config/convert.h"
@@ -59,8 +60,22 @@ Schema::Field& Schema::Field::limit(std::string_view relation, double bound, con
   range += (range.empty() ? "" : ", ") + condition;
   for (const double number : numbers_) {
     if (holds(number)) continue;
-    throw InputError(schema_->complaint(schema_->resolved_.items.back().key,
-                                        str("must be ", condition, ", but is ", shown(number))));
+    throw InputError(
+        schema_->complaint(schema_->resolved_.items.back().key,
+                           str("must be ", condition, ", but is ", shown(number), is_rounded_ ? " in fp32" : "")));
+  }
+  return *this;
+}
+
+Schema::Field& Schema::Field::in_fp32() {
+  for (double& number : numbers_) {
+    const auto rounded = static_cast<float>(number);
+    if (number != 0 && !std::isnormal(rounded)) {
+      throw InputError(schema_->complaint(schema_->resolved_.items.back().key,
+                                          str("is ", number, ", but is used in fp32, which holds 1.2e-38 to 3.4e38")));
+    }
+    is_rounded_ = is_rounded_ || (rounded != number && rounded == std::round(rounded));
+    number = rounded;
   }
   return *this;
 }

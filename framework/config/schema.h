@@ -22,6 +22,10 @@ class Schema {
   /// Narrows the range of the number just declared.
   class Field {
    public:
+    /// For a number that kernels get as a float. It must fit one, and the limits that follow hold for the rounded
+    /// value.
+    Field& in_fp32();
+
     Field& at_least(double low);
     Field& above(double low);
     Field& at_most(double high);
@@ -36,6 +40,7 @@ class Schema {
 
     Schema* schema_;
     std::vector<double> numbers_;
+    bool is_rounded_ = false;  // To a whole number, which the user did not write.
   };
 
   template <class T>

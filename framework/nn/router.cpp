@@ -28,11 +28,15 @@ void RouterOptions::describe(Schema& s) {
   s.field("route_norm", route_norm, "Scale each token's chosen scores to a sum of 1");
   s.require(top_k > 1 || !route_norm, "top_k",
             "is 1, so route_norm would make every weight 1 and the router would not learn. Set route_norm to false.");
-  s.field("route_scale", route_scale, "Multiplies the routed experts' output").above(0);
+  s.field("route_scale", route_scale, "Multiplies the routed experts' output").in_fp32().above(0);
   s.field("balance_loss_coeff", balance_loss_coeff, "Weight of the loss that evens the load within each sequence")
+      .in_fp32()
       .at_least(0);
-  s.field("z_loss_coeff", z_loss_coeff, "Weight of the squared log-sum-exp of the router's logits").at_least(0);
+  s.field("z_loss_coeff", z_loss_coeff, "Weight of the squared log-sum-exp of the router's logits")
+      .in_fp32()
+      .at_least(0);
   s.field("load_balance_coeff", load_balance_coeff, "Step of the bias that evens the load without a loss; 0 is off")
+      .in_fp32()
       .at_least(0);
 }
 

@@ -30,8 +30,10 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
     group.step.weight_decay = main->step.weight_decay;
     group.step.bf16_state = main->step.bf16_state;
   }
-  s.field("lr", group.step.lr, "Peak learning rate").between(0, 1e9);
-  s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay").at_least(0);
+  s.field("lr", group.step.lr, "Peak learning rate").in_fp32().between(0, 1e9);
+  s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay")
+      .in_fp32()
+      .at_least(0);
   s.field("cautious_wd", group.step.cautious_wd, "Decay a weight only where the update also moves it towards zero");
   s.choice("state_dtype", group.step.bf16_state, {{"float32", false}, {"bfloat16", true}},
            "Dtype of the state that is kept for each weight; bfloat16 is rounded stochastically");

@@ -141,7 +141,8 @@ void Orthogonalizer::describe(Schema& s) {
   s.choice("ns_dtype", precision,
            {{"auto", Precision::kAuto}, {"half", Precision::kHalf}, {"float32", Precision::kFloat32}},
            "Precision of the exchange and the iteration; `auto` is float32 only when training is");
-  s.field("eps", eps, "Added to norms before dividing by them; `gram` uses 1e-7").above(0);
+  if (method == Method::kGram) eps = 1e-7;  // Its authors' default.
+  s.field("eps", eps, "Added to norms before dividing by them; 1e-7 by default for `gram`").in_fp32().above(0);
 }
 
 at::ScalarType Orthogonalizer::working_dtype(at::ScalarType compute_dtype) const {
@@ -150,14 +151,12 @@ at::ScalarType Orthogonalizer::working_dtype(at::ScalarType compute_dtype) const
 }
 
 Tensor Orthogonalizer::operator()(Matrices x) const {
-  constexpr double kGramEps = 1e-7;
   x.values = x.values.contiguous();
   if (!iterates()) return method == Method::kSvd ? by_svd(x.values) : x.values;
   const bool gram = method == Method::kGram;
   const at::ScalarType dtype = x.values.scalar_type();
   const Recipe recipe = recipe_for(method, ns_steps);
-  Tensor start =
-      normalised(x, recipe.safety, gram ? kGramEps : eps, gram && dtype == at::kBFloat16 ? at::kHalf : dtype);
+  Tensor start = normalised(x, recipe.safety, eps, gram && dtype == at::kBFloat16 ? at::kHalf : dtype);
   x.values.reset();  // So that the iteration can free its input.
   const auto iterate = gram && start.size(1) != start.size(2) ? gram_newton_schulz : newton_schulz;
   return iterate(std::move(start), recipe.steps, dtype);

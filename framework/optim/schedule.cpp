@@ -33,7 +33,7 @@ void Schedule::describe(Schema& s) {
   s.field("decay_ratio", decay_ratio, "Share of the steps, at the end, that decay; null means all after warm-up")
       .between(0, 1);
   s.choice("decay_type", decay_type, curves, "Shape of the decay");
-  s.field("min_lr_factor", min_lr_factor, "Share of the peak at which the decay ends").between(0, 1);
+  s.field("min_lr_factor", min_lr_factor, "Share of the peak at which the decay ends").in_fp32().between(0, 1);
   s.field("total_steps", total_steps, "Length of the schedule; null means training.steps").at_least(1);
   s.choice("weight_decay_type", weight_decay_type, curves,
            "Shape along which weight decay falls to zero over the whole schedule");

@@ -71,7 +71,7 @@ void TrainingOptions::describe(Schema& s) {
   s.require(global_batch_size != 0, "global_batch_size", "must be -1 or at least 1, but is 0");
   s.field("seq_len", seq_len, "Tokens in a sequence").between(1, kMost);
   s.field("steps", steps, "Optimizer steps").between(1, INT32_MAX);
-  s.field("max_norm", max_norm, "Clip the gradient to this global norm; 0 is off").at_least(0);
+  s.field("max_norm", max_norm, "Clip the gradient to this global norm; 0 is off").in_fp32().at_least(0);
   s.choice("mixed_precision_param", precision,
            {{"auto", std::nullopt}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat}},
            "Dtype of activations and of the weights in use; `auto` is bfloat16 on a GPU and float32 on the CPU");
