@@ -53,6 +53,29 @@ install_build_packages() {
   install_packages "${missing[@]}"
 }
 
+# Prints the CUDA version, such as 12.4, that LibTorch must match. That is nvcc's if there is a GPU to build for.
+wanted_cuda() {
+  [[ ${RHEA_CUDA:-auto} != OFF ]] && nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU 0' || return 0
+  local nvcc
+  for nvcc in ${CUDA_HOME:+"$CUDA_HOME/bin/nvcc"} nvcc /usr/local/cuda/bin/nvcc; do
+    "$nvcc" --version 2>/dev/null | sed -n 's/.*release \([0-9]*\.[0-9]*\).*/\1/p' | grep . && return
+  done
+  echo none
+}
+
+require_cuda_toolkit() {
+  local cuda
+  cuda=$(wanted_cuda)
+  [[ $cuda =~ ^(|1[2-9]\..*)$ ]] && return
+  die "this machine has a GPU, but no nvcc of CUDA 12 or newer (found: $cuda). Install the CUDA toolkit, or set CUDA_HOME to it. RHEA_CUDA=OFF builds for the CPU." 2
+}
+
+matches_cuda() {
+  local cuda
+  cuda=$(wanted_cuda)
+  [[ -z $cuda ]] || grep -qaE "libcudart[-0-9a-f]*\.so\.${cuda%.*}" "$1/lib/libc10_cuda.so" 2>/dev/null
+}
+
 is_usable_torch() {
   local version
   version=$(sed -n 's/^set(PACKAGE_VERSION "\(.*\)")/\1/p' "$1/share/cmake/Torch/TorchConfigVersion.cmake" 2>/dev/null)
@@ -69,7 +92,7 @@ find_torch() {
   IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
   for folder in "${LIBTORCH:-}" "$RHEA_ROOT"/.venv/lib/python*/site-packages/torch "$(torch_of_python python3)" \
     "${prefixes[@]}" /opt/libtorch /usr/local/libtorch /usr/local; do
-    if [[ -n $folder ]] && is_usable_torch "$folder"; then
+    if [[ -n $folder ]] && is_usable_torch "$folder" && matches_cuda "$folder"; then
       (cd "$folder" && pwd)
       return
     fi
@@ -80,7 +103,15 @@ find_torch() {
 install_torch() {
   say "installing torch $TORCH_VERSION into $RHEA_ROOT/.venv (about 3 GB to download)"
   python3 -m venv "$RHEA_ROOT/.venv"
-  local wanted
+  # PyPI's torch is built for CUDA 13. The builds for CUDA 12 are on PyTorch's own index.
+  local wanted request cuda build=cu128
+  cuda=$(wanted_cuda)
+  if [[ $cuda == 12.* ]]; then
+    ((${cuda#*.} >= 8)) || build=cu126
+    request=("torch==$TORCH_VERSION+$build" --index-url "https://download.pytorch.org/whl/$build")
+    "$RHEA_ROOT/.venv/bin/pip" install --quiet "${request[@]}" >&2 && return
+    die "nvcc is from CUDA $cuda, and the torch for it could not be installed. Run this, or install the CUDA 13 toolkit:"$'\n'"  $RHEA_ROOT/.venv/bin/pip install ${request[*]}"
+  fi
   for wanted in "==$TORCH_VERSION" "==2.11.*" "==2.12.*" "==2.13.*" ">=$TORCH_VERSION"; do
     "$RHEA_ROOT/.venv/bin/pip" install --quiet "torch$wanted" >&2 && return
     say "torch$wanted could not be installed; trying the next nearest"
@@ -91,11 +122,15 @@ install_torch() {
 # Builds the named targets if they are stale. A lock keeps the nodes of one job from building in one folder at once.
 build() (
   [[ -z ${LIBTORCH:-} ]] || is_usable_torch "$LIBTORCH" || die "LIBTORCH=$LIBTORCH is not a LibTorch of 2.11 or newer" 2
+  require_cuda_toolkit
+  [[ -z ${LIBTORCH:-} ]] || matches_cuda "$LIBTORCH" ||
+    die "LIBTORCH=$LIBTORCH is not built for nvcc's CUDA $(wanted_cuda). Use one that is, or set RHEA_CUDA=OFF." 2
   mkdir -p "$RHEA_BUILD_DIR"
   exec 9>"$RHEA_BUILD_DIR/.lock"
   flock 9 2>/dev/null || true
   install_build_packages
   find_torch >/dev/null || install_torch
+  find_torch >/dev/null || die "the installed torch is not built for nvcc's CUDA $(wanted_cuda). Set LIBTORCH to one that is."
 
   local extra arguments stamp=$RHEA_BUILD_DIR/.arguments
   read -ra extra <<<"${RHEA_CMAKE_ARGS:-}"

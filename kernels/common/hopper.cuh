@@ -18,7 +18,11 @@ constexpr uint32_t kBoxBytes = kBox * kBox * 2;
 inline CUtensorMap tensor_map(const void* data, uint64_t count, uint64_t outer, uint64_t inner, uint64_t gap = 0) {
   static const auto encode = [] {  // Looked up, not linked, so that the program starts without a driver.
     void* function = nullptr;
+#if CUDART_VERSION >= 12050
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+#else
+    check_cuda(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint64_t sizes[] = {inner, outer, count};

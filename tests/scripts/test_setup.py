@@ -1,0 +1,65 @@
+"""Set-up on machines that have a GPU, with stand-ins for nvidia-smi, nvcc, pip and torch."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SETUP = Path(__file__).parents[2] / "scripts/setup.sh"
+
+
+def program(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def torch_for(cuda, folder):
+    (folder / "share/cmake/Torch").mkdir(parents=True)
+    (folder / "share/cmake/Torch/TorchConfigVersion.cmake").write_text('set(PACKAGE_VERSION "2.11.0")\n')
+    (folder / "lib").mkdir()
+    (folder / "lib/libc10_cuda.so").write_bytes(b"\0libcudart.so.%d\0" % cuda)
+    return str(folder)
+
+
+def call(root, nvcc, command, **variables):
+    (root / "scripts").mkdir(exist_ok=True)
+    shutil.copy(SETUP, root / "scripts")
+    program(root / "bin/nvidia-smi", "echo 'GPU 0: NVIDIA H100'")
+    program(root / "bin/nvcc", f"echo 'Cuda compilation tools, release {nvcc}, V{nvcc}.1'")
+    program(root / "bin/python3", "true")
+    program(root / ".venv/bin/pip", 'echo "pip $*"; exit "${PIP_STATUS:-0}"')
+    environment = {"PATH": f"{root / 'bin'}:{os.environ['PATH']}", **variables}
+    script = f"set -euo pipefail; source scripts/setup.sh; {command}"
+    return subprocess.run(
+        ["bash", "-c", script], cwd=root, env=environment, capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.parametrize(("nvcc", "wheel"), [("12.4", "2.11.0+cu126"), ("12.9", "2.11.0+cu128"), ("13.0", "2.11.0\n")])
+def test_the_torch_that_is_installed_matches_nvcc(tmp_path, nvcc, wheel):
+    assert f"pip install --quiet torch=={wheel}" in call(tmp_path, nvcc, "install_torch").stderr
+
+
+def test_without_a_matching_torch_it_says_what_to_install(tmp_path):
+    done = call(tmp_path, "12.4", "install_torch", PIP_STATUS="1")
+    assert done.returncode == 1
+    assert "pip install torch==2.11.0+cu126 --index-url" in done.stderr
+
+
+def test_a_torch_for_another_cuda_is_passed_over_or_refused(tmp_path):
+    thirteen, twelve = torch_for(13, tmp_path / "thirteen"), torch_for(12, tmp_path / "twelve")
+    both = f"{thirteen}:{twelve}"
+    assert call(tmp_path, "12.4", "find_torch", CMAKE_PREFIX_PATH=both).stdout.strip() == twelve
+    assert call(tmp_path, "12.4", "find_torch", CMAKE_PREFIX_PATH=both, RHEA_CUDA="OFF").stdout.strip() == thirteen
+    done = call(tmp_path, "12.4", "build all", LIBTORCH=thirteen)
+    assert done.returncode == 2
+    assert "not built for nvcc's CUDA 12.4" in done.stderr
+
+
+def test_a_toolkit_that_is_too_old_stops_the_set_up(tmp_path):
+    done = call(tmp_path, "11.8", "build all")
+    assert done.returncode == 2
+    assert "no nvcc of CUDA 12 or newer (found: 11.8)" in done.stderr
