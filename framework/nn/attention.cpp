@@ -19,7 +19,8 @@ Attention::Attention(const Scope& scope, const AttentionShape& shape, Tensor rop
                                                {"wk", shape.kv_heads * shape.head_size, input_init},
                                                {"wv", shape.kv_heads * shape.head_size, input_init}},
                        Linear::Split::kColumns, shape.qkv_bias)),
-      output_(add<Linear>("wo", shape.heads * shape.head_size, shape.dim, output_init, Linear::Split::kRows)) {
+      output_(add<Linear>("wo", shape.heads * shape.head_size, shape.dim, output_init, Linear::Split::kRows,
+                          shape.output_bias)) {
   if (shape.kv_heads % tp().size() != 0) {
     throw InputError("parallelism.tensor_parallel_degree ", tp().size(), " must divide the model's ", shape.heads,
                      " heads and ", shape.kv_heads, " key/value heads");

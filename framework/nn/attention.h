@@ -9,6 +9,7 @@ struct AttentionShape {
   bool qkv_bias = false;
   bool qk_norm = false;  ///< An RMS norm on each query and key head, before the rotation.
   double norm_eps = 1e-5;
+  bool output_bias = false;
 };
 
 /// Causal self-attention with rotary positions and grouped key/value heads. TP ranks share the heads.

@@ -9,14 +9,16 @@
 
 namespace rhea {
 
-GatedMlp::GatedMlp(const Scope& scope, int64_t dim, int64_t hidden, Init gate_init, Init up_and_down_init)
+GatedMlp::GatedMlp(const Scope& scope, int64_t dim, Form form, Init gate_init, Init up_and_down_init)
     : Module(scope),
-      gate_up_(add<Linear>("w13", dim,
-                           std::vector<Projection>{{"w1", hidden, gate_init}, {"w3", hidden, up_and_down_init}},
-                           Linear::Split::kColumns)),
-      down_(add<Linear>("w2", hidden, dim, up_and_down_init, Linear::Split::kRows)) {}
+      has_bias_(form.bias),
+      gate_up_(add<Linear>(
+          "w13", dim, std::vector<Projection>{{"w1", form.hidden, gate_init}, {"w3", form.hidden, up_and_down_init}},
+          Linear::Split::kColumns, form.bias)),
+      down_(add<Linear>("w2", form.hidden, dim, up_and_down_init, Linear::Split::kRows, form.bias)) {}
 
 Tensor GatedMlp::operator()(const Activation& x) {
+  if (has_bias_) return with_biases(x);
   const Activation all = x.float8 ? x : gather_tokens(x.value, tp());
   return scatter_tokens(down_.float8() != nullptr ? in_float8(all) : in_compute_dtype(all.value), tp());
 }
@@ -57,6 +59,16 @@ Tensor GatedMlp::in_float8(const Activation& x) {
     return Tensors{first.input_gradient(inner.gate_up)};
   };
   return differentiable({x.value}, forward, backward)[0];
+}
+
+// The kernels that join SwiGLU to a product add no bias, so here it is a kernel of its own.
+Tensor GatedMlp::with_biases(const Activation& x) {
+  const Tensor gate_up = gate_up_(x);
+  const auto forward = [&] { return Forward{{kernels::swiglu(gate_up)}, {gate_up}}; };
+  const auto backward = [](const Tensors& grads, const Tensors& saved) {
+    return Tensors{kernels::swiglu_backward(grads[0].contiguous(), saved[0])};
+  };
+  return down_(differentiable({gate_up}, forward, backward)[0]);
 }
 
 }  // namespace rhea

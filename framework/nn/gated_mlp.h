@@ -7,7 +7,14 @@ namespace rhea {
 /// w2(silu(w1 x) * w3 x). TP ranks share the hidden units.
 class GatedMlp : public Module {
  public:
-  GatedMlp(const Scope& scope, int64_t dim, int64_t hidden, Init gate_init, Init up_and_down_init);
+  struct Form {
+    int64_t hidden;
+    bool bias = false;  ///< On all three products.
+  };
+
+  GatedMlp(const Scope& scope, int64_t dim, Form form, Init gate_init, Init up_and_down_init);
+  GatedMlp(const Scope& scope, int64_t dim, int64_t hidden, Init gate_init, Init up_and_down_init)
+      : GatedMlp(scope, dim, Form{hidden}, gate_init, up_and_down_init) {}
 
   Tensor operator()(const Activation& x);
 
@@ -16,6 +23,9 @@ class GatedMlp : public Module {
   Tensor in_compute_dtype(const Tensor& x);
   Tensor in_float8(const Activation& x);
 
+  Tensor with_biases(const Activation& x);
+
+  bool has_bias_;
   Linear &gate_up_, &down_;
 };
 

@@ -5,21 +5,64 @@
 #include <numbers>
 
 namespace rhea {
+namespace {
+
+using ScalingType = RopeOptions::ScalingType;
+
+/// For each pair of channels, the share of its frequency that is kept as it is. The rest is divided by the factor.
+Tensor unstretched_share(const Tensor& frequencies, const RopeOptions& options) {
+  const RopeOptions::Scaling& s = options.scaling;
+  const double radians = static_cast<double>(s.original_max_position_embeddings) / (2 * std::numbers::pi);
+  if (options.scaling_type == ScalingType::kLinear) return at::zeros_like(frequencies);
+  if (options.scaling_type == ScalingType::kLlama3)
+    return ((frequencies * radians - s.low_freq_factor) / (s.high_freq_factor - s.low_freq_factor)).clamp(0, 1);
+
+  // YaRN (Peng et al. 2023, arXiv:2309.00071) ramps over the pairs' numbers. The bounds are clamped as transformers
+  // does.
+  const RopeOptions::Yarn& yarn = options.yarn;
+  const auto pairs = static_cast<double>(frequencies.numel());
+  const auto pair_with = [&](double turns) { return pairs * std::log(radians / turns) / std::log(options.theta); };
+  const double low = std::max(yarn.truncate ? std::floor(pair_with(yarn.beta_fast)) : pair_with(yarn.beta_fast), 0.0);
+  const double high =
+      std::min(yarn.truncate ? std::ceil(pair_with(yarn.beta_slow)) : pair_with(yarn.beta_slow), 2 * pairs - 1);
+  return 1 - ((at::arange(pairs, at::kDouble) - low) / (high == low ? 0.001 : high - low)).clamp(0, 1);
+}
+
+}  // namespace
 
 void RopeOptions::Scaling::describe(Schema& s) {
-  s.field("factor", factor, "How far Llama 3 scaling stretches the longest wavelengths; 1 is off").at_least(1);
-  s.field("low_freq_factor", low_freq_factor, "Channels with fewer turns in the original length are stretched fully")
+  s.field("factor", factor, "How far the longest wavelengths are stretched; 1 is off").in_fp32().at_least(1);
+  s.field("low_freq_factor", low_freq_factor,
+          "`llama3`: channels with fewer turns in the original length are stretched fully")
       .above(0);
-  s.field("high_freq_factor", high_freq_factor, "Channels with more turns in the original length are left alone")
+  s.field("high_freq_factor", high_freq_factor,
+          "`llama3`: channels with more turns in the original length are left alone")
       .above(0);
   s.require(high_freq_factor > low_freq_factor, "high_freq_factor", "must be above low_freq_factor");
   s.field("original_max_position_embeddings", original_max_position_embeddings, "The length before scaling")
       .at_least(1);
 }
 
+void RopeOptions::Yarn::describe(Schema& s) {
+  s.field("beta_slow", beta_slow, "`yarn`: channels with fewer turns in the original length are stretched fully")
+      .above(0);
+  s.field("beta_fast", beta_fast, "`yarn`: channels with more turns in the original length are left alone").above(0);
+  s.require(beta_fast >= beta_slow, "beta_fast", "must be at least beta_slow");
+  s.field("truncate", truncate, "`yarn`: round those two bounds outwards to whole channels");
+  s.field("attention_factor", attention_factor, "`yarn`: multiplies queries and keys; null means 1 + 0.1 ln(factor)")
+      .in_fp32()
+      .above(0);
+}
+
 void RopeOptions::describe(Schema& s) {
-  s.field("rope_theta", theta, "Base of the rotary frequencies").above(0);
-  s.section("rope_scaling", scaling);
+  s.field("rope_theta", theta, "Base of the rotary frequencies").in_fp32().above(0);
+  s.section("rope_scaling", [&](Schema& inner) {
+    inner.choice("rope_type", scaling_type,
+                 {{"llama3", ScalingType::kLlama3}, {"linear", ScalingType::kLinear}, {"yarn", ScalingType::kYarn}},
+                 "`linear` stretches all wavelengths alike; the others leave the short ones alone");
+    scaling.describe(inner);
+    yarn.describe(inner);
+  });
 }
 
 Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& options) {
@@ -29,12 +72,13 @@ Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& 
   // In double precision, since a 16-bit or even an fp32 angle is visibly wrong at large positions.
   const RopeOptions::Scaling& scaling = options.scaling;
   Tensor frequencies = at::pow(options.theta, at::arange(0, head_size, 2, at::kDouble) / -head_size);
-  const Tensor turns = frequencies * scaling.original_max_position_embeddings / (2 * std::numbers::pi);
-  const Tensor kept =
-      ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1);
+  const Tensor kept = unstretched_share(frequencies, options);
   frequencies *= kept + (1 - kept) / scaling.factor;
   const Tensor angles = at::outer(at::arange(context.max_length, at::kDouble), frequencies);
-  return at::cat({angles.cos(), angles.sin()}, 1).to(fp32);
+  const double gain = options.scaling_type == ScalingType::kYarn
+                          ? options.yarn.attention_factor.value_or(1 + 0.1 * std::log(scaling.factor))
+                          : 1;
+  return (gain * at::cat({angles.cos(), angles.sin()}, 1)).to(fp32);
 }
 
 }  // namespace rhea

@@ -5,7 +5,7 @@
 namespace rhea {
 
 struct RopeOptions {
-  /// Llama 3's stretching of the long wavelengths.
+  /// How the wavelengths are stretched, for a context that is longer than the one of pre-training.
   struct Scaling {
     double factor = 1, low_freq_factor = 1, high_freq_factor = 4;
     int64_t original_max_position_embeddings = 8192;
@@ -13,8 +13,21 @@ struct RopeOptions {
     void describe(Schema& s);
   };
 
+  enum class ScalingType : uint8_t { kLlama3, kLinear, kYarn };
+
+  /// What YaRN needs besides the factor and the original length.
+  struct Yarn {
+    double beta_fast = 32, beta_slow = 1;
+    bool truncate = true;
+    std::optional<double> attention_factor;
+
+    void describe(Schema& s);
+  };
+
   double theta = 500'000;
   Scaling scaling;
+  ScalingType scaling_type = ScalingType::kLlama3;
+  Yarn yarn;
 
   void describe(Schema& s);
 };

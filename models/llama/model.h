@@ -57,7 +57,9 @@ class Transformer : public SequentialModel {
     layers_.append<TransformerBlock<FeedForward>>(options_, rope_, deep_init, name, shape);
   }
 
-  void append_dense_block() { append_block<GatedMlp>("feed_forward", options_.hidden_dim()); }
+  void append_dense_block() {
+    append_block<GatedMlp>("feed_forward", GatedMlp::Form{options_.hidden_dim(), options_.mlp_bias});
+  }
 
  private:
   Options options_;

@@ -55,11 +55,13 @@ void Options::describe(Schema& s) {
       .between(1, kWidest);
   s.field("ffn_dim_multiplier", ffn_dim_multiplier, "See ffn_dim").above(0).at_most(256);
   s.field("multiple_of", multiple_of, "What a derived ffn_dim is rounded up to").between(1, kWidest);
-  s.field("norm_eps", norm_eps, "Added to the mean square in every RMS norm").above(0);
+  s.field("norm_eps", norm_eps, "Added to the mean square in every RMS norm").in_fp32().above(0);
   rope.describe(s);
   s.field("tie_embeddings", tie_embeddings, "Use the embedding as the head");
   s.field("qkv_bias", qkv_bias, "Biases on the query, key and value projections, as in Qwen2");
   s.field("qk_norm", qk_norm, "An RMS norm on each query and key head, as in Qwen3");
+  s.field("attention_output_bias", attention_output_bias, "A bias on attention's output projection");
+  s.field("mlp_bias", mlp_bias, "Biases in the dense MLPs, whose SwiGLU is then not fused with the products");
 
   const AttentionShape shape = attention();
   s.require(head_dim || dim % n_heads == 0, s.is_set("n_heads") ? "n_heads" : "dim", "does not fit: dim ", dim,
@@ -71,7 +73,8 @@ void Options::describe(Schema& s) {
 }
 
 AttentionShape Options::attention() const {
-  return {dim, n_heads, n_kv_heads.value_or(n_heads), head_dim.value_or(dim / n_heads), qkv_bias, qk_norm, norm_eps};
+  return {dim,     n_heads,  n_kv_heads.value_or(n_heads), head_dim.value_or(dim / n_heads), qkv_bias,
+          qk_norm, norm_eps, attention_output_bias};
 }
 
 int64_t Options::hidden_dim() const {

@@ -12,7 +12,7 @@ struct Options {
   int64_t multiple_of = 256;
   double norm_eps = 1e-5;
   RopeOptions rope;
-  bool tie_embeddings = false, qkv_bias = false, qk_norm = false;
+  bool tie_embeddings = false, qkv_bias = false, qk_norm = false, attention_output_bias = false, mlp_bias = false;
 
   void describe(Schema& s);
 
