@@ -7,20 +7,12 @@
 
 #include "rhea/framework/base/crc32c.h"
 #include "rhea/framework/config/config.h"
+#include "rhea/framework/hugging_face/assets.h"
 #include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/tokenizer.h"
 
 namespace rhea {
 namespace {
-
-constexpr std::array kAssets{"tokenizer.json",
-                             "tokenizer_config.json",
-                             "tokenizer.model",
-                             "vocab.json",
-                             "merges.txt",
-                             "special_tokens_map.json",
-                             "added_tokens.json",
-                             "chat_template.jinja",
-                             "generation_config.json"};
 
 constexpr const char* kUnfinished = ".unfinished-";
 constexpr const char* kSourceFile = ".rhea_source";
@@ -101,20 +93,6 @@ void require_assets(const fs::path& assets) {
     throw InputError("model.hf_assets_path ", quote(assets.string()), " is not a folder");
 }
 
-/// Copies the tokenizer, and takes what belongs to it from the config.json beside it.
-void adopt_assets(const fs::path& assets, const fs::path& folder, Json& config) {
-  for (const char* name : kAssets) {
-    if (fs::exists(assets / name)) write_durably(folder / name, read_text(assets / name, INT32_MAX));
-  }
-  if (!fs::exists(assets / "config.json")) return;
-  const Json original = read_json_file(assets / "config.json");
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (original.contains(key)) config[key] = original[key];
-  }
-  if (const char* key = "max_position_embeddings"; original.contains(key) && original[key].is_number())
-    config[key] = std::max(config[key], original[key]);
-}
-
 }  // namespace
 
 void check_exportable(const Value& model) {
@@ -145,14 +123,16 @@ void remove_unfinished_exports(const fs::path& folder) {
 
 std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
                       const std::function<void()>& make_way) {
-  const Value run = checkpoint.config();
+  const Value& run = checkpoint.config();
   const auto converter = hf_converter_for(run.at("model").at("name").text);
   const fs::path assets = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
   require_assets(options.assets);
-  Json config{{"max_position_embeddings", std::stoll(run.at("training").at("seq_len").text)},
-              {"bos_token_id", nullptr},
-              {"eos_token_id", nullptr}};
+  Json config{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
   config.update(converter->write_config(run.at("model")));
+  const Value& start = run.at("checkpoint");
+  const fs::path imported = start.at("initial_load_in_hf").text == "true" ? start.at("initial_load_path").text : "";
+  adopt_context_length(fs::is_directory(imported) ? imported : assets,
+                       std::stoll(run.at("training").at("seq_len").text), config);
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
   const std::vector<Volume> volumes = plan_volumes(checkpoint, *converter, options);
 
@@ -161,7 +141,7 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   try {
     const File in_use = File::lock(unfinished);
     write_durably(unfinished / kSourceFile, source_of(checkpoint, options));
-    if (!assets.empty()) adopt_assets(assets, unfinished, config);
+    if (!assets.empty()) adopt_tokenizer(assets, unfinished, config);
     write_durably(unfinished / "config.json", config.dump(2) + '\n');
     write_weights(checkpoint, volumes, unfinished);
     make_way();
@@ -172,10 +152,8 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
     fs::remove_all(unfinished, ignored);
     throw;
   }
-  const bool has_tokenizer = std::ranges::any_of(std::array{"tokenizer.json", "tokenizer.model", "vocab.json"},
-                                                 [&](const char* name) { return fs::exists(folder / name); });
   return str("Exported ", checkpoint.folder().string(), " to ", folder.string(),
-             has_tokenizer ? "" : ", without a tokenizer (see model.hf_assets_path)");
+             HfTokenizer::is_in(folder) ? "" : ", without a tokenizer (see model.hf_assets_path)");
 }
 
 }  // namespace rhea

@@ -2,91 +2,92 @@
 
 #include <ATen/ATen.h>
 
-#include <set>
-
-#include "rhea/framework/checkpoint/safetensors.h"
+#include "rhea/framework/hugging_face/weights.h"
 
 namespace rhea {
 namespace {
 
-/// A folder's tensors, and which of them are yet to be used.
-class HfWeights {
- public:
-  explicit HfWeights(const fs::path& folder) : folder_(folder) {
-    for (const std::string& file : file_names()) {
-      const auto reader = std::make_shared<SafetensorsReader>(folder / file);
-      for (const auto& entry : reader->entries()) {
-        if (!entry.first.ends_with("rotary_emb.inv_freq")) unused_[entry.first] = reader;
-      }
-    }
-  }
-
-  bool has(const std::string& name) const { return unused_.contains(name); }
-
-  /// Returns the file that holds the tensor.
-  std::shared_ptr<SafetensorsReader> take(const std::string& name, const Shape& shape) {
-    if (!has(name)) throw InputError(folder_.string(), " lacks the tensor ", name);
-    auto reader = unused_.extract(name).mapped();
-    const TensorType& type = reader->entry(name).type;
-    if (type.shape != shape || !at::isFloatingType(dtype_of(type))) {
-      throw InputError(reader->path().string(), ": ", name, " is ", type.dtype, " ", at::IntArrayRef(type.shape),
-                       ", but the model needs floating point ", at::IntArrayRef(shape),
-                       ". Sizes that are set in the section `model` override those of config.json.");
-    }
-    return reader;
-  }
-
-  void require_all_used() const {
-    if (!unused_.empty())
-      throw InputError(folder_.string(), " holds the tensor ", unused_.begin()->first, ", which the model lacks");
-  }
-
- private:
-  std::set<std::string> file_names() const {
-    const fs::path index = folder_ / "model.safetensors.index.json";
-    if (fs::exists(folder_ / "model.safetensors")) return {"model.safetensors"};
-    if (!fs::exists(index))
-      throw InputError(folder_.string(),
-                       " has neither model.safetensors nor its index. rhea reads no pickled weights.");
-    return naming_source(index, [&] {
-      std::set<std::string> names;
-      for (const Json json = read_json_file(index); const Json& name : json.at("weight_map"))
-        names.insert(fs::path(name.get<std::string>()).filename());
-      return names;
-    });
-  }
-
-  fs::path folder_;
-  std::map<std::string, std::shared_ptr<SafetensorsReader>> unused_;
-};
+using Source = HfWeights::Source;
 
 template <class T>
 std::vector<T> tail(const std::vector<T>& values) {
   return {values.begin() + 1, values.end()};
 }
 
-void load(HfWeights& weights, const HfConverter& converter, const std::string& name, const ShardedTensor& target) {
+void require_shape(const Source& source, const Shape& shape) {
+  const TensorType& type = source.file->entry(source.name).type;
+  if (source.shape == shape && at::isFloatingType(dtype_of(type))) return;
+  throw InputError(source.file->path().string(), ": ", source.name, " is ", type.dtype, " ",
+                   at::IntArrayRef(source.shape), ", but the model needs floating point ", at::IntArrayRef(shape),
+                   ". Its sizes come from config.json (hidden_size and so on), unless the section `model` sets them.");
+}
+
+/// Calls `action` on a few rows of a matrix at a time, since a table may take gigabytes.
+void for_each_stretch(const Shape& shape, const std::function<void(const Box&)>& action) {
+  constexpr int64_t kRows = 4096;
+  for (int64_t first = 0; first < shape[0]; first += kRows)
+    action({{first, 0}, {std::min(kRows, shape[0] - first), shape[1]}});
+}
+
+/// An embedding or a head, which may have more rows than the source. A new token gets the mean of the old rows, so its
+/// logit is the mean logit and the model's predictions hardly change (Hewitt 2021, "Initializing new word embeddings").
+void load_table(const Source& source, const ShardedTensor& target) {
+  const Shape& shape = target.global_shape();
+  require_shape(source, {source.shape.empty() ? shape[0] : std::min(source.shape[0], shape[0]), shape[1]});
   const Box& box = target.layout().box();
-  for (const auto& [theirs, index] : converter.counterparts(name, target.global_shape()[0])) {
-    const auto file = weights.take(theirs, index ? tail(target.global_shape()) : target.global_shape());
+  const Box old = box.intersection(Box::whole(source.shape));
+  if (old.numel() > 0) target.local().narrow(0, 0, old.sizes[0]).copy_(source.read(old));
+  if (old.numel() == box.numel()) return;
+  const Tensor sum = at::zeros({shape[1]}, at::kDouble);
+  for_each_stretch(source.shape, [&](const Box& rows) { sum.add_(source.read(rows).sum(0, false, at::kDouble)); });
+  target.local().slice(0, old.sizes[0]).copy_((sum / source.shape[0]).narrow(0, box.offsets[1], box.sizes[1]));
+}
+
+void load(HfWeights& weights, const HfConverter& converter, const Parameter& parameter) {
+  const ShardedTensor& target = parameter.master;
+  const Box& box = target.layout().box();
+  for (const auto& [theirs, index] : converter.counterparts(parameter.name, target.global_shape()[0])) {
+    const Source source = weights.take(theirs);
+    if (!index && box.sizes.size() == 2 && (parameter.role == Role::kEmbedding || parameter.role == Role::kHead)) {
+      load_table(source, target);
+      continue;
+    }
+    require_shape(source, index ? tail(target.global_shape()) : target.global_shape());
     if (box.numel() == 0) continue;  // Other ranks hold it.
     if (!index) {
-      target.local().copy_(file->read(theirs, box));
+      target.local().copy_(source.read(box));
     } else if (const int64_t local = *index - box.offsets[0]; local >= 0 && local < box.sizes[0]) {
-      target.local()[local].copy_(file->read(theirs, {tail(box.offsets), tail(box.sizes)}));
+      target.local()[local].copy_(source.read({tail(box.offsets), tail(box.sizes)}));
     }
   }
 }
 
-/// Some tied models store the head all the same.
-void check_tied_head(HfWeights& weights, const Parameter& embedding) {
-  const std::string name = "lm_head.weight";
-  if (!weights.has(name)) return;
-  const auto file = weights.take(name, embedding.master.global_shape());
-  if (!at::equal(file->read(name, embedding.layout().box()).to(at::kFloat), embedding.master.local().cpu())) {
-    throw InputError(file->path().string(), ": ", name,
+/// A tied model may store its head too, or only that.
+void load_tied_table(HfWeights& weights, const HfConverter& converter, const Parameter& embedding) {
+  const std::string name = converter.counterparts(embedding.name, embedding.master.global_shape()[0]).at(0).name;
+  load_table(weights.take(HfWeights::kHead), embedding.master);
+  if (weights.find(name) == nullptr) return;
+  const Tensor head = embedding.master.local().clone();
+  load_table(weights.take(name), embedding.master);
+  if (!at::equal(head, embedding.master.local()))
+    throw InputError(HfWeights::kHead,
                      " differs from the embedding that it is tied to. Set model.tie_embeddings=false.");
-  }
+}
+
+/// transformers leaves them untied then, whatever config.json says. The first rows tell; loading compares the rest.
+bool stores_another_head(const fs::path& folder) {
+  constexpr int64_t kRows = 256;
+  const HfWeights weights(folder);
+  const Source* embedding = weights.find(HfWeights::kEmbedding);
+  const Source* head = weights.find(HfWeights::kHead);
+  if (embedding == nullptr || head == nullptr || head->shape != embedding->shape || head->shape.size() != 2)
+    return false;
+  const Box rows{{0, 0}, {std::min(kRows, head->shape[0]), head->shape[1]}};
+  return !at::equal(head->read(rows).to(at::kFloat), embedding->read(rows).to(at::kFloat));
+}
+
+bool has_weights(const fs::path& folder) {
+  return fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
 }
 
 }  // namespace
@@ -94,6 +95,13 @@ void check_tied_head(HfWeights& weights, const Parameter& embedding) {
 Json read_json_file(const fs::path& path) {
   constexpr int64_t kLargest = 1 << 27;
   return naming_source(path, [&] { return parse_json(read_text(path, kLargest)); });
+}
+
+Json read_json_object(const fs::path& path) {
+  if (!fs::exists(path)) return Json::object();
+  Json content = read_json_file(path);
+  if (!content.is_object()) throw InputError(path.string(), " does not hold a JSON object");
+  return content;
 }
 
 Value hf_model_options(const fs::path& folder) {
@@ -112,6 +120,8 @@ Value hf_model_options(const fs::path& folder) {
       if (std::ranges::count(known, type) == 0) continue;
       Json options = converter->read_config(config);
       options["name"] = name;
+      if (options.value("tie_embeddings", Json()) == true && has_weights(folder) && stores_another_head(folder))
+        options["tie_embeddings"] = false;
       Value section = parse_yaml(options.dump(), path);
       section.items.push_back({.kind = Value::Kind::kScalar, .key = "hf_assets_path", .text = folder});
       return section;
@@ -124,14 +134,16 @@ void load_hf_weights(const fs::path& folder, const std::string& model_name, cons
   const auto converter = hf_converter_for(model_name);
   HfWeights weights(folder);
   const Parameters parameters = model.parameters();
+  const bool has_own_head = std::ranges::count(parameters, Role::kHead, &Parameter::role) > 0;
   for (const Parameter* parameter : parameters) {
-    load(weights, *converter, parameter->name, parameter->master);
+    if (parameter->role == Role::kEmbedding && !has_own_head && weights.find(HfWeights::kHead) != nullptr) {
+      load_tied_table(weights, *converter, *parameter);
+    } else {
+      load(weights, *converter, *parameter);
+    }
     parameter->refresh();
   }
-  const auto with_role = [&](Role role) { return std::ranges::find(parameters, role, &Parameter::role); };
-  if (with_role(Role::kHead) == parameters.end() && with_role(Role::kEmbedding) != parameters.end())
-    check_tied_head(weights, **with_role(Role::kEmbedding));
-  weights.require_all_used();
+  weights.require_all_taken();
 }
 
 }  // namespace rhea

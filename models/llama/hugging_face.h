@@ -17,6 +17,9 @@ class Converter : public HfConverter {
   /// Null and absent are alike.
   static Json value_or(const Json& map, const char* key, const Json& fallback);
 
+  /// Adds the sizes that transformers assumes where a config.json has none.
+  static Json with_defaults(const Json& config);
+
   /// All but the architecture's name.
   static Json sizes_of(const Options& options);
 };

@@ -6,25 +6,35 @@
 namespace rhea::moe {
 namespace {
 
+/// At even loads, transformers' balance loss is top_k for the whole model, and rhea's is 1 for each sparse layer.
+/// transformers adds it only with output_router_logits.
+double their_loss_over_ours(int64_t top_k, int64_t sparse_layers) {
+  return static_cast<double>(top_k) / static_cast<double>(std::max<int64_t>(sparse_layers, 1));
+}
+
 class Converter final : public llama::Converter {
  public:
   Strings model_types() const override { return {"qwen3_moe"}; }
 
-  Json read_config(const Json& config) const override {
+  Json read_config(const Json& given) const override {
+    const Json config = with_defaults(given);
     constexpr int64_t kMostLayers = 4096;
-    const int64_t layers = std::min(to_count(config.at("num_hidden_layers"), "num_hidden_layers"), kMostLayers);
+    const int64_t layers = std::min(config.at("num_hidden_layers").get<int64_t>(), kMostLayers);
     const int64_t interval = std::max(value_or(config, "decoder_sparse_step", 1).get<int>(), 1);
     const auto listed = value_or(config, "mlp_only_layers", Json::array()).get<Shape>();
     Shape dense;
     for (int64_t layer = 0; layer < layers; ++layer) {
       if ((layer + 1) % interval != 0 || std::ranges::count(listed, layer) > 0) dense.push_back(layer);
     }
+    const int top_k = value_or(config, "num_experts_per_tok", 8);
+    const bool has_balance_loss = value_or(config, "output_router_logits", false) == true;
+    const double coefficient = has_balance_loss ? value_or(config, "router_aux_loss_coef", 1e-3).get<double>() : 0;
     Json options = llama::Converter::read_config(config);
-    options.update({{"num_experts", config.at(config.contains("num_experts") ? "num_experts" : "num_local_experts")},
-                    {"top_k", config.at("num_experts_per_tok")},
-                    {"moe_inter_dim", config.at("moe_intermediate_size")},
+    options.update({{"num_experts", value_or(config, "num_experts", value_or(config, "num_local_experts", 128))},
+                    {"top_k", top_k},
+                    {"moe_inter_dim", value_or(config, "moe_intermediate_size", 768)},
                     {"route_norm", value_or(config, "norm_topk_prob", false)},
-                    {"balance_loss_coeff", value_or(config, "router_aux_loss_coef", 1e-3)},
+                    {"balance_loss_coeff", coefficient * their_loss_over_ours(top_k, layers - std::ssize(dense))},
                     {"load_balance_coeff", 0},
                     {"num_shared_experts", 0},
                     {"dense_layers", dense}});
@@ -42,17 +52,21 @@ class Converter final : public llama::Converter {
     if (o.mixture.num_shared_experts != 0) needed.emplace_back("model.num_shared_experts=0");
     if (!needed.empty()) throw InputError("an export to Qwen3-MoE needs a model trained with ", join(needed));
 
+    int64_t sparse_layers = 0;
+    for (int64_t layer = 0; layer < o.transformer.n_layers; ++layer) sparse_layers += o.is_dense(layer) ? 0 : 1;
     Json config = sizes_of(o.transformer);
-    config.update({{"model_type", "qwen3_moe"},
-                   {"architectures", Json::array({"Qwen3MoeForCausalLM"})},
-                   {"num_experts", router.num_experts},
-                   {"num_local_experts", router.num_experts},
-                   {"num_experts_per_tok", router.top_k},
-                   {"moe_intermediate_size", o.mixture.moe_inter_dim},
-                   {"norm_topk_prob", router.route_norm},
-                   {"router_aux_loss_coef", router.balance_loss_coeff},
-                   {"decoder_sparse_step", 1},
-                   {"mlp_only_layers", o.dense_layers}});
+    config.update(
+        {{"model_type", "qwen3_moe"},
+         {"architectures", Json::array({"Qwen3MoeForCausalLM"})},
+         {"num_experts", router.num_experts},
+         {"num_local_experts", router.num_experts},
+         {"num_experts_per_tok", router.top_k},
+         {"moe_intermediate_size", o.mixture.moe_inter_dim},
+         {"norm_topk_prob", router.route_norm},
+         {"router_aux_loss_coef", router.balance_loss_coeff / their_loss_over_ours(router.top_k, sparse_layers)},
+         {"output_router_logits", router.balance_loss_coeff > 0},
+         {"decoder_sparse_step", 1},
+         {"mlp_only_layers", o.dense_layers}});
     return config;
   }
 

@@ -127,14 +127,14 @@ def test_greedy_sampling_matches_and_a_seed_repeats(rhea, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "word"),
     [
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
         ({"hidden_size": "drop"}, "hidden_size"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3."),
         ({"num_hidden_layers": 2}, "holds the tensor model.layers.2."),
         ({"intermediate_size": 71}, "[71, 48]"),
-        ({"tie_word_embeddings": True}, "model.tie_embeddings=false"),
+        ({"vocab_size": 258}, "[258, 48]"),
     ],
 )
 def test_a_folder_that_does_not_fit_is_refused(rhea, tmp_path, changes, word):
@@ -158,6 +158,96 @@ def test_a_tied_head_may_be_stored_all_the_same(assert_same_logits, tmp_path):
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     save_file(tensors, tmp_path / "source/model.safetensors", {"format": "pt"})
     assert_same_logits(tmp_path / "source", *source)
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "swish"}),
+        (
+            "qwen3",
+            {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
+        ),
+        ("qwen2", {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3}),
+        ("qwen3", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 3, "mscale": 2, "mscale_all_dim": 0.5}}),
+    ],
+)
+def test_other_features_of_the_families_go_in_and_out(rhea, assert_same_logits, tmp_path, family, changes):
+    source = save_random_model(tmp_path / "source", family, **changes)
+    assert_same_logits(tmp_path / "source", *source)
+    sgd = ["--optimizer.name=lion", "--optimizer.lr=1e-3", "--optimizer.weight_decay=0", "--training.steps=1"]
+    np.save(tmp_path / "ids.npy", np.array([*IDS, 5]))
+    data = ["--training.dataset=files", f"--training.dataset_path={tmp_path / 'ids.npy'}"]
+    rhea("train", *source, *BRIEFLY, *sgd, *data, "--lr_scheduler.warmup_steps=0", "--checkpoint.last_save_in_hf")
+    assert_same_logits(tmp_path / "run/hf")
+
+    # Lion's first step is against the sign of the gradient.
+    before, after = load(tmp_path / "source").requires_grad_(), load(tmp_path / "run/hf").state_dict()
+    torch.nn.functional.cross_entropy(before(torch.tensor([IDS])).logits[0], torch.tensor([*IDS[1:], 5])).backward()
+    for name, weight in before.named_parameters():
+        clear = weight.grad.abs() > 1e-5
+        assert torch.equal((weight - after[name]).sign()[clear], weight.grad.sign()[clear]), name
+
+
+def only_the_head(tensors):
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+
+def no_prefix(tensors):
+    tensors.update({name.removeprefix("model."): tensors.pop(name) for name in list(tensors)})
+
+
+def another_head(tensors):
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+
+
+@pytest.mark.parametrize("edit", [only_the_head, no_prefix, another_head])
+def test_a_tied_model_loads_however_it_is_stored(assert_same_logits, tmp_path, edit):
+    source = save_random_model(tmp_path / "source", "qwen2")
+    tensors = load_file(tmp_path / "source/model.safetensors")
+    edit(tensors)
+    save_file(tensors, tmp_path / "source/model.safetensors", {"format": "pt"})
+    assert_same_logits(tmp_path / "source", *source)
+
+
+def test_stacked_experts_load(assert_same_logits, tmp_path):
+    save_random_model(tmp_path / "source", "qwen3_moe")
+    load(tmp_path / "source").save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "stacked/model.safetensors")
+    stacked = [f"--checkpoint.initial_load_path={tmp_path / 'stacked'}", "--checkpoint.initial_load_in_hf"]
+    assert_same_logits(tmp_path / "source", *stacked)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_vocabulary_grows_by_the_mean_of_its_rows_on_any_mesh(rhea, tmp_path, family):
+    source = save_random_model(tmp_path / "source", family)
+    grown = ["--model.vocab_size=400", "--optimizer.lr=0", "--checkpoint.last_save_in_hf"]
+    rhea("train", *source, *BRIEFLY, *grown, "--parallelism.tensor_parallel_degree=2", ranks=4)
+    before, after = load(tmp_path / "source").state_dict(), load(tmp_path / "run/hf").state_dict()
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        assert torch.equal(after[name][:259], before[name])
+        torch.testing.assert_close(after[name][259:], before[name].mean(0).expand(141, -1))
+
+
+def test_an_imported_balance_loss_has_the_gradient_that_it_has_in_transformers(rhea, tmp_path):
+    """transformers pools the loads of all layers and sequences, so the two agree exactly for one of each."""
+    balance = {"router_aux_loss_coef": 3.0, "output_router_logits": True}
+    source = save_random_model(tmp_path / "source", "qwen3_moe", num_hidden_layers=2, **balance)
+    np.save(tmp_path / "ids.npy", np.array([*IDS, 5]))
+    data = ["--training.dataset=files", f"--training.dataset_path={tmp_path / 'ids.npy'}"]
+    rhea("train", *source, *BRIEFLY, *data, "--checkpoint.last_save_in_hf")
+    model = load(tmp_path / "source").requires_grad_()
+    output = model(torch.tensor([IDS]))
+    (torch.nn.functional.cross_entropy(output.logits[0], torch.tensor([*IDS[1:], 5])) + 3 * output.aux_loss).backward()
+    expected = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).item()
+    first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
+    assert first["grad_norm"] == pytest.approx(expected, rel=1e-4)
+    exported = load(tmp_path / "run/hf")
+    assert (exported.config.router_aux_loss_coef, exported.config.output_router_logits) == (3, True)
+    assert exported.generate(torch.tensor([IDS[:5]]), max_new_tokens=2).shape == (1, 7)
 
 
 def test_a_model_without_a_counterpart_is_refused_before_training(rhea):

@@ -1,0 +1,16 @@
+// What an export takes over from the folders that it descends from: all that is not weights or sizes.
+#pragma once
+
+#include "rhea/framework/base/file.h"
+#include "rhea/framework/base/json.h"
+
+namespace rhea {
+
+/// Copies the tokenizer, chat templates and generation settings from `assets` to `folder`, and puts the special ids
+/// into `config`, which is the export's config.json.
+void adopt_tokenizer(const fs::path& assets, const fs::path& folder, Json& config);
+
+/// Gives `config` the context length of the config.json in `source`, if there is one, or `trained` if that is longer.
+void adopt_context_length(const fs::path& source, int64_t trained, Json& config);
+
+}  // namespace rhea

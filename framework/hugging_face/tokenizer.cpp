@@ -1,0 +1,63 @@
+#include "rhea/framework/hugging_face/tokenizer.h"
+
+#include "rhea/framework/hugging_face/import.h"
+
+namespace rhea {
+namespace {
+
+/// A config gives null, one id, or a list.
+std::vector<int64_t> ids_under(const Json& config, const std::string& key) {
+  const Json value = config.value(key, Json());
+  std::vector<int64_t> ids;
+  for (const Json& id : value.is_array() ? value : Json::array({value})) {
+    if (id.is_number_unsigned()) ids.push_back(id);
+  }
+  return ids;
+}
+
+}  // namespace
+
+HfTokenizer::HfTokenizer(const fs::path& folder)
+    : settings_(read_json_object(folder / "special_tokens_map.json")),
+      config_(read_json_object(folder / "config.json")),
+      generation_(read_json_object(folder / "generation_config.json")) {
+  naming_source(folder, [&] {
+    for (const Json own = read_json_object(folder / "tokenizer_config.json"); const auto& [key, value] : own.items()) {
+      if (!value.is_null()) settings_[key] = value;
+    }
+    Json whole = read_json_object(folder / "tokenizer.json");
+    const Json words = whole.empty() ? read_json_object(folder / "vocab.json") : std::move(whole["model"]["vocab"]);
+    // A unigram model lists [token, score] in the order of the ids; the others map tokens to ids.
+    for (size_t id = 0; words.is_array() && id < words.size(); ++id)
+      vocabulary_[static_cast<int64_t>(id)] = words[id].at(0);
+    for (auto word = words.begin(); words.is_object() && word != words.end(); ++word) vocabulary_[*word] = word.key();
+    for (const Json& token : whole["added_tokens"]) vocabulary_[token.at("id")] = token.at("content");
+    for (const auto& [id, token] : settings_["added_tokens_decoder"].items())
+      vocabulary_.emplace(to_count(parse_json(id), "a key of added_tokens_decoder"), token.at("content"));
+  });
+}
+
+bool HfTokenizer::is_in(const fs::path& folder) {
+  return !folder.empty() && std::ranges::any_of(std::array{"tokenizer.json", "tokenizer.model", "vocab.json"},
+                                                [&](const char* name) { return fs::exists(folder / name); });
+}
+
+std::optional<int64_t> HfTokenizer::special_id(const std::string& role) const {
+  const Json declared = settings_.value(role, Json());
+  const Json text = declared.is_object() ? declared.value("content", Json()) : declared;
+  for (const auto& [id, token] : vocabulary_) {
+    if (text.is_string() && text.get_ref<const std::string&>() == token) return id;
+  }
+  const std::vector<int64_t> ids = ids_under(config_, role + "_id");
+  return ids.empty() ? std::nullopt : std::optional(ids[0]);
+}
+
+std::set<int64_t> HfTokenizer::end_ids() const {
+  std::set<int64_t> ids;
+  for (const Json* file : {&config_, &generation_})
+    std::ranges::copy(ids_under(*file, "eos_token_id"), std::inserter(ids, ids.end()));
+  if (const auto own = special_id("eos_token")) ids.insert(*own);
+  return ids;
+}
+
+}  // namespace rhea

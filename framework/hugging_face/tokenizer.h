@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+
+#include "rhea/framework/base/file.h"
+#include "rhea/framework/base/json.h"
+
+namespace rhea {
+
+/// What the files in a Hugging Face folder say of its tokenizer. rhea does not tokenize; it only compares and passes
+/// on. Whatever a folder lacks is empty here.
+class HfTokenizer {
+ public:
+  /// Throws InputError, naming the file.
+  explicit HfTokenizer(const fs::path& folder);
+
+  static bool is_in(const fs::path& folder);
+
+  /// From ids to tokens, with the added ones.
+  const std::map<int64_t, std::string>& vocabulary() const { return vocabulary_; }
+
+  /// The id of the token that has a role such as "eos_token". The tokenizer's own files come before config.json.
+  std::optional<int64_t> special_id(const std::string& role) const;
+
+  /// Every id that one of the files names as the end token.
+  std::set<int64_t> end_ids() const;
+
+ private:
+  std::map<int64_t, std::string> vocabulary_;
+  Json settings_, config_, generation_;
+};
+
+}  // namespace rhea
