@@ -3,7 +3,7 @@
 #   CONFIG_FILE  the config (default: train_configs/llama_debug.yaml)
 #   NGPU         ranks on this node (default: the visible GPUs, or 1); without a GPU they are CPU ranks
 #   LOG_RANK     the ranks that print (default: 0)
-#   NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT  for several nodes
+#   NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT  for several nodes; under srun they are found
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/setup.sh"

@@ -1,4 +1,5 @@
-// The parts of rhea_bench. Each prints lines of "name: milliseconds", which the Python script of its name reads.
+// The parts of rhea_bench. Each prints lines of "name: milliseconds". For the two that need a GPU, the Python
+// script of that name reads them.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -16,5 +17,6 @@ void report(const std::string& name, const std::function<void()>& function, Togg
 
 void time_optimizers();
 void time_fusion();
+void time_store();
 
 }  // namespace rhea

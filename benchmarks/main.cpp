@@ -38,7 +38,12 @@ void report(const std::string& name, const std::function<void()>& function, Togg
 int main(int argc, char** argv) {
   const std::string part = argc == 2 ? argv[1] : "";
   try {
-    if (part != "optimizers" && part != "fusion") throw std::invalid_argument("usage: rhea_bench optimizers|fusion");
+    if (part == "store") {
+      rhea::time_store();
+      return 0;
+    }
+    if (part != "optimizers" && part != "fusion")
+      throw std::invalid_argument("usage: rhea_bench optimizers|fusion|store");
     rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
     part == "fusion" ? rhea::time_fusion() : rhea::time_optimizers();
     return 0;

@@ -9,6 +9,24 @@ refuse() {
   exit 2
 }
 
+# srun and mpirun start this script several times, and those copies are one job. With one on each node, each starts its
+# node's ranks. With more, each is a rank itself. NNODES=1 keeps them apart.
+if [[ -n ${OMPI_COMM_WORLD_SIZE:-${MPI_LOCALNRANKS:-}} ]]; then
+  tasks=${OMPI_COMM_WORLD_SIZE:-${PMI_SIZE:-1}} task=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-0}}
+  tasks_here=${OMPI_COMM_WORLD_LOCAL_SIZE:-${MPI_LOCALNRANKS:-1}} hosts=${SLURM_JOB_NODELIST:-} slurm_step=0
+else
+  tasks=${SLURM_STEP_NUM_TASKS:-1} task=${SLURM_PROCID:-0} hosts=${SLURM_STEP_NODELIST:-} slurm_step=${SLURM_STEP_ID:-0}
+  tasks_here=$((tasks == ${SLURM_STEP_NUM_NODES:-${SLURM_NNODES:-tasks}} ? 1 : 2))
+fi
+if [[ -z ${NNODES:-} ]] && ((tasks > 1)); then
+  ((tasks_here == 1)) || exec "$@"
+  NNODES=$tasks NODE_RANK=$task
+  if [[ -n $hosts ]]; then
+    MASTER_ADDR=${MASTER_ADDR:-$(sed -E 's/\[([0-9]+)[^]]*\]/\1/g; s/,.*//' <<<"$hosts")} # n[007-015],m2 gives n007.
+    MASTER_PORT=${MASTER_PORT:-$((15000 + (${SLURM_JOB_ID:-0} * 31 + slurm_step) % 15000))}
+  fi
+fi
+
 NGPU=${NGPU:-1} NNODES=${NNODES:-1} NODE_RANK=${NODE_RANK:-0}
 [[ $NGPU =~ ^[1-9][0-9]{0,3}$ ]] || refuse "NGPU must be a number of ranks, but is \"$NGPU\""
 [[ $NNODES =~ ^[1-9][0-9]{0,5}$ ]] || refuse "NNODES must be a number of nodes, but is \"$NNODES\""

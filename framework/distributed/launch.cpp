@@ -66,18 +66,21 @@ std::string first_host(const std::string& node_list) {
 void find_meeting_point(Launch& launch, const Launcher& launcher, const Variables& variables) {
   constexpr int kFirstSlurmPort = 15'000;
   constexpr int kSlurmPorts = 15'000;  // All below the ports that Linux hands to outgoing connections.
-  const bool in_step = !variables.text("SLURM_STEP_NODELIST").empty() && !variables.text(kSlurm.world_size).empty();
-  if (in_step) {
-    const int64_t step =
-        variables.number("SLURM_JOB_ID", 0, 0, UINT32_MAX) * 31 + variables.number("SLURM_STEP_ID", 0, 0, UINT32_MAX);
-    launch.port = kFirstSlurmPort + static_cast<int>(step % kSlurmPorts);
+  // mpirun starts its remote ranks through a Slurm step, but not its local ones, so only the job is common to them all.
+  const bool is_mpirun = std::string_view(launcher.rank) != "RANK" && !variables.text(launcher.local_size).empty();
+  const bool in_step = !is_mpirun && !variables.text(kSlurm.world_size).empty();
+  const std::string nodes = variables.text(in_step ? "SLURM_STEP_NODELIST" : is_mpirun ? "SLURM_JOB_NODELIST" : "");
+  if (!nodes.empty()) {
+    const int64_t step = in_step ? variables.number("SLURM_STEP_ID", 0, 0, UINT32_MAX) : 0;
+    launch.port = kFirstSlurmPort +
+                  static_cast<int>((variables.number("SLURM_JOB_ID", 0, 0, UINT32_MAX) * 31 + step) % kSlurmPorts);
   }
   launch.port = static_cast<int>(variables.number("MASTER_PORT", launch.port, 1, UINT16_MAX));
   const bool one_node = variables.number(launcher.local_size, 0, 1, INT32_MAX) == launch.world_size;
   if (!variables.text("MASTER_ADDR").empty()) {
     launch.address = variables.text("MASTER_ADDR");
-  } else if (in_step && !one_node) {
-    launch.address = first_host(variables.text("SLURM_STEP_NODELIST"));
+  } else if (!nodes.empty() && !one_node) {
+    launch.address = first_host(nodes);
   } else if (!one_node) {
     throw InputError(launcher.world_size, " is ", launch.world_size,
                      ", but MASTER_ADDR is not set. Set it to the host of rank 0.");
@@ -96,6 +99,21 @@ int free_port() {
   if (descriptor >= 0) close(descriptor);
   if (!found) throw Error("no port is free");
   return ntohs(address.sin_port);
+}
+
+int count_gpus(const Strings& places) {
+  const auto host_of = [&](size_t rank) { return places[rank].substr(0, places[rank].find('\n')); };
+  bool is_one_host = true;
+  for (size_t rank = 0; rank < places.size(); ++rank) is_one_host = is_one_host && host_of(rank) == host_of(0);
+  std::map<std::string, size_t> first_users;
+  for (size_t rank = 0; rank < places.size(); ++rank) {
+    const size_t first = first_users.emplace(places[rank].substr(host_of(rank).size()), rank).first->second;
+    if (first == rank || is_one_host) continue;
+    throw InputError("ranks ", first, " and ", rank, " have the same GPU on ", host_of(rank),
+                     ". That node shows fewer GPUs than it has ranks (see nvidia-smi and CUDA_VISIBLE_DEVICES there). ",
+                     "Ranks may share a GPU only in a job on one host.");
+  }
+  return static_cast<int>(first_users.size());
 }
 
 Environment process_environment() {

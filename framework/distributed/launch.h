@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 namespace rhea {
 
@@ -11,6 +12,10 @@ Environment process_environment();
 
 /// A TCP port of this host that nothing listens on just now.
 int free_port();
+
+/// Counts the different GPUs in a job. Each rank gives its host, a line break, and its GPU's identity. Ranks may share
+/// a GPU only in a job on one host: sharing turns InfiniBand off for all, so elsewhere it throws InputError.
+int count_gpus(const std::vector<std::string>& places);
 
 /// This process's place in its job, and where the job meets.
 struct Launch {

@@ -50,6 +50,7 @@ void ParallelismOptions::describe(Schema& s) {
            "padding");
   s.field("expert_capacity_factor", dispatch.capacity_factor,
           "A fixed message's slots, over the number expected in use; null has room for every token")
+      .in_fp32()
       .above(0);
   s.require(!dispatch.capacity_factor || dispatch.mode != Mode::kExact, "expert_capacity_factor",
             "has no meaning with expert_dispatch exact");

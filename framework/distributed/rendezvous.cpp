@@ -6,7 +6,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "rhea/framework/base/error.h"
+#include "rhea/framework/base/json.h"
 
 namespace rhea {
 namespace {
@@ -29,7 +29,8 @@ std::string welcome_ranks(c10d::Store& store, int world_size) {
     }
     std::erase_if(missing, [&](int rank) {
       const std::string greeting = str("rhea/hello/", rank);
-      if (store.check({greeting})) store.set("rhea/welcome/" + store.get_to_str(greeting), attempt);
+      if (store.check({greeting}))
+        store.set("rhea/welcome/" + store.get_to_str(greeting), str(attempt, " ", world_size));
       return store.check({str("rhea/", attempt, "/joined/", rank)});
     });
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
@@ -37,10 +38,15 @@ std::string welcome_ranks(c10d::Store& store, int world_size) {
   return attempt;
 }
 
-std::string greet(c10d::Store& store, int rank) {
+std::string greet(c10d::Store& store, int rank, int world_size) {
   const std::string name = random_name();
   store.set(str("rhea/hello/", rank), name);
-  std::string attempt = store.get_to_str("rhea/welcome/" + name);
+  const Strings welcome = split(store.get_to_str("rhea/welcome/" + name), ' ');
+  const std::string& attempt = welcome.at(0);
+  if (welcome.at(1) != str(world_size)) {
+    throw InputError("this node counts ", world_size, " ranks in the job, and that of rank 0 counts ", welcome[1],
+                     ". All nodes need the same number of GPUs (see nvidia-smi), or the same NGPU.");
+  }
   store.set(str("rhea/", attempt, "/joined/", rank), name);
   return attempt;
 }
@@ -63,32 +69,57 @@ StorePtr open_store(const Launch& launch, std::chrono::milliseconds timeout) {
 
 StorePtr isolate_attempt(const StorePtr& store, int rank, int world_size) {
   return c10::make_intrusive<c10d::PrefixStore>(
-      "rhea/" + (rank == 0 ? welcome_ranks(*store, world_size) : greet(*store, rank)), store);
+      "rhea/" + (rank == 0 ? welcome_ranks(*store, world_size) : greet(*store, rank, world_size)), store);
 }
 
-Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
-                 const std::atomic<bool>& cancelled) {
-  const auto arrive = [&](const std::string& gate) {
-    if (store.add(gate + "/count", 1) == world_size) store.set(gate, std::string());
-  };
-  const auto await = [&](const std::string& gate) {
-    constexpr std::chrono::microseconds kLongestPause{20'000};
-    for (std::chrono::microseconds pause{200}; !store.check({gate}); pause = std::min(2 * pause, kLongestPause)) {
+std::string decide(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
+                   const std::function<std::string(const Strings&)>& judge, const std::atomic<bool>& cancelled) {
+  // A wait in the store itself could not be cancelled, so the ranks poll. The more there are, the more seldom they do,
+  // which keeps the requests of all together under 20,000 a second.
+  const std::chrono::microseconds fair_pause(rank == 0 ? 0 : 50 * int64_t{world_size});
+  const auto await = [&](const std::function<bool()>& is_there) {
+    const auto longest = std::max(fair_pause, std::chrono::microseconds(20'000));
+    for (auto pause = std::max(fair_pause, std::chrono::microseconds(200)); !is_there();
+         pause = std::min(2 * pause, longest)) {
       if (cancelled) throw Error("the job was abandoned while this rank waited for the others");
       std::this_thread::sleep_for(pause);
     }
   };
+  const auto key_of = [&](int member) { return str(topic, "/", member); };
+  const std::string answer_key = topic + "/answer";
+  const std::string count_key =
+      topic + "/count";  // Each other rank adds one when it has written, and one when it has read.
+  if (rank > 0) {
+    store.set(key_of(rank), text);
+    store.add(count_key, 1);
+    await([&] { return store.check({answer_key}); });
+    std::string answer = store.get_to_str(answer_key);
+    store.deleteKey(key_of(rank));
+    store.add(count_key, 1);
+    return answer;
+  }
+
+  await([&] { return store.add(count_key, 0) == world_size - 1; });
   Strings keys;
-  for (int member = 0; member < world_size; ++member) keys.push_back(str(topic, "/", member));
-  store.set(keys[rank], text);
-  arrive(topic + "/written");
-  await(topic + "/written");
-  Strings texts;
+  for (int member = 1; member < world_size; ++member) keys.push_back(key_of(member));
+  Strings texts{text};
   for (const auto& bytes : store.multiGet(keys)) texts.emplace_back(bytes.begin(), bytes.end());
+  std::string answer = judge(texts);
+  store.set(answer_key, answer);
   // Rank 0 may serve the store, so it must not go on, and perhaps exit, before all have read.
-  arrive(topic + "/read");
-  if (rank == 0) await(topic + "/read");
-  return texts;
+  await([&] { return store.add(count_key, 0) == 2 * (world_size - 1); });
+  store.deleteKey(answer_key);
+  store.deleteKey(count_key);
+  return answer;
+}
+
+Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
+                 const std::atomic<bool>& cancelled) {
+  const auto pack = [](const Strings& texts) {
+    const std::vector<uint8_t> bytes = Json::to_cbor(texts);  // Unlike JSON, it keeps any bytes as they are.
+    return std::string(bytes.begin(), bytes.end());
+  };
+  return Json::from_cbor(decide(store, topic, rank, world_size, text, pack, cancelled));
 }
 
 }  // namespace rhea

@@ -17,7 +17,12 @@ StorePtr open_store(const Launch& launch, std::chrono::milliseconds timeout);
 /// count differs between nodes, so the ranks agree on a random prefix instead.
 StorePtr isolate_attempt(const StorePtr& store, int rank, int world_size);
 
-/// Returns every rank's text, in rank order. Each `topic` serves once. It waits until `cancelled` is set.
+/// Rank 0 runs `judge` on every rank's text, in rank order, and all return its answer. The store gets a few requests
+/// for each rank. Each `topic` serves once. It waits until `cancelled` is set.
+std::string decide(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
+                   const std::function<std::string(const Strings&)>& judge, const std::atomic<bool>& cancelled);
+
+/// Returns every rank's text, in rank order.
 Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
                  const std::atomic<bool>& cancelled);
 

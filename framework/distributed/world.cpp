@@ -27,7 +27,26 @@ std::string host_name() {
   return name.data();
 }
 
-size_t count_distinct(const Strings& texts) { return std::set(texts.begin(), texts.end()).size(); }
+// An outcome is a result or an error as text, so that it can travel. Its first letter says which.
+constexpr char kAnswer = '0', kFailure = '1', kBadInput = '2';
+
+std::string outcome_of(const std::function<std::string()>& action) {
+  try {
+    return kAnswer + action();
+  } catch (const InputError& error) {
+    return str(kBadInput, error.what());
+  } catch (const c10::Error& error) {
+    return str(kFailure, error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return str(kFailure, error.what());
+  }
+}
+
+std::string answer_in(const std::string& outcome) {
+  if (outcome[0] == kBadInput) throw InputError(outcome.substr(1));
+  if (outcome[0] == kFailure) throw Error(outcome.substr(1));
+  return outcome.substr(1);
+}
 
 }  // namespace
 
@@ -35,7 +54,7 @@ struct World::Connections {
   StorePtr given_store, store;
   std::chrono::milliseconds timeout{}, farewell_timeout{};
   bool one_host = false;
-  int exchanges = 0, generation = 0;
+  int decisions = 0, generation = 0;
   std::mutex mutex;  // Guards the rest.
   std::map<std::string, Backend> backends;
   std::atomic<bool> abandoned = false;
@@ -69,7 +88,8 @@ World::~World() {
   // On a thread of its own, because the store's client waits without limit for a server that has stalled.
   std::packaged_task<void()> leave([connections = connections_, launch = launch_] {
     for (const auto& entry : connections->backends) entry.second->shutdown();
-    rhea::exchange(*connections->store, "done", launch.rank, launch.world_size, "", connections->abandoned);
+    const auto say_nothing = [](const Strings& /*texts*/) { return ""; };
+    rhea::decide(*connections->store, "done", launch.rank, launch.world_size, "", say_nothing, connections->abandoned);
   });
   const std::future<void> left = leave.get_future();
   std::thread thread(std::move(leave));
@@ -91,7 +111,8 @@ void World::join(const CommOptions& options, at::Device device, Logger& logger) 
     StorePtr whole = connections_->given_store;
     if (!whole) whole = open_store(launch_, as_timeout(options.init_timeout_seconds));
     connections_->store = isolate_attempt(whole, launch_.rank, launch_.world_size);
-    connections_->one_host = count_distinct(exchange(host_name())) == 1;
+    const auto count_hosts = [](const Strings& hosts) { return str(std::set(hosts.begin(), hosts.end()).size()); };
+    connections_->one_host = decide(host_name(), count_hosts) == "1";
   }
   retire_communicators();
   require_same("devices", device.is_cuda() ? "cuda" : "cpu");
@@ -115,57 +136,65 @@ void World::retire_communicators() {
 }
 
 void World::share_gpus_if_needed(at::Device device, Logger& logger) {
-  const size_t gpus = count_distinct(exchange(device_info(device).identity));
-  if (std::cmp_equal(gpus, launch_.world_size)) return;
+  const int gpus = std::stoi(decide(host_name() + '\n' + device_info(device).identity,
+                                    [](const Strings& places) { return str(count_gpus(places)); }));
+  if (gpus == launch_.world_size) return;
   logger.warn(launch_.world_size, " ranks share ", gpus, gpus == 1 ? " GPU" : " GPUs",
               ". This is for debugging: results hold, but speed does not.");
   // NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own.
   setenv("NCCL_HOSTID", str("rhea-rank-", launch_.rank).c_str(), 1);
   setenv("NCCL_IB_DISABLE", "1", 0);
-  if (connections_->one_host) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+}
+
+std::string World::decide(const std::string& text, const std::function<std::string(const Strings&)>& judge) {
+  const auto judge_safely = [&](const Strings& texts) { return outcome_of([&] { return judge(texts); }); };
+  if (launch_.world_size == 1) return answer_in(judge_safely({text}));
+  return answer_in(rhea::decide(*connections_->store, str("decision", connections_->decisions++), launch_.rank,
+                                launch_.world_size, text, judge_safely, connections_->abandoned));
+}
+
+void World::agree(const std::function<void()>& action) {
+  const std::string own = outcome_of([&] {
+    action();
+    return "";
+  });
+  decide(own, [](const Strings& outcomes) {
+    std::ranges::for_each(outcomes, answer_in);
+    return "";
+  });
+}
+
+void World::on_rank_0(const std::function<void()>& action) {
+  agree([&] {
+    if (launch_.rank == 0) action();
+  });
 }
 
 Strings World::exchange(const std::string& text) {
   if (launch_.world_size == 1) return {text};
-  return rhea::exchange(*connections_->store, str("exchange", connections_->exchanges++), launch_.rank,
+  return rhea::exchange(*connections_->store, str("decision", connections_->decisions++), launch_.rank,
                         launch_.world_size, text, connections_->abandoned);
-}
-
-void World::agree(const std::function<void()>& action) {
-  constexpr char kBadInput = '2';
-  constexpr char kOther = '1';
-  std::string outcome;
-  try {
-    action();
-  } catch (const InputError& error) {
-    outcome = str(kBadInput, error.what());
-  } catch (const c10::Error& error) {
-    outcome = str(kOther, error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    outcome = str(kOther, error.what());
-  }
-  for (const std::string& failure : exchange(outcome)) {
-    if (failure.starts_with(kBadInput)) throw InputError(failure.substr(1));
-    if (!failure.empty()) throw Error(failure.substr(1));
-  }
 }
 
 void World::require_same(std::string_view what, const std::string& text) {
   if (launch_.world_size == 1) return;
-  const Strings digests = exchange(std::to_string(random_key(0, text)));
-  const auto odd =
-      std::ranges::find_if(digests, [&](const std::string& digest) { return digest != digests[0]; }) - digests.begin();
+  const int odd = std::stoi(decide(std::to_string(random_key(0, text)), [](const Strings& digests) {
+    return str(std::ranges::find_if(digests, [&](const std::string& own) { return own != digests[0]; }) -
+               digests.begin());
+  }));
   if (odd == launch_.world_size) return;
 
-  const Strings texts = exchange(launch_.rank == 0 || launch_.rank == odd ? text : "");
-  const Strings first = split(texts[0] + '\n', '\n');
-  const Strings other = split(texts[odd] + '\n', '\n');
-  const auto [a, b] = std::ranges::mismatch(first, other);
-  const auto shown = [](const std::string& line) {
-    return quote(line.substr(std::min(line.find_first_not_of(' '), line.size())));
-  };
-  throw InputError("the ranks were started with different ", what, ": rank 0 has ", shown(a == first.end() ? "" : *a),
-                   " where rank ", odd, " has ", shown(b == other.end() ? "" : *b));
+  decide(launch_.rank == 0 || launch_.rank == odd ? text : "", [&](const Strings& texts) -> std::string {
+    const Strings first = split(texts[0] + '\n', '\n');
+    const Strings other = split(texts[odd] + '\n', '\n');
+    const auto [a, b] = std::ranges::mismatch(first, other);
+    const auto shown = [](const std::string& line) {
+      return quote(line.substr(std::min(line.find_first_not_of(' '), line.size())));
+    };
+    throw InputError("the ranks were started with different ", what, ": rank 0 has ", shown(a == first.end() ? "" : *a),
+                     " where rank ", odd, " has ", shown(b == other.end() ? "" : *b));
+  });
 }
 
 std::shared_ptr<Communicator> World::communicator(const Mesh& mesh, at::Device device) {

@@ -41,12 +41,19 @@ class World {
   /// Throws InputError on every rank, showing the first line that differs, unless all pass the same text.
   void require_same(std::string_view what, const std::string& text);
 
-  /// Returns every rank's text, in rank order. It does not use the device, and waits as long as the slowest rank takes
-  /// or until abandon(). One thread at a time may call this, agree() or require_same().
-  Strings exchange(const std::string& text);
+  /// Rank 0 runs `judge` on every rank's text, in rank order, and all ranks get its answer or its error. That takes a
+  /// few requests to the store for each rank. It does not use the device, and waits as long as the slowest rank takes
+  /// or until abandon(). One thread at a time may call this, require_same() or the three below.
+  std::string decide(const std::string& text, const std::function<std::string(const Strings&)>& judge);
 
   /// Runs `action`. If it throws on any rank, every rank throws that message.
   void agree(const std::function<void()>& action);
+
+  /// The same for an action that only rank 0 runs.
+  void on_rank_0(const std::function<void()>& action);
+
+  /// Returns every rank's text, in rank order. The bytes grow with the square of the ranks, which decide() avoids.
+  Strings exchange(const std::string& text);
 
   /// NCCL on a GPU and Gloo on the CPU. Meshes with the same members share one.
   std::shared_ptr<Communicator> communicator(const Mesh& mesh, at::Device device);

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -47,6 +48,16 @@ DeviceInfo gpu_info(c10::DeviceIndex index) {
   return info;
 }
 
+/// A machine whose driver is too old shows no GPU, and `auto` would then train on its CPU.
+void require_usable_driver() {
+  int driver = 0;  // Stays 0 if there is none.
+  static_cast<void>(cudaDriverGetVersion(&driver));
+  if (driver == 0 || driver / 1000 >= CUDART_VERSION / 1000) return;
+  throw InputError("the GPU's driver supports CUDA ", driver / 1000, ", but rhea is built for CUDA ",
+                   CUDART_VERSION / 1000,
+                   ". Update the driver, build with an nvcc that matches it, or set job.device=cpu.");
+}
+
 }  // namespace
 
 int visible_gpus() {
@@ -56,15 +67,25 @@ int visible_gpus() {
   return 0;
 }
 #else
+namespace {
+
+void require_usable_driver() {}
+
+}  // namespace
+
 int visible_gpus() { return 0; }
 #endif
 
 c10::Device choose_device(DeviceChoice choice, int local_rank) {
   const int gpus = choice == DeviceChoice::kCpu ? 0 : visible_gpus();
   if (gpus > 0) {
+    // Calls that name no device, such as LibTorch's first look at its streams, would open a context on GPU 0.
+    const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(local_rank % gpus));
+    c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
     at::globalContext().lazyInitDevice(at::kCUDA);
-    return {at::kCUDA, static_cast<c10::DeviceIndex>(local_rank % gpus)};
+    return device;
   }
+  if (choice != DeviceChoice::kCpu) require_usable_driver();
   if (choice != DeviceChoice::kCuda) return at::kCPU;
   throw InputError("job.device is cuda, but ", RHEA_WITH_CUDA != 0
                                                    ? "no GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"

@@ -12,7 +12,8 @@ enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 
 int visible_gpus();
 
-/// Ranks of one node take the visible GPUs in turn. Throws InputError, with the reason, if CUDA is demanded in vain.
+/// Ranks of one node take the visible GPUs in turn, and that GPU becomes the thread's current one. Throws InputError,
+/// with the reason, if CUDA is demanded in vain.
 c10::Device choose_device(DeviceChoice choice, int local_rank);
 
 struct DeviceInfo {
