@@ -11,6 +11,7 @@ import gzip
 import io
 import itertools
 import json
+import math
 import re
 import shutil
 import sys
@@ -31,6 +32,7 @@ except ImportError as missing:
 
 HEADER_INTS = 256
 HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # Token width: magic number and version.
+RECORD_NAME = ".tokenizer.json"  # Hidden, so that no folder or glob takes it for data.
 PIECE_CHARACTERS = 1 << 16
 BATCH_CHARACTERS = 1 << 22
 SPLIT_TOKENS = 1 << 14  # The validation set is made of runs of this length, spread over the input.
@@ -278,6 +280,22 @@ def end_token_id(tokenizer: Tokenizer, name: str | None) -> int:
     raise InputError(f"the tokenizer has no token {name or ' or '.join(END_TOKENS)}. Name one with --end-token.")
 
 
+def tokenizer_record(name: str, tokenizer: Tokenizer, end: int) -> str:
+    """What training holds against the model's tokenizer. A few tokens tell two apart: those whose ids are squares."""
+    before, _ = document_frame(tokenizer, end)
+    vocab_size = max(tokenizer.get_vocab().values()) + 1
+    squares = {root * root for root in range(math.isqrt(vocab_size) + 1)}
+    ids = sorted(squares - set(tokenizer.get_added_tokens_decoder()) | {*before, end})
+    record = {
+        "tokenizer": name,
+        "vocab_size": vocab_size,
+        "bos_token_id": before[0] if before else None,
+        "eos_token_id": end,
+        "tokens": {token: number for number in ids if (token := tokenizer.id_to_token(number)) is not None},
+    }
+    return json.dumps(record, indent=2) + "\n"
+
+
 def list_files(inputs: list[Path]) -> list[Path]:
     files: list[Path] = []
     for path in inputs:
@@ -324,6 +342,7 @@ def prepare(args: argparse.Namespace) -> None:
             train.write(run)
         if train.count == 0:
             raise InputError("the inputs hold no text")
+        (args.output / RECORD_NAME).write_text(tokenizer_record(args.tokenizer, tokenizer, end))
         for folder in Path(partial).iterdir():
             shutil.move(folder, args.output / folder.name)
     print(f"{train.count:,} training and {val.count:,} validation tokens are in {args.output}")

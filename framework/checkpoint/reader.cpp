@@ -7,17 +7,36 @@ namespace {
 
 constexpr int64_t kLargestManifest = 1 << 28;
 
-Layout layout_of(const Manifest::Entry& entry) {
-  std::vector<Cut> cuts;
-  cuts.reserve(entry.splits.size());
-  for (const auto& [axis, parts, stride] : entry.splits)
-    cuts.push_back({axis, Mesh("", static_cast<int>(parts), static_cast<int>(stride), 0)});
-  return {entry.type.shape, cuts};
+/// The part of a tensor that one rank saved.
+struct SavedPiece {
+  int64_t rank;
+  Box box;
+};
+
+/// Applies the splits in turn, and follows only the runs that reach into `wanted`, so thousands of shards cost no time.
+std::vector<SavedPiece> pieces_within(const Manifest::Entry& entry, const Box& wanted) {
+  std::vector<SavedPiece> pieces{{entry.first_rank, Box::whole(entry.type.shape)}};
+  if (wanted.numel() == 0) return {};
+  for (const auto& [axis, parts, stride] : entry.splits) {
+    for (const SavedPiece& outer : std::exchange(pieces, {})) {
+      const int64_t size = outer.box.sizes[axis];
+      const int64_t run = std::max<int64_t>(ceil_div(size, parts), 1);
+      const int64_t begin = wanted.offsets[axis] - outer.box.offsets[axis];
+      const int64_t end = std::min(begin + wanted.sizes[axis], size);
+      for (int64_t part = std::max<int64_t>(begin, 0) / run; part * run < end; ++part) {
+        SavedPiece& piece = pieces.emplace_back(outer);
+        piece.rank += part * stride;
+        piece.box.offsets[axis] += part * run;
+        piece.box.sizes[axis] = std::min(run, size - part * run);
+      }
+    }
+  }
+  return pieces;
 }
 
 }  // namespace
 
-CheckpointReader::CheckpointReader(fs::path folder) : folder_(std::move(folder)) {
+CheckpointReader::CheckpointReader(fs::path folder, Shards checked) : folder_(std::move(folder)) {
   const std::string text = read_text(folder_ / Manifest::kFileName, kLargestManifest);
   try {
     manifest_ = Manifest::parse(text);
@@ -26,12 +45,22 @@ CheckpointReader::CheckpointReader(fs::path folder) : folder_(std::move(folder))
   } catch (const InputError& error) {
     throw InputError(folder_.string(), "/", error.what());
   }
-  for (int64_t rank = 0; rank < std::ssize(manifest_.shards); ++rank) {
-    const File file = File::open(folder_ / Manifest::shard_name(rank));
-    if (file.size() == manifest_.shards[rank].bytes) continue;
-    throw InputError(file.path().string(), " is cut short or damaged: it has ", with_commas(file.size()),
-                     " bytes, and was saved with ", with_commas(manifest_.shards[rank].bytes));
-  }
+  for (int64_t rank = 0; checked == Shards::kAll && rank < std::ssize(manifest_.shards); ++rank) require_whole(rank);
+}
+
+void CheckpointReader::require_whole(int64_t rank) const {
+  const fs::path path = folder_ / Manifest::shard_name(rank);
+  std::error_code problem;
+  const auto size = static_cast<int64_t>(fs::file_size(path, problem));
+  if (problem) throw InputError("cannot read ", quote(path.string()), ": ", problem.message());
+  if (size == manifest_.shards.at(rank).bytes) return;
+  throw InputError(path.string(), " is cut short or damaged: it has ", with_commas(size), " bytes, and was saved with ",
+                   with_commas(manifest_.shards[rank].bytes));
+}
+
+const Value& CheckpointReader::config() const {
+  if (!config_) config_ = parse_resolved(manifest_.config, folder_);
+  return *config_;
 }
 
 bool CheckpointReader::holds(const std::string& prefix) const {
@@ -39,19 +68,15 @@ bool CheckpointReader::holds(const std::string& prefix) const {
   return first != manifest_.tensors.end() && first->first.starts_with(prefix);
 }
 
-const ShardReader& CheckpointReader::shard(int rank) {
+const ShardReader& CheckpointReader::shard(int64_t rank) {
+  if (!shards_.contains(rank)) require_whole(rank);
   return shards_.try_emplace(rank, folder_ / Manifest::shard_name(rank), manifest_.shards.at(rank)).first->second;
 }
 
 void CheckpointReader::read(const std::string& name, const Box& box, const Tensor& target) {
-  const Manifest::Entry& entry = manifest_.tensors.at(name);
-  const Layout saved = layout_of(entry);
   int64_t filled = 0;
-  for (const int offset : saved.first_holders()) {
-    const int rank = static_cast<int>(entry.first_rank) + offset;
-    const Box piece = saved.box_of(offset);
+  for (const auto& [rank, piece] : pieces_within(manifest_.tensors.at(name), box)) {
     const Box common = piece.intersection(box);
-    if (common.numel() == 0) continue;
     if (shard(rank).entry(name).type.shape != piece.sizes)
       throw InputError(shard(rank).path().string(), " does not hold the part of ", name, " that the manifest says");
     common.relative_to(box).of(target).copy_(shard(rank).read(name, common.relative_to(piece)));

@@ -10,12 +10,16 @@ namespace rhea {
 /// file.
 class CheckpointReader {
  public:
-  /// `folder` is one step's. Checks the manifest, and that every shard is there in full.
-  explicit CheckpointReader(fs::path folder);
+  /// Which shards must be there in full. One rank of a job checks them all; if each did, that would take ranks x ranks
+  /// requests to the file system.
+  enum class Shards : uint8_t { kAll, kThoseRead };
+
+  /// `folder` is one step's. Checks the manifest. A shard is opened only when it is read.
+  explicit CheckpointReader(fs::path folder, Shards checked = Shards::kAll);
 
   const fs::path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
-  Value config() const { return parse_resolved(manifest_.config, folder_); }
+  const Value& config() const;
   bool holds(const std::string& prefix) const;
 
   /// Fills `target` with the part `box` of a tensor.
@@ -29,11 +33,13 @@ class CheckpointReader {
   void load_model(const Module& model);
 
  private:
-  const ShardReader& shard(int rank);
+  void require_whole(int64_t rank) const;
+  const ShardReader& shard(int64_t rank);
 
   fs::path folder_;
   Manifest manifest_;
-  std::map<int, ShardReader> shards_;
+  mutable std::optional<Value> config_;  // Parsed on first use.
+  std::map<int64_t, ShardReader> shards_;
 };
 
 }  // namespace rhea

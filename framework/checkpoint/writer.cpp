@@ -72,14 +72,10 @@ void CheckpointWriter::write(Manifest manifest, const std::vector<ShardPiece>& p
   const int64_t step = manifest.progress.step;
   const fs::path target = folder_.unfinished(step);
   try {
-    world_.agree([&] {
-      if (rank == 0) fs::create_directories(target);
-    });
+    world_.on_rank_0([&] { fs::create_directories(target); });
     Manifest::Shard own;
     world_.agree([&] { own = write_shard(target / Manifest::shard_name(rank), pieces); });
-    const Strings reports = world_.exchange(str(own.bytes, " ", own.header_crc, " ", own.table_crc));
-    world_.agree([&] {
-      if (rank != 0) return;
+    world_.decide(str(own.bytes, " ", own.header_crc, " ", own.table_crc), [&](const Strings& reports) {
       for (const std::string& report : reports) {
         if (!fs::exists(target / Manifest::shard_name(std::ssize(manifest.shards))))
           throw Error("all ranks must share the folder ", quote(folder_.path().string()));
@@ -89,6 +85,7 @@ void CheckpointWriter::write(Manifest manifest, const std::vector<ShardPiece>& p
       write_durably(target / Manifest::kFileName, manifest.to_json());
       folder_.publish(step);
       folder_.keep_latest(keep_latest);
+      return "";
     });
   } catch (const Error& error) {
     if (rank == 0) folder_.remove_unfinished();

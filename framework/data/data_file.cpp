@@ -22,11 +22,9 @@ struct KeptFile {
 
 }  // namespace
 
-DataFile::DataFile(const fs::path& path) : path_(path) {
-  File file = File::open(path);
-  size_ = file.size();
+DataFile::DataFile(File opened, int64_t size) : path_(opened.path()), size_(size) {
   if (kept_open >= kMostKeptOpen) return;
-  const auto kept = std::make_shared<KeptFile>(std::move(file));
+  const auto kept = std::make_shared<KeptFile>(std::move(opened));
   kept_open_ = {kept, &kept->file};
 }
 

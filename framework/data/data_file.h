@@ -11,8 +11,8 @@ namespace rhea {
 /// for each read, so that a corpus of any size stays within the limit on descriptors.
 class DataFile {
  public:
-  /// Throws InputError.
-  explicit DataFile(const fs::path& path);
+  /// `size` is that of the file as it was opened.
+  DataFile(File opened, int64_t size);
 
   const std::string& path() const { return path_; }
   int64_t size() const { return size_; }

@@ -11,12 +11,28 @@ Loader::Loader(std::shared_ptr<const DataSource> source, const BatchPlan& plan, 
     : source_(std::move(source)), plan_(plan), mesh_(std::move(batch_mesh)), vocab_size_(vocab_size), device_(device) {}
 
 Tensor Loader::load(int64_t first_sample) {
-  const bool ready = prefetched_.valid() && prefetched_sample_ == first_sample;
-  if (prefetched_.valid()) prefetched_.wait();  // The source is never read by two threads at once.
-  Tensor batch = ready ? prefetched_.get() : read(first_sample);
-  prefetched_sample_ = first_sample + plan_.samples_per_rank() * mesh_.size();
-  prefetched_ = std::async(std::launch::async, &Loader::read, this, prefetched_sample_);
+  Tensor batch = request(first_sample).get();
+  const int64_t newest = batches_.rbegin()->first;
+  batches_.erase(batches_.begin(), batches_.upper_bound(first_sample));
+  request(newest + plan_.samples_per_rank() * mesh_.size());
   return batch;
+}
+
+std::exception_ptr Loader::failure_of(int64_t first_sample) {
+  try {
+    request(first_sample).get();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+std::shared_future<Tensor> Loader::request(int64_t first_sample) {
+  if (!batches_.contains(first_sample)) {
+    for (const auto& earlier : batches_) earlier.second.wait();  // The source is never read by two threads at once.
+    batches_[first_sample] = std::async(std::launch::async, &Loader::read, this, first_sample);
+  }
+  return batches_[first_sample];
 }
 
 Tensor Loader::read(int64_t first_sample) const {

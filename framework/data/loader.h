@@ -1,6 +1,7 @@
 #pragma once
 
 #include <future>
+#include <map>
 
 #include "rhea/framework/data/source.h"
 #include "rhea/framework/distributed/mesh.h"
@@ -15,7 +16,7 @@ struct BatchPlan {
   Shape shape() const { return {2, micro_batches, size, length}; }  ///< Tokens, then labels.
 };
 
-/// Reads this rank's samples for a step, and meanwhile those of the next on another thread.
+/// Reads this rank's samples for a step, and meanwhile those of a later one on another thread.
 class Loader {
  public:
   Loader(std::shared_ptr<const DataSource> source, const BatchPlan& plan, Mesh batch_mesh, int64_t vocab_size,
@@ -25,7 +26,11 @@ class Loader {
   /// `first_sample` is the global number of the step's first sample.
   Tensor load(int64_t first_sample);
 
+  /// What load() would throw, or null. The batch is kept for it.
+  std::exception_ptr failure_of(int64_t first_sample);
+
  private:
+  std::shared_future<Tensor> request(int64_t first_sample);
   Tensor read(int64_t first_sample) const;
 
   std::shared_ptr<const DataSource> source_;
@@ -33,8 +38,8 @@ class Loader {
   Mesh mesh_;
   int64_t vocab_size_;
   at::Device device_;
-  int64_t prefetched_sample_ = -1;
-  std::future<Tensor> prefetched_;  // Last, so that its thread is joined first.
+  std::map<int64_t, std::shared_future<Tensor>>
+      batches_;  // By their first sample. Last, so that its thread is joined first.
 };
 
 }  // namespace rhea

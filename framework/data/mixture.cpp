@@ -1,61 +1,81 @@
 #include "rhea/framework/data/mixture.h"
 
-#include <cmath>
+#include <algorithm>
+#include <numeric>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/data/turns.h"
 
 namespace rhea {
 namespace {
 
-/// The first source takes its share of the samples, evenly spaced; the second its share of those that are left; and so
-/// on. So what each has given before any sample follows from that sample's number.
+std::vector<double> weights_of(const std::vector<Ingredient>& ingredients) {
+  std::vector<double> weights(ingredients.size());
+  std::ranges::transform(ingredients, weights.begin(), &Ingredient::weight);
+  return weights;
+}
+
 class Mixture final : public DataSource {
  public:
-  explicit Mixture(std::vector<Ingredient> ingredients) : parts_(std::move(ingredients)), shares_(parts_.size()) {
-    for (size_t i = parts_.size(); i-- > 0;) {
-      total_ += parts_[i].weight;
-      shares_[i] = std::llround(std::ldexp(parts_[i].weight / total_, kShareBits));
-    }
-  }
+  explicit Mixture(std::vector<Ingredient> ingredients)
+      : parts_(std::move(ingredients)), turns_(Turns::even(weights_of(parts_))) {}
 
   void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
-    size_t part = 0;
-    while (taken(part, sample + 1) == taken(part, sample)) sample -= taken(part++, sample);
-    parts_[part].source->read(taken(part, sample), tokens, labels);
+    const auto [entry, number] = turns_.of(sample);
+    parts_[entry].source->read(number, tokens, labels);
   }
 
   std::string summary() const override {
+    const std::vector<double> weights = weights_of(parts_);
+    const double total = std::accumulate(weights.rbegin(), weights.rend(), 0.0);
     Strings parts;
     for (const Ingredient& part : parts_)
-      parts.push_back(str(100 * part.weight / total_, "% from ", part.source->summary()));
+      parts.push_back(str(100 * part.weight / total, "% from ", part.source->summary()));
     return join(parts);
   }
 
   Strings restarts(int64_t first, int64_t end) const override {
+    const std::vector<int64_t> firsts = turns_.counts(first);
+    const std::vector<int64_t> ends = turns_.counts(end);
     Strings names;
     for (size_t i = 0; i < parts_.size(); ++i) {
-      if (!parts_[i].source->restarts(taken(i, first), taken(i, end)).empty()) names.push_back(parts_[i].name);
-      first -= taken(i, first);
-      end -= taken(i, end);
+      if (!parts_[i].source->restarts(firsts[i], ends[i]).empty()) names.push_back(parts_[i].name);
     }
     return names;
   }
 
- private:
-  static constexpr int kShareBits = 60;
-
-  /// How many of the first `count` samples that reach this part it takes.
-  int64_t taken(size_t part, int64_t count) const {
-    constexpr int64_t kHalf = int64_t{1} << (kShareBits - 1);
-    return static_cast<int64_t>((static_cast<__int128_t>(count) * shares_[part] + kHalf) >> kShareBits);
+  std::vector<DataBookmark> bookmarks(int64_t sample) const override {
+    const std::vector<int64_t> counts = turns_.counts(sample);
+    std::vector<DataBookmark> all;
+    for (size_t i = 0; i < parts_.size(); ++i)
+      std::ranges::move(parts_[i].source->bookmarks(counts[i]), std::back_inserter(all));
+    return all;
   }
 
+  void seek(int64_t sample, std::span<const DataBookmark> bookmarks) override {
+    const std::vector<int64_t> counts = turns_.counts(sample);
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      const size_t own = parts_[i].source->bookmarks(0).size();
+      parts_[i].source->seek(counts[i], bookmarks.first(own));
+      bookmarks = bookmarks.subspan(own);
+    }
+  }
+
+  std::vector<const CorpusSource*> corpora() const override {
+    std::vector<const CorpusSource*> all;
+    for (const Ingredient& part : parts_) std::ranges::copy(part.source->corpora(), std::back_inserter(all));
+    return all;
+  }
+
+ private:
   std::vector<Ingredient> parts_;
-  std::vector<int64_t> shares_;
-  double total_ = 0;
+  Turns turns_;
 };
 
 }  // namespace
 
 std::shared_ptr<DataSource> mix(std::vector<Ingredient> ingredients) {
+  if (ingredients.empty()) throw InputError("a mixture needs at least one source");
   return ingredients.size() == 1 ? ingredients[0].source : std::make_shared<Mixture>(std::move(ingredients));
 }
 

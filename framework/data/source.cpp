@@ -1,57 +1,14 @@
 #include "rhea/framework/data/source.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/data/corpus.h"
 #include "rhea/framework/data/mixture.h"
-#include "rhea/framework/data/token_stream.h"
 #include "rhea/kernels/random/counter.h"
 
 namespace rhea {
 namespace {
-
-/// Cuts the stream into windows that overlap by one token, and visits each once in every epoch.
-class FileSource final : public DataSource {
- public:
-  FileSource(const DataOptions::Part& part, const DataOptions& options, int64_t length, int64_t vocab_size,
-             uint64_t key)
-      : stream_(expand_paths(part.paths), part.format, vocab_size,
-                TokenStream::kCheckedAtOnce / std::ssize(options.parts)),
-        windows_(options.keep_tail ? ceil_div(stream_.size() - 1, length) : (stream_.size() - 1) / length),
-        shuffle_(options.shuffle),
-        key_(key) {
-    if (windows_ > 0) return;
-    throw InputError(join(part.paths), " holds ", stream_.size(), " tokens, but one sample of seq_len ", length,
-                     " needs ", options.keep_tail ? 2 : length + 1);
-  }
-
-  void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
-    const int64_t place = sample % windows_;
-    const int64_t window = shuffle_ ? shuffled(place, windows_, random_bits(key_, sample / windows_)) : place;
-    const int64_t first = window * std::ssize(tokens);
-    const int64_t count = std::min(std::ssize(tokens), stream_.size() - 1 - first);
-    stream_.read(first, tokens.first(count));
-    std::ranges::copy(tokens.subspan(1, count - 1), labels.begin());
-    stream_.read(first + count, labels.subspan(count - 1, 1));
-    stream_.mask(first + 1, labels.first(count), kIgnoredLabel);
-    std::ranges::fill(tokens.subspan(count), 0);
-    std::ranges::fill(labels.subspan(count), kIgnoredLabel);
-  }
-
-  std::string summary() const override {
-    return str(with_commas(stream_.size()), " tokens in ", stream_.file_count(),
-               stream_.file_count() == 1 ? " file" : " files");
-  }
-
-  std::optional<int64_t> epoch_size() const override { return windows_; }
-
- private:
-  TokenStream stream_;
-  int64_t windows_;
-  bool shuffle_;
-  uint64_t key_;
-};
 
 class RandomSource final : public DataSource {
  public:
@@ -89,7 +46,8 @@ void describe_format(Schema& s, TokenFormat& format) {
 
 void DataOptions::describe(Schema& s) {
   constexpr std::string_view kPathHelp =
-      "Files, folders or globs, read as one stream, or a list of `{path, weight}` to mix; a leading `$CONFIG_DIR` is "
+      "Files, folders or globs (`**` descends), read as one stream, or a list of `{path, weight}` to mix; a leading "
+      "`$CONFIG_DIR` is "
       "the config file's folder";
   s.choice("dataset", kind, {{"files", Kind::kFiles}, {"random", Kind::kRandom}},
            "`files` reads dataset_path; `random` draws uniform tokens, for benchmarks");
@@ -115,9 +73,8 @@ std::shared_ptr<DataSource> open_data(const DataOptions& options, int64_t length
     throw InputError("training.dataset_path is not set. Name a text or token file, a folder or a glob.");
   std::vector<Ingredient> ingredients;
   for (const DataOptions::Part& part : options.parts) {
-    const uint64_t key = random_key(seed, "shuffle") + ingredients.size();
-    ingredients.push_back(
-        {join(part.paths), std::make_shared<FileSource>(part, options, length, vocab_size, key), part.weight});
+    const auto corpus = std::make_shared<CorpusSource>(options, ingredients.size(), length, vocab_size, seed);
+    ingredients.push_back({entry_name(part.paths), corpus, part.weight});
   }
   return mix(std::move(ingredients));
 }

@@ -4,9 +4,12 @@
 #include <span>
 
 #include "rhea/framework/config/schema.h"
+#include "rhea/framework/data/bookmark.h"
 #include "rhea/framework/data/token_format.h"
 
 namespace rhea {
+
+class CorpusSource;
 
 constexpr int64_t kIgnoredLabel = -100;
 
@@ -30,6 +33,16 @@ class DataSource {
     const std::optional<int64_t> size = epoch_size();
     return size && first <= *size && *size < end ? Strings{"the data"} : Strings{};
   }
+
+  /// For a checkpoint: how far each corpus has been read before `sample`. A source without bookmarks goes on by the
+  /// sample's number.
+  virtual std::vector<DataBookmark> bookmarks(int64_t /*sample*/) const { return {}; }
+
+  /// On a resume, before any read: makes `sample` go on from these, which are in the order of bookmarks().
+  virtual void seek(int64_t /*sample*/, std::span<const DataBookmark> /*bookmarks*/) {}
+
+  /// The files behind it, for the checks at the start of a run.
+  virtual std::vector<const CorpusSource*> corpora() const { return {}; }
 };
 
 struct DataOptions {

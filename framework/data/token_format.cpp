@@ -1,5 +1,6 @@
 #include "rhea/framework/data/token_format.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <set>
@@ -15,8 +16,8 @@ constexpr int64_t kHeaderBytes = 1024;  // Of llm.c and llmq.
 constexpr std::string_view kRawHint =
     "If it holds bare token ids, as nanoGPT's files do, set its section's dataset_format to uint16 or uint32.";
 
-TokenLayout checked(std::string_view bytes, const TokenLayout& layout) {
-  const int64_t payload = std::ssize(bytes) - layout.offset;
+TokenLayout checked(int64_t size, const TokenLayout& layout) {
+  const int64_t payload = size - layout.offset;
   if (payload < 0 || payload % layout.width != 0 || payload / layout.width != layout.count) {
     throw InputError("its header promises ", with_commas(layout.count), " tokens of ", layout.width, " bytes, but ",
                      with_commas(std::max<int64_t>(payload, 0)), " bytes follow. It is cut short or damaged.");
@@ -25,30 +26,41 @@ TokenLayout checked(std::string_view bytes, const TokenLayout& layout) {
 }
 
 /// No vocabulary reaches 2^19, so the upper halves of 32-bit ids are tiny, while the lower halves take many values.
-bool looks_like_uint32(std::string_view bytes) {
+bool looks_like_uint32(const FileStart& file) {
   constexpr size_t kInspected = 1 << 14;
   constexpr size_t kManyValues = 32;
-  if (bytes.size() % 4 != 0) return false;
+  if (file.size % 4 != 0) return false;
   std::set<uint32_t> values;
-  for (size_t at = 0; at < std::min(bytes.size(), kInspected); at += 4) {
-    const auto id = read_at<uint32_t>(bytes, at);
+  for (size_t at = 0; at + 4 <= std::min(file.bytes.size(), kInspected); at += 4) {
+    const auto id = read_at<uint32_t>(file.bytes, at);
     if (id >= 1U << 19) return false;
     values.insert(id & UINT16_MAX);
   }
   return values.size() >= kManyValues;
 }
 
-TokenLayout raw_layout(std::string_view bytes, int width) {
-  if (bytes.size() % width != 0) {
-    throw InputError("its ", with_commas(std::ssize(bytes)), " bytes are not a whole number of ", width,
-                     "-byte tokens. It is cut short, or dataset_format is wrong.");
-  }
-  if (width == 2 && looks_like_uint32(bytes))
-    throw InputError("every second id is nearly 0, as in a file of 32-bit ids. Set dataset_format to uint32.");
-  return {0, std::ssize(bytes) / width, width};
+/// Every id below 2,304 has a byte that text never has, and no run of real tokens is without such ids for long.
+bool looks_like_text(std::string_view bytes) {
+  constexpr size_t kFewest = 16;
+  return bytes.size() >= kFewest && std::ranges::all_of(bytes, [](unsigned char letter) {
+           return letter >= ' ' || letter == '\t' || letter == '\n' || letter == '\r';
+         });
 }
 
-TokenLayout llm_c_layout(std::string_view bytes) {
+TokenLayout raw_layout(const FileStart& file, int width) {
+  if (looks_like_text(file.bytes))
+    throw InputError("it is text, and not token ids. Select the token files alone with a glob, such as *.bin.");
+  if (file.size % width != 0) {
+    throw InputError("its ", with_commas(file.size), " bytes are not a whole number of ", width,
+                     "-byte tokens. It is cut short, or dataset_format is wrong.");
+  }
+  if (width == 2 && looks_like_uint32(file))
+    throw InputError("every second id is nearly 0, as in a file of 32-bit ids. Set dataset_format to uint32.");
+  return {0, file.size / width, width};
+}
+
+TokenLayout llm_c_layout(const FileStart& file) {
+  const auto& [bytes, size] = file;
   if (bytes.size() < sizeof(int32_t)) throw InputError("it is cut short inside its header. ", kRawHint);
   const auto magic = read_at<int32_t>(bytes, 0);
   if (magic == kEvaluationMagic) throw InputError("it is an llm.c evaluation file, not a token stream");
@@ -56,22 +68,23 @@ TokenLayout llm_c_layout(std::string_view bytes) {
     throw InputError("its magic number ", magic, " is unknown. ", kRawHint);
   const auto version = read_at<int32_t>(bytes, 4);
   if (version != (magic == kGpt2Magic ? 1 : 7)) throw InputError("its llm.c format version ", version, " is unknown");
-  return checked(bytes, {kHeaderBytes, read_at<int32_t>(bytes, 8), magic == kGpt2Magic ? 2 : 4});
+  return checked(size, {kHeaderBytes, read_at<int32_t>(bytes, 8), magic == kGpt2Magic ? 2 : 4});
 }
 
-TokenLayout llmq_layout(std::string_view bytes) {
+TokenLayout llmq_layout(const FileStart& file) {
+  const std::string_view bytes = file.bytes;
   if (!bytes.starts_with(kLlmqMagic)) throw InputError("it does not start as an llmq file does");
   const auto field = [&](size_t index) { return read_at<int32_t>(bytes, kLlmqMagic.size() + 4 * index); };
   if (field(0) != 1 && field(0) != 2) throw InputError("its llmq format version ", field(0), " is unknown");
   if (field(1) != 4) throw InputError("its tokens are said to have ", field(1), " bytes, where llmq's have 4");
   TokenLayout layout{.offset = kHeaderBytes, .count = field(2), .width = 4, .is_signed = true};
-  if (field(4) == 0 || layout.count < 0) return checked(bytes, layout);
+  if (field(4) == 0 || layout.count < 0) return checked(file.size, layout);
 
   layout.mask_offset = kHeaderBytes + 4 * layout.count;
-  const int64_t spare_bits = 8 * (std::ssize(bytes) - layout.mask_offset) - layout.count;
+  const int64_t spare_bits = 8 * (file.size - layout.mask_offset) - layout.count;
   if (spare_bits < 0 || spare_bits > 64) {
     throw InputError("its header promises ", with_commas(layout.count), " tokens and a mask, but it has ",
-                     with_commas(std::ssize(bytes)), " bytes. It is cut short or damaged.");
+                     with_commas(file.size), " bytes. It is cut short or damaged.");
   }
   return layout;
 }
@@ -102,8 +115,9 @@ int64_t npy_count(std::string_view header) {
   return count;
 }
 
-TokenLayout npy_layout(std::string_view bytes) {
+TokenLayout npy_layout(const FileStart& file) {
   constexpr int64_t kLongestHeader = 1 << 16;
+  const auto& [bytes, size] = file;
   if (!bytes.starts_with(kNpyMagic)) throw InputError("it does not start as an .npy file does");
   const int version = read_at<uint8_t>(bytes, 6);
   if (version < 1 || version > 3) throw InputError("its .npy version ", version, " is unknown");
@@ -121,7 +135,7 @@ TokenLayout npy_layout(std::string_view bytes) {
   if (type.size() != 3 || !is_one_of(0, "<|=") || !is_one_of(1, "iu") || !is_one_of(2, "1248")) {
     throw InputError("its dtype is ", quote(type), "; token ids must be little-endian integers, such as uint16");
   }
-  return checked(bytes, {start + length, npy_count(header), type[2] - '0', type[1] == 'i'});
+  return checked(size, {start + length, npy_count(header), type[2] - '0', type[1] == 'i'});
 }
 
 TokenFormat format_by_magic(std::string_view bytes) {
@@ -150,21 +164,22 @@ TokenFormat detect(std::string_view bytes, std::string_view extension) {
 
 }  // namespace
 
-TokenLayout locate_tokens(std::string_view bytes, std::string_view extension, TokenFormat format) {
-  if (format == TokenFormat::kAuto) format = detect(bytes, lowercase(extension));
-  if (format == TokenFormat::kLlmC) return llm_c_layout(bytes);
-  if (format == TokenFormat::kLlmq) return llmq_layout(bytes);
-  if (format == TokenFormat::kNpy) return npy_layout(bytes);
-  if (format_by_magic(bytes) != TokenFormat::kAuto)
+TokenLayout locate_tokens(const FileStart& file, std::string_view extension, TokenFormat format) {
+  if (format == TokenFormat::kAuto) format = detect(file.bytes, lowercase(extension));
+  if (format == TokenFormat::kLlmC) return llm_c_layout(file);
+  if (format == TokenFormat::kLlmq) return llmq_layout(file);
+  if (format == TokenFormat::kNpy) return npy_layout(file);
+  if (format_by_magic(file.bytes) != TokenFormat::kAuto)
     throw InputError("it has a header, so dataset_format should be auto");
-  if (format == TokenFormat::kText) return {.offset = 0, .count = std::ssize(bytes), .width = 1, .is_text = true};
-  return raw_layout(bytes, format == TokenFormat::kUint32 ? 4 : 2);
+  if (format == TokenFormat::kText) return {.offset = 0, .count = file.size, .width = 1, .is_text = true};
+  return raw_layout(file, format == TokenFormat::kUint32 ? 4 : 2);
 }
 
-TokenLayout locate_indexed_tokens(std::string_view index, int64_t size) {
+TokenLayout locate_indexed_tokens(const ReadBytes& read_index, int64_t index_size, int64_t size) {
   constexpr std::string_view kMagic{"MMIDIDX\0\0", 9};
-  constexpr size_t kTables = 34;
+  constexpr int64_t kTables = 34;
   constexpr std::array kWidthOfCode{0, 1, 1, 2, 4, 8, 0, 0, 2};  // 6 and 7 are floating point.
+  const std::string index = read_index(0, std::min(kTables, index_size));
   if (!index.starts_with(kMagic)) throw InputError("it does not start as a Megatron index does");
   if (const auto version = read_at<uint64_t>(index, 9); version != 1)
     throw InputError("its index version ", version, " is unknown");
@@ -175,13 +190,15 @@ TokenLayout locate_indexed_tokens(std::string_view index, int64_t size) {
 
   const auto sequences = read_at<uint64_t>(index, 18);
   const auto bounds = read_at<uint64_t>(index, 26);
-  const size_t end = kTables + 12 * sequences + 8 * bounds;  // A byte for each sequence's mode may follow.
-  if (std::max(sequences, bounds) > index.size() || (index.size() != end && index.size() != end + sequences)) {
-    throw InputError("it promises ", sequences, " sequences, which its ", with_commas(std::ssize(index)),
+  const auto bytes = static_cast<uint64_t>(index_size);
+  const uint64_t end = kTables + 12 * sequences + 8 * bounds;  // A byte for each sequence's mode may follow.
+  if (std::max(sequences, bounds) > bytes || (bytes != end && bytes != end + sequences)) {
+    throw InputError("it promises ", sequences, " sequences, which its ", with_commas(index_size),
                      " bytes do not match. It is cut short or damaged.");
   }
-  const int64_t last_length = sequences > 0 ? read_at<int32_t>(index, kTables + 4 * (sequences - 1)) : 0;
-  const int64_t last_offset = sequences > 0 ? read_at<int64_t>(index, kTables + 12 * sequences - 8) : 0;
+  const auto count = static_cast<int64_t>(sequences);
+  const int64_t last_length = count > 0 ? read_at<int32_t>(read_index(kTables + 4 * (count - 1), 4), 0) : 0;
+  const int64_t last_offset = count > 0 ? read_at<int64_t>(read_index(kTables + 12 * count - 8, 8), 0) : 0;
   if (last_length < 0 || last_offset < 0 || last_offset != size - last_length * width || size % width != 0) {
     throw InputError("its last sequence does not end where the .bin file does, at byte ", with_commas(size),
                      ". One of the two is cut short or damaged.");

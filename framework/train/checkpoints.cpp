@@ -9,13 +9,14 @@
 
 namespace rhea {
 
-Checkpoints::Checkpoints(const Options& options, TrainStep& step, std::string data_summary, World& world,
-                         Logger& logger)
+Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress data, World& world, Logger& logger,
+                         DeferredError& errors)
     : options_(options),
       model_(step.model()),
-      data_summary_(std::move(data_summary)),
+      data_(std::move(data)),
       world_(world),
       logger_(logger),
+      errors_(errors),
       folder_(options.checkpoint_folder()),
       state_(state_of(model_)) {
   for (const StateTensor& state : step.optimizer().state())
@@ -41,8 +42,7 @@ Progress Checkpoints::restore() {
 Shape Checkpoints::own_candidates() {
   const CheckpointOptions& options = options_.checkpoint;
   Shape steps;
-  world_.agree([&] {
-    if (world_.launch().rank != 0) return;
+  world_.on_rank_0([&] {
     remove_unfinished_exports(fs::path(options_.job.dump_folder) / "hf");
     if (!options.enable) {
       if (options.load_step >= 0) throw InputError("checkpoint.load_step needs checkpoint.enable");
@@ -57,14 +57,14 @@ Shape Checkpoints::own_candidates() {
     folder_.find(options.load_step);  // Throws if there is none.
     std::erase_if(steps, [&](int64_t step) { return step > options.load_step; });
   });
-  return Json::parse(world_.exchange(Json(steps).dump())[0]);
+  return Json::parse(world_.decide("", [&](const Strings& /*texts*/) { return Json(steps).dump(); }));
 }
 
 /// Whether the newest checkpoint that can be read comes from a job with this same load_step, which is then spent.
 bool Checkpoints::has_wound_back(int64_t newest) const {
   for (const int64_t step : folder_.steps() | std::views::reverse) {
     try {
-      const Value saved = CheckpointReader(folder_.of_step(step)).config();
+      const Value saved = open(folder_.of_step(step)).config();
       if (saved.at("checkpoint").at("load_step").text != str(options_.checkpoint.load_step)) return false;
       logger_.warn("the run has already been wound back to checkpoint.load_step ", options_.checkpoint.load_step,
                    ", so it goes on from its newest checkpoint, of step ", newest,
@@ -94,7 +94,7 @@ Progress Checkpoints::resume_own(const Shape& candidates) {
         damage = error.what();
       }
     });
-    damage = std::ranges::max(world_.exchange(damage));  // Any that is not empty.
+    damage = world_.decide(damage, [](const Strings& all) { return std::ranges::max(all); });  // Any that is not empty.
     if (damage.empty()) return progress;
     if (earlier.empty()) throw InputError(damage, ". There is no earlier checkpoint.");
     if (!options_.checkpoint.skip_damaged) {
@@ -115,7 +115,7 @@ Strings Checkpoints::changes_since(const CheckpointReader& checkpoint) const {
 /// A part that the job which wrote the checkpoint had excluded too has already started afresh. It does so again only if
 /// what it belongs to has been replaced since.
 Strings Checkpoints::parts_to_exclude(const CheckpointReader& checkpoint) const {
-  const Value saved = checkpoint.config();
+  const Value& saved = checkpoint.config();
   const Strings changes = changes_since(checkpoint);
   const auto is_spent = [&](const std::string& part) {
     const auto replaces_it = [&](const std::string& change) {
@@ -132,8 +132,13 @@ Strings Checkpoints::parts_to_exclude(const CheckpointReader& checkpoint) const 
   return parts;
 }
 
+CheckpointReader Checkpoints::open(const fs::path& path) const {
+  using Shards = CheckpointReader::Shards;
+  return CheckpointReader(path, world_.launch().rank == 0 ? Shards::kAll : Shards::kThoseRead);
+}
+
 Progress Checkpoints::resume(const fs::path& path) {
-  CheckpointReader reader(path);
+  CheckpointReader reader = open(path);
   Progress progress = reader.manifest().progress;
   const Strings excluded = parts_to_exclude(reader);
   const auto loads = [&](const char* part) { return std::ranges::count(excluded, part) == 0; };
@@ -158,8 +163,8 @@ Progress Checkpoints::resume(const fs::path& path) {
     logger_.write(change.starts_with("model.") ? Logger::Level::kWarning : Logger::Level::kInfo,
                   "Changed since the checkpoint: " + change);
   }
-  if (loads("dataloader") && reader.manifest().data != data_summary_)
-    logger_.warn("the data was ", reader.manifest().data, ", so samples may now repeat or be passed over");
+  data_.compare_batch_size(reader, logger_);
+  if (loads("dataloader")) data_.resume(reader, logger_);
   return progress;
 }
 
@@ -169,7 +174,7 @@ Progress Checkpoints::start_from_initial() {
   if (options.initial_load_in_hf) {
     load_hf_weights(options.initial_load_path, options_.model.name, model_);
   } else if (options.initial_load_model_only) {
-    CheckpointReader reader(options.initial_checkpoint());
+    CheckpointReader reader = open(options.initial_checkpoint());
     reader.load_model(model_);
     for (const std::string& change : changes_since(reader)) {
       if (change.starts_with("model.")) logger_.warn("Changed since the checkpoint: ", change);
@@ -183,10 +188,18 @@ Progress Checkpoints::start_from_initial() {
 
 /// A checkpoint that no run can go on from must not take the place of those that one can.
 void Checkpoints::require_finite_state(int64_t step) const {
-  const std::map<std::string, Tensor> buffers = model_.buffers();
+  Strings names;
+  Tensors largest;  // NaN if any element is.
   for (const auto& [name, tensor] : state_) {
     if (!tensor.local().is_floating_point() || tensor.local().numel() == 0) continue;
-    const auto value = at::linalg_vector_norm(tensor.local(), INFINITY).item<double>();  // NaN if any element is.
+    names.push_back(name);
+    largest.push_back(at::linalg_vector_norm(tensor.local(), INFINITY).to(model_.context().device, at::kDouble));
+  }
+  const Tensor values = largest.empty() ? Tensor() : at::stack(largest).cpu();
+  const std::map<std::string, Tensor> buffers = model_.buffers();
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::string& name = names[i];
+    const double value = values.const_data_ptr<double>()[i];
     const bool is_buffer = name.starts_with(kModelPrefix) && buffers.contains(name.substr(kModelPrefix.size()));
     if (std::isfinite(value) || (is_buffer && std::isinf(value))) continue;  // A buffer may be a mask.
     throw Error("step ", step, " was not saved, because ", name, " is not finite. Earlier checkpoints are untouched.");
@@ -196,14 +209,12 @@ void Checkpoints::require_finite_state(int64_t step) const {
 void Checkpoints::save(const Progress& progress) {
   if (!writer_ || progress.step == saved_step_) return;
   const auto started = std::chrono::steady_clock::now();
-  writer_->wait();  // Only one thread at a time may talk to the other ranks.
+  wait();  // Only one thread at a time may talk to the other ranks.
   world_.agree([&] { require_finite_state(progress.step); });
-  if (const auto resumed = std::exchange(resumed_step_, std::nullopt)) {
-    world_.agree([&] {
-      if (world_.launch().rank == 0) folder_.supersede_after(*resumed);
-    });
-  }
-  const Manifest run{progress, options_.resolved, data_summary_};
+  if (const auto resumed = std::exchange(resumed_step_, std::nullopt))
+    world_.on_rank_0([&] { folder_.supersede_after(*resumed); });
+  Manifest run{progress, options_.resolved};
+  data_.record(run);
   if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only) {
     // No run can go on from it, so it takes no other checkpoint's place.
     CheckpointWriter(state_of(model_), folder_, world_, /*in_background=*/false).save(run, 0);
@@ -217,17 +228,16 @@ void Checkpoints::save(const Progress& progress) {
 }
 
 void Checkpoints::poll() {
-  if (writer_) writer_->poll();
+  if (writer_) errors_.catch_from([&] { writer_->poll(); });
 }
 
 void Checkpoints::wait() {
-  if (writer_) writer_->wait();
+  if (writer_) errors_.catch_from([&] { writer_->wait(); });
 }
 
 void Checkpoints::export_step(int64_t step) {
   wait();
-  world_.agree([&] {
-    if (world_.launch().rank != 0) return;
+  world_.on_rank_0([&] {
     CheckpointReader reader(folder_.of_step(step));
     const ExportOptions how{options_.checkpoint.export_dtype, options_.model.hf_assets_path};
     if (is_export_of(fs::path(options_.job.dump_folder) / "hf", reader, how)) return;

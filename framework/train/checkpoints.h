@@ -2,6 +2,8 @@
 
 #include "rhea/framework/checkpoint/writer.h"
 #include "rhea/framework/hugging_face/export.h"
+#include "rhea/framework/train/data_progress.h"
+#include "rhea/framework/train/deferred_error.h"
 #include "rhea/framework/train/step.h"
 
 namespace rhea {
@@ -9,7 +11,9 @@ namespace rhea {
 /// A run's checkpoints: where it starts from, and what it saves. Every rank makes the same calls.
 class Checkpoints {
  public:
-  Checkpoints(const Options& options, TrainStep& step, std::string data_summary, World& world, Logger& logger);
+  /// The failure of a save in the background goes to `errors`, so that the run tries once more before it ends.
+  Checkpoints(const Options& options, TrainStep& step, DataProgress data, World& world, Logger& logger,
+              DeferredError& errors);
 
   /// Loads the run's own checkpoint, or else the initial one, or nothing.
   Progress restore();
@@ -17,7 +21,7 @@ class Checkpoints {
   /// Does nothing if this step is already saved. Throws, and saves nothing, if the state is not finite.
   void save(const Progress& progress);
 
-  /// Throws the failure of a save in the background; wait() first lets it end.
+  /// Notices the failure of a save in the background; wait() first lets it end.
   void poll();
   void wait();
 
@@ -31,14 +35,16 @@ class Checkpoints {
   Strings changes_since(const CheckpointReader& checkpoint) const;
   Strings parts_to_exclude(const CheckpointReader& checkpoint) const;
   void require_finite_state(int64_t step) const;
+  CheckpointReader open(const fs::path& path) const;
   Progress resume(const fs::path& path);
   Progress start_from_initial();
 
   const Options& options_;
   Model& model_;
-  std::string data_summary_;
+  DataProgress data_;
   World& world_;
   Logger& logger_;
+  DeferredError& errors_;
   CheckpointFolder folder_;
   State state_;
   int64_t saved_step_ = -1;

@@ -9,9 +9,14 @@ void StopVote::count(const StepMetrics& metrics) {
 }
 
 void StopVote::hold_now(const Mesh& world, at::Device device, int64_t step) {
-  const Tensor votes = at::full({1}, is_requested_ ? 1 : 0, at::TensorOptions(device).dtype(at::kFloat));
+  if (is_true_on_any_rank(is_requested_, world, device)) last_step_ = step;
+}
+
+bool is_true_on_any_rank(bool own, const Mesh& world, at::Device device) {
+  if (world.size() == 1) return own;
+  const Tensor votes = at::full({1}, own ? 1 : 0, at::TensorOptions(device).dtype(at::kFloat));
   world.all_reduce(votes);
-  if (votes.item<float>() > 0) last_step_ = step;
+  return votes.item<float>() > 0;
 }
 
 }  // namespace rhea

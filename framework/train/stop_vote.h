@@ -28,4 +28,7 @@ class StopVote {
   int64_t last_step_ = INT64_MAX;
 };
 
+/// Waits for all ranks, and for the device.
+bool is_true_on_any_rank(bool own, const Mesh& world, at::Device device);
+
 }  // namespace rhea

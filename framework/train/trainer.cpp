@@ -11,6 +11,7 @@
 #include "rhea/framework/train/callbacks/run_folder.h"
 #include "rhea/framework/train/callbacks/tensorboard.h"
 #include "rhea/framework/train/checkpoints.h"
+#include "rhea/framework/train/data_checks.h"
 #include "rhea/framework/train/folder_locks.h"
 #include "rhea/framework/train/introduction.h"
 #include "rhea/framework/train/stall_guard.h"
@@ -24,14 +25,31 @@ using Wait = StallGuard::Wait;
 
 std::shared_ptr<Logger> default_logger(int rank) { return rank == 0 ? console_logger() : std::make_shared<Logger>(); }
 
+/// A writer of metrics whose failure, such as a full disk, ends the run only after a save.
+class DeferringWriter final : public Callback {
+ public:
+  DeferringWriter(std::shared_ptr<Callback> writer, DeferredError& errors)
+      : writer_(std::move(writer)), errors_(errors) {}
+
+  void on_metrics(const StepMetrics& metrics) override {
+    errors_.catch_from([&] { writer_->on_metrics(metrics); });
+  }
+
+ private:
+  std::shared_ptr<Callback> writer_;
+  DeferredError& errors_;
+};
+
 }  // namespace
 
 /// The members are built in this order, and destroyed in the reverse.
 struct Trainer::Loop {
   Loop(const Config& config, TrainerParts parts);
 
-  void start();
+  void start(const std::vector<const CorpusSource*>& corpora);
   void add_writers();
+  std::exception_ptr data_failure(int64_t step);
+  void save_and_throw_if_failed();
   void queue_step();
   void run_callbacks(Trainer& trainer);
   void deliver_oldest();
@@ -53,13 +71,14 @@ struct Trainer::Loop {
   std::shared_ptr<DataSource> data;
   std::optional<FolderLocks> locks;
   StallGuard stall_guard;
+  StopVote stop_vote;
+  DeferredError errors{stop_vote};
   std::unique_ptr<TrainStep> train_step;
   std::unique_ptr<Checkpoints> checkpoints;
   std::unique_ptr<Loader> loader;
   StepGraph graph;
   Readback readback;
   Meter meter;
-  StopVote stop_vote;
   std::vector<std::shared_ptr<Callback>> callbacks;
   Profiler profiler;
   Progress progress;
@@ -86,28 +105,33 @@ Trainer::Loop::Loop(const Config& config, TrainerParts parts)
       meter(device, static_cast<double>(plan.samples_per_step() * plan.batch.length),
             plan.flops_per_token / dims.world.size()) {
   callbacks.push_back(std::make_shared<NormTracker>());
+  std::vector<const CorpusSource*> corpora = data->corpora();
   if (options.validation.enable) {
-    callbacks.push_back(std::make_shared<Validator>(options.validation, options.validation_pass(dims),
-                                                    plan.samples_per_step(), plan.vocab_size, options.debug.seed));
+    const auto validator = std::make_shared<Validator>(options.validation, options.validation_pass(dims),
+                                                       plan.samples_per_step(), plan.vocab_size, options.debug.seed);
+    std::ranges::copy(validator->source().corpora(), std::back_inserter(corpora));
+    callbacks.push_back(validator);
   }
-  start();
+  start(corpora);
 }
 
 /// Meets the other ranks, builds the model, and resumes.
-void Trainer::Loop::start() {
+void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora) {
   guarded([&] {
     world->join(options.comm, device, *logger);
     world->require_same("configs", options.resolved);
-    world->require_same("data", data->summary());
-    world->agree([&] {
-      if (dims.world.rank() == 0) locks.emplace(options);
+    world->require_same("data", data->summary() + describe_contents(corpora));
+    world->on_rank_0([&] {
+      check_data(corpora, options, plan.vocab_size, *logger);
+      locks.emplace(options);
     });
     dims.connect([&](const Mesh& mesh) { return world->communicator(mesh, device); });
   });
   introduce_run(*logger, options, plan, device_info(device), dtype, *data);
   loader = std::make_unique<Loader>(data, plan.batch, dims.batch, plan.vocab_size, device);
   guarded([&] { train_step = std::make_unique<TrainStep>(options, dims, device, dtype); });
-  checkpoints = std::make_unique<Checkpoints>(options, *train_step, data->summary(), *world, *logger);
+  checkpoints = std::make_unique<Checkpoints>(options, *train_step, DataProgress(*data, plan.samples_per_step()),
+                                              *world, *logger, errors);
   guarded([&] { progress = checkpoints->restore(); }, Wait::kForDisk);
   resumed_at = progress.step;
   meter.resume_at(progress.step);
@@ -119,15 +143,51 @@ void Trainer::Loop::start() {
 /// They rewrite the run's folder, so a finished job that is started again gets them only if it does take a step.
 void Trainer::Loop::add_writers() {
   has_writers = true;
-  callbacks.push_back(std::make_shared<ProgressLog>(logger, options.training.steps));
-  world->agree([&] {
-    if (dims.world.rank() != 0) return;
+  const auto add = [&](std::shared_ptr<Callback> writer) {
+    callbacks.push_back(std::make_shared<DeferringWriter>(std::move(writer), errors));
+  };
+  add(std::make_shared<ProgressLog>(logger, options.training.steps));
+  world->on_rank_0([&] {
     const fs::path events = fs::path(options.job.dump_folder) / options.metrics.save_tb_folder;
-    callbacks.push_back(std::make_shared<RunFolder>(options.job.dump_folder, options.resolved, progress.step, events));
-    if (!options.metrics.enable_tensorboard) return;
-    callbacks.push_back(
-        std::make_shared<TensorBoardWriter>(events, progress.step + 1, dims.world.size(), plan.flops_per_token));
+    add(std::make_shared<RunFolder>(options.job.dump_folder, options.resolved, progress.step, events));
+    if (options.metrics.enable_tensorboard)
+      add(std::make_shared<TensorBoardWriter>(events, progress.step + 1, dims.world.size(), plan.flops_per_token));
   });
+}
+
+/// Why this rank cannot read the batch of a step to come, or null.
+std::exception_ptr Trainer::Loop::data_failure(int64_t step) {
+  if (step > options.training.steps) return nullptr;
+  return loader->failure_of(progress.samples + (step - progress.step - 1) * plan.samples_per_step());
+}
+
+/// If any rank has a deferred error, or cannot read its next batch, all ranks save and then throw that.
+void Trainer::Loop::save_and_throw_if_failed() {
+  std::exception_ptr failure = errors.take();
+  bool has_failed = false;
+  guarded([&] {
+    if (!failure) failure = data_failure(progress.step + 1);
+    has_failed = is_true_on_any_rank(failure != nullptr, dims.world, device);
+  });
+  if (!has_failed) return;
+  const auto save = [&] {
+    checkpoints->wait();  // Only one thread at a time may talk to the other ranks.
+    try {
+      world->agree([&] {
+        if (failure) std::rethrow_exception(failure);
+      });
+    } catch (const Error& error) {
+      if (!failure) failure = std::current_exception();
+      if (!options.checkpoint.enable || progress.step == resumed_at) return;
+      logger->warn("step ", progress.step, " is the last, because of this error: ", error.what());
+    }
+    errors.take();  // An earlier save's failure no longer matters, but this one's does.
+    checkpoints->save(progress);
+    checkpoints->wait();
+    if (const std::exception_ptr unsaved = errors.take()) failure = unsaved;
+  };
+  guarded(save, Wait::kForDisk);
+  std::rethrow_exception(failure);
 }
 
 /// Runs work on the trainer's device and compile back end, and under the time limit.
@@ -161,6 +221,11 @@ void Trainer::train() {
 
 void Trainer::step() {
   Loop& loop = *loop_;
+  // No vote can have come in time for the first two steps.
+  if (steps_taken() < loop.resumed_at + 2 || steps_taken() == loop.stop_vote.last_step()) {
+    flush();
+    loop.save_and_throw_if_failed();
+  }
   loop.guarded([&] {
     const DeterministicAlgorithms deterministic(options().debug.deterministic);
     if (!loop.has_writers) loop.add_writers();
@@ -189,7 +254,8 @@ void Trainer::Loop::queue_step() {
   inputs.decay_factor = static_cast<float>(factors.weight_decay);
   inputs.keep_update = options.metrics.norms.is_due(step) ? 1 : 0;
   inputs.step = static_cast<float>(step % (1 << 24));  // A float holds no larger integer exactly.
-  inputs.stop = stop_vote.is_requested() ? 1 : 0;
+  // A vote makes the next step the last, so the data must be known two steps ahead.
+  inputs.stop = stop_vote.is_requested() || data_failure(step + 2) ? 1 : 0;
   train_step->set_inputs(loader->load(progress.samples), inputs);
   graph.run();
   progress = {step, progress.samples + samples, progress.tokens + samples * plan.batch.length};
@@ -240,12 +306,14 @@ void Trainer::save() {
 
 void Trainer::finish() {
   flush();
-  if (!options().checkpoint.enable) return;
-  save();
-  Checkpoints& checkpoints = *loop_->checkpoints;
-  const bool exports = options().checkpoint.last_save_in_hf && steps_taken() >= options().training.steps;
-  loop_->guarded([&] { exports ? checkpoints.export_step(steps_taken()) : checkpoints.wait(); }, Wait::kForDisk);
+  if (options().checkpoint.enable) save();
+  loop_->guarded([&] { loop_->checkpoints->wait(); }, Wait::kForDisk);
+  loop_->save_and_throw_if_failed();
+  if (options().checkpoint.enable && options().checkpoint.last_save_in_hf && steps_taken() >= options().training.steps)
+    loop_->guarded([&] { loop_->checkpoints->export_step(steps_taken()); }, Wait::kForDisk);
 }
+
+void Trainer::defer_errors(const std::function<void()>& action) { loop_->errors.catch_from(action); }
 
 void Trainer::request_stop() {
   loop_->stop_vote.request();

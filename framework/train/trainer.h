@@ -50,6 +50,10 @@ class Trainer {
   /// Makes all ranks stop at one step, at most two later than the running one. Any thread of any rank may call it.
   void request_stop();
 
+  /// Runs work whose failure leaves the model sound, such as reading or writing a file. If it throws, all ranks stop as
+  /// after request_stop() and save, and then step() or finish() throws that error on each of them.
+  void defer_errors(const std::function<void()>& action);
+
   /// For a long callback to call now and then, on every rank. It shows that the job has not stalled, and returns false
   /// if the job is to stop.
   bool may_go_on();

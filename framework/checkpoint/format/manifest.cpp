@@ -44,6 +44,29 @@ Manifest::Entry parse_entry(const Json& json, int64_t ranks, int64_t total_bytes
   return entry;
 }
 
+DataBookmark parse_bookmark(const Json& json) {
+  const auto count_or_none = [&](const char* key) {
+    return json.at(key).is_null() ? std::nullopt : std::optional(json.at(key).get<int64_t>());
+  };
+  DataBookmark bookmark{json.at("paths"),         json.at("summary"),           count_or_none("fingerprint"),
+                        count_at(json, "length"), count_at(json, "epoch_size"), count_or_none("seed"),
+                        count_at(json, "salt"),   count_at(json, "next")};
+  if (bookmark.length == 0 || bookmark.epoch_size == 0) throw InputError("one of its bookmarks has no samples");
+  return bookmark;
+}
+
+Json json_of(const DataBookmark& bookmark) {
+  const auto or_null = [](std::optional<int64_t> number) { return number ? Json(*number) : Json(); };
+  return {{"paths", bookmark.paths},
+          {"summary", bookmark.summary},
+          {"fingerprint", or_null(bookmark.fingerprint)},
+          {"length", bookmark.length},
+          {"epoch_size", bookmark.epoch_size},
+          {"seed", or_null(bookmark.seed)},
+          {"salt", bookmark.salt},
+          {"next", bookmark.next}};
+}
+
 }  // namespace
 
 Manifest Manifest::parse(std::string_view text) {
@@ -65,6 +88,9 @@ Manifest Manifest::parse(std::string_view text) {
         return parse_entry(item.value(), std::ssize(manifest.shards), total_bytes);
       });
     }
+    if (content.contains("bookmarks"))
+      std::ranges::transform(content["bookmarks"].get<Json::array_t>(),
+                             std::back_inserter(manifest.bookmarks.emplace()), parse_bookmark);
     return manifest;
   });
 }
@@ -83,6 +109,7 @@ std::string Manifest::to_json() const {
     content["tensors"][name] = {
         {"dtype", entry.type.dtype}, {"shape", entry.type.shape}, {"splits", splits}, {"first_rank", entry.first_rank}};
   }
+  if (bookmarks) std::ranges::transform(*bookmarks, std::back_inserter(content["bookmarks"] = Json::array()), json_of);
   return seal_manifest(std::move(content));
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/checkpoint/format/safetensors_header.h"
+#include "rhea/framework/data/bookmark.h"
 
 namespace rhea {
 
@@ -44,6 +45,7 @@ struct Manifest {
   std::string data;           ///< Its data source's summary.
   std::vector<Shard> shards;  ///< One file for each rank.
   std::map<std::string, Entry> tensors;
+  std::optional<std::vector<DataBookmark>> bookmarks;  ///< Format 1 has none.
 
   /// Throws InputError if the text is damaged, or from a newer release.
   static Manifest parse(std::string_view text);

@@ -25,8 +25,12 @@ void Profiler::after_step(Trainer& trainer) {
     tracing_ = false;
     const auto folder = std::filesystem::path(options.job.dump_folder) / "profile" / str("step-", step);
     const auto trace = kineto::disableProfiler();
-    std::filesystem::create_directories(folder);
-    trace->save(folder / str("rank-", trainer.dims().world.rank(), ".json"));
+    const auto file = folder / str("rank-", trainer.dims().world.rank(), ".json");
+    trainer.defer_errors([&] {
+      std::filesystem::create_directories(folder);
+      trace->save(file);
+      if (!std::filesystem::exists(file)) throw Error("cannot write ", quote(file.string()));  // Kineto only logs that.
+    });
   } else if ((step + 1) % options.profiling.profile_freq == 0 && step < options.training.steps) {
     trainer.flush();
     const kineto::ProfilerConfig config(kineto::ProfilerState::KINETO);

@@ -28,10 +28,27 @@ class Excerpt final : public DataSource {
   std::string summary() const override { return "the validation data"; }
   std::optional<int64_t> epoch_size() const override { return size_; }
 
+  std::vector<const CorpusSource*> corpora() const override {
+    std::vector<const CorpusSource*> all;
+    for (const auto& part : parts_) std::ranges::copy(part.first->corpora(), std::back_inserter(all));
+    return all;
+  }
+
  private:
   std::vector<std::pair<std::shared_ptr<DataSource>, int64_t>> parts_;
   int64_t size_ = 0;
 };
+
+/// The first sample usually has one.
+void require_a_target(const DataSource& source, int64_t length) {
+  Shape tokens(length);
+  Shape labels(length);
+  for (int64_t sample = 0; sample < source.epoch_size(); ++sample) {
+    source.read(sample, tokens, labels);
+    if (std::ranges::max(labels) >= 0) return;
+  }
+  throw InputError("the validation data has no target that its masks leave in");
+}
 
 }  // namespace
 
@@ -65,6 +82,7 @@ Validator::Validator(const ValidationOptions& options, const BatchPlan& pass, in
     append(single, INT64_MAX);
   }
   source_ = excerpt;
+  require_a_target(*source_, pass.length);
 }
 
 void Validator::after_step(Trainer& trainer) {
@@ -77,13 +95,14 @@ void Validator::after_step(Trainer& trainer) {
   Loader loader(source_, pass_, dims.batch, trainer.model().head().vocab_size(), context.device);
   const Tensor totals = at::zeros({2}, context.options().dtype(at::kDouble));
   for (int64_t first = 0; first < source_->epoch_size(); first += pass_.size * dims.batch.size()) {
+    Tensor batch;
+    trainer.defer_errors([&] { batch = loader.load(first); });
     if (!trainer.may_go_on()) return;
-    const Tensor batch = loader.load(first).to(context.device, /*non_blocking=*/true).squeeze(1);
+    batch = batch.to(context.device, /*non_blocking=*/true).squeeze(1);
     totals[0] += trainer.evaluate(batch[0], batch[1]);
     if (dims.tp.rank() == 0 && dims.pp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
   }
   dims.world.all_reduce(totals);
-  if (totals[1].item<double>() == 0) throw InputError("the validation data has no target that its masks leave in");
   trainer.report("val_loss", (totals[0] / totals[1]).item<double>());
 }
 

@@ -17,11 +17,13 @@ struct ValidationOptions {
 /// Reports `val_loss`: the mean over all targets of the same samples every time, on any mesh.
 class Validator final : public Callback {
  public:
-  /// Throws InputError for data that cannot be read. `samples_per_step` is that of a training step.
+  /// Throws InputError for data that cannot be read, or has no target. `samples_per_step` is that of a training step.
   Validator(const ValidationOptions& options, const BatchPlan& pass, int64_t samples_per_step, int64_t vocab_size,
             uint64_t seed);
 
   void after_step(Trainer& trainer) override;
+
+  const DataSource& source() const { return *source_; }
 
  private:
   BatchPlan pass_;

@@ -1,0 +1,57 @@
+#include "rhea/framework/data/corpus.h"
+
+#include <algorithm>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/kernels/random/counter.h"
+
+namespace rhea {
+
+CorpusSource::CorpusSource(const DataOptions& options, size_t entry, int64_t length, int64_t vocab_size, uint64_t seed)
+    : part_(options.parts[entry]),
+      stream_(find_data_files(part_.paths, skipped_folders_), part_.format, vocab_size,
+              TokenStream::kCheckedAtOnce / std::ssize(options.parts)),
+      start_{.paths = part_.paths,
+             .summary = str(with_commas(stream_.size()), " tokens in ", stream_.file_count(),
+                            stream_.file_count() == 1 ? " file" : " files"),
+             .fingerprint = stream_.fingerprint(),
+             .length = length,
+             .epoch_size = options.keep_tail ? ceil_div(stream_.size() - 1, length) : (stream_.size() - 1) / length,
+             .seed = options.shuffle ? std::optional<int64_t>(seed) : std::nullopt,
+             .salt = static_cast<int64_t>(entry)} {
+  if (start_.epoch_size > 0) return;
+  throw InputError(entry_name(part_.paths), " holds ", stream_.size(), " tokens, but one sample of seq_len ", length,
+                   " needs ", options.keep_tail ? 2 : length + 1);
+}
+
+void CorpusSource::read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const {
+  const int64_t epoch = (start_.next + sample) / start_.epoch_size;
+  int64_t window = (start_.next + sample) % start_.epoch_size;
+  if (start_.seed)
+    window = shuffled(window, start_.epoch_size, random_bits(random_key(*start_.seed, "shuffle") + start_.salt, epoch));
+  const int64_t first = window * std::ssize(tokens);
+  const int64_t count = std::min(std::ssize(tokens), stream_.size() - 1 - first);
+  stream_.read(first, tokens.first(count));
+  std::ranges::copy(tokens.subspan(1, count - 1), labels.begin());
+  stream_.read(first + count, labels.subspan(count - 1, 1));
+  stream_.mask(first + 1, labels.first(count), kIgnoredLabel);
+  std::ranges::fill(tokens.subspan(count), 0);
+  std::ranges::fill(labels.subspan(count), kIgnoredLabel);
+}
+
+Strings CorpusSource::restarts(int64_t first, int64_t end) const {
+  return DataSource::restarts(start_.next + first, start_.next + end);
+}
+
+std::vector<DataBookmark> CorpusSource::bookmarks(int64_t sample) const {
+  DataBookmark bookmark = start_;
+  bookmark.next += sample;
+  return {bookmark};
+}
+
+void CorpusSource::seek(int64_t sample, std::span<const DataBookmark> bookmarks) {
+  start_.salt = bookmarks[0].salt;
+  start_.next = bookmarks[0].next - sample;
+}
+
+}  // namespace rhea

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "rhea/framework/base/file.h"
+
+namespace rhea {
+
+/// What scripts/prepare_data.py notes, beside its folders train and val, about the tokenizer that made them.
+struct TokenizerRecord {
+  static constexpr const char* kFileName = ".tokenizer.json";  // Hidden, so that no folder or glob takes it for data.
+
+  /// For a folder of token files. None if it has no record. Throws InputError, naming the file.
+  static std::optional<TokenizerRecord> read(const fs::path& folder);
+
+  fs::path path;
+  std::string tokenizer;  ///< As the user named it.
+  int64_t vocab_size = 0;
+  std::optional<int64_t> bos_token_id;
+  int64_t eos_token_id = 0;
+
+  /// Those two, and the ordinary tokens whose ids are squares. They tell tokenizers apart, and show how they differ.
+  std::map<int64_t, std::string> tokens;
+};
+
+}  // namespace rhea

@@ -1,0 +1,110 @@
+#include "rhea/framework/train/data_checks.h"
+
+#include "rhea/framework/checkpoint/folder.h"
+#include "rhea/framework/data/corpus.h"
+#include "rhea/framework/data/tokenizer_record.h"
+#include "rhea/framework/hugging_face/tokenizer.h"
+
+namespace rhea {
+namespace {
+
+using Corpora = std::vector<const CorpusSource*>;
+
+void warn_of_skipped_folders(const CorpusSource& corpus, Logger& logger) {
+  if (corpus.skipped_folders().empty()) return;
+  logger.warn("these folders are not read: ", entry_name(corpus.skipped_folders()),
+              ". To include them, end the path in /** or in /**/*.EXTENSION.");
+}
+
+void check_text(const CorpusSource& corpus, const Options& options, Logger& logger) {
+  if (!corpus.stream().files()[0].is_text() || corpus.part().format == TokenFormat::kText) return;
+  const std::string complaint = str(
+      entry_name(corpus.part().paths), " is text, which is read byte by byte, but the model has the tokenizer in ",
+      options.model.hf_assets_path, ". Tokenize it with scripts/prepare_data.py --tokenizer, or set dataset_format to ",
+      "text if you mean bytes.");
+  // To pretrained weights bytes are noise. A run that is under way already has learnt them.
+  if (options.checkpoint.initial_load_in_hf && CheckpointFolder(options.checkpoint_folder()).steps().empty())
+    throw InputError(complaint);
+  logger.warn(complaint);
+}
+
+std::vector<TokenizerRecord> records_of(const Corpora& corpora) {
+  std::set<std::string_view> folders;
+  for (const CorpusSource* corpus : corpora) {
+    for (const TokenFile& file : corpus->stream().files()) {
+      if (!file.is_text()) folders.insert(std::string_view(file.path()).substr(0, file.path().rfind('/')));
+    }
+  }
+  std::vector<TokenizerRecord> records;
+  for (const std::string_view folder : folders) {
+    if (auto record = TokenizerRecord::read(folder)) records.push_back(std::move(*record));
+  }
+  return records;
+}
+
+/// Only ids that both know are compared, since a tokenizer may have been extended.
+void require_same_tokens(const TokenizerRecord& record, const std::map<int64_t, std::string>& others,
+                         const std::string& owner) {
+  for (const auto& [id, token] : record.tokens) {
+    const auto other = others.find(id);
+    if (other == others.end() || other->second == token) continue;
+    throw InputError(record.path.parent_path().string(), " was tokenized with ", record.tokenizer, ", in which id ", id,
+                     " is ", quote(token), ", but in ", owner, " it is ", quote(other->second),
+                     ". Prepare the data with that tokenizer. To train on it all the same, remove ",
+                     record.path.string(), ".");
+  }
+}
+
+void check_special_ids(const TokenizerRecord& record, const std::set<int64_t>& end_ids, const Options& options,
+                       std::set<std::string>& warnings) {
+  const std::string data = str("data that was tokenized with ", record.tokenizer);
+  if (!end_ids.empty() && !end_ids.contains(record.eos_token_id)) {
+    warnings.insert(str(data, " ends its documents with id ", record.eos_token_id, ", but the model stops at id ",
+                        *end_ids.begin(), " (see --end-token of scripts/prepare_data.py)"));
+  }
+  const DocumentOptions& documents = options.training.documents;
+  const std::optional<int64_t> edge = documents.separator_opens ? record.bos_token_id : record.eos_token_id;
+  if (documents.separator && documents.separator != edge) {
+    warnings.insert(str("training.document_separator is ", *documents.separator, ", but ", data,
+                        documents.separator_opens ? " starts" : " ends", " its documents with ",
+                        edge ? str("id ", *edge) : "no special token"));
+  }
+}
+
+}  // namespace
+
+void check_data(const Corpora& corpora, const Options& options, int64_t vocab_size, Logger& logger) {
+  const std::string& assets = options.model.hf_assets_path;
+  const bool has_tokenizer = HfTokenizer::is_in(assets);
+  for (const CorpusSource* corpus : corpora) {
+    warn_of_skipped_folders(*corpus, logger);
+    if (has_tokenizer) check_text(*corpus, options, logger);
+  }
+
+  const std::vector<TokenizerRecord> records = records_of(corpora);
+  if (records.empty()) return;
+  const std::optional<HfTokenizer> tokenizer = has_tokenizer ? std::optional(HfTokenizer(assets)) : std::nullopt;
+  const std::set<int64_t> end_ids = tokenizer ? tokenizer->end_ids() : std::set<int64_t>();
+  std::set<std::string> warnings;  // A thousand folders may have the same one.
+  for (const TokenizerRecord& record : records) {
+    if (tokenizer) require_same_tokens(record, tokenizer->vocabulary(), str("the model's tokenizer (", assets, ")"));
+    require_same_tokens(record, records[0].tokens, str("the tokenizer of ", records[0].path.parent_path().string()));
+    check_special_ids(record, end_ids, options, warnings);
+    if (record.vocab_size > vocab_size) {
+      warnings.insert(str(record.tokenizer, " has ", with_commas(record.vocab_size), " ids, but model.vocab_size is ",
+                          with_commas(vocab_size), ". The run will end if the data has one of the others."));
+    }
+  }
+  for (const std::string& warning : warnings) logger.warn(warning);
+}
+
+std::string describe_contents(const Corpora& corpora) {
+  std::string lines;
+  for (const CorpusSource* corpus : corpora) {
+    const DataBookmark bookmark = corpus->bookmarks(0)[0];
+    lines += str("\nthe fingerprint ", bookmark.fingerprint.value_or(0), " for ", entry_name(bookmark.paths));
+  }
+  return lines;
+}
+
+}  // namespace rhea
