@@ -65,13 +65,17 @@ ON_EACH_DEVICE(PrecisionMesh);
 
 TEST_P(PrecisionMesh, Float8UnderShardingAndTp) {
   on_ranks(4, [&](const WorldPtr& world) {
-    const TempDir dir;
-    const Strings frozen{"optimizer.lr=0"};
-    TestRun alone(tiny_config(device_name(), kBf16 + frozen + Strings{"training.local_batch_size=8"}));
+    const Strings frozen = kFloat8 + Strings{"optimizer.lr=0"};
+    TestRun alone(tiny_config(device_name(), frozen + Strings{"training.local_batch_size=1",
+                                                              "training.global_batch_size=8", "training.seq_len=32"}));
     alone.steps(3);
-    for (const Degrees& degrees : {Degrees{1, 4, 1}, {1, 2, 2}}) {
-      TestRun run(tiny_config(device_name(), kFloat8 + frozen + degrees.overrides(8, 2)), {.world = world});
-      EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), kFloat8Noise));
+    // Sharding changes only the order of fp32 sums. TP rounds partial sums to bf16, and a value that this moves across
+    // one of FP8's steps then changes by an eighth.
+    for (const auto& [degrees, tolerance] : {std::pair{Degrees{1, 4, 1}, 1e-5}, {{1, 2, 2}, 1e-5}}) {
+      TestRun run(
+          tiny_config(device_name(), frozen + degrees.overrides(8, 8 / degrees.shard) + Strings{"training.seq_len=32"}),
+          {.world = world});
+      EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), tolerance));
       EXPECT_EQ(run.trainer->is_captured(), on_gpu());
       const Tensor& table = run.trainer->model().context().float8->table();
       const Tensor tables = run.trainer->dims().world.all_gather(table.unsqueeze(0));

@@ -1,3 +1,5 @@
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include <numbers>
 
 #include "rhea/framework/optim/matrix_rule.h"
@@ -121,19 +123,82 @@ TEST(Exchange, BrokenInvariantsThrowBeforeAnyCollective) {
       {"local", "both axes"}));
 }
 
-TEST(Exchange, ScratchIsBoundedWhateverTheModelsSize) {
-  const auto scratch = [](const std::string& flavor, int ranks) {
-    const Strings arguments{"model.flavor=" + flavor, "optimizer.name=muon", "training.local_batch_size=1",
-                            "training.seq_len=8"};
-    const Plan plan = make_plan(Options(Config::from_arguments(arguments)), ranks, at::kBFloat16);
-    return (plan.peak_bytes - plan.persistent_bytes()) / (1 << 30);
-  };
-  EXPECT_GT(scratch("1b", 1), 0.5);
-  EXPECT_LT(scratch("1b", 1), 1.25);
-  EXPECT_LT(scratch("70b", 1), 1.25);
+TEST(ExchangeGpu, ScratchIsBoundedWhateverTheModelsSizeAndIsWhatThePlanSays) {
+  REQUIRE_GPU();
+  constexpr double kGib = 1 << 30;
+  for (const Strings& model : {Strings{"model.flavor=1b"}, {"model.flavor=70b", "model.n_layers=2"}}) {
+    const Config config =
+        Config::from_arguments(model + Strings{"optimizer.name=muon", "model.vocab_size=256", "training.dataset=random",
+                                               "training.local_batch_size=1", "training.seq_len=8"});
+    const TestRun run(config);
+    for (Parameter* parameter : run.trainer->model().parameters()) parameter->has_grad = true;
+    const at::Device gpu = run.trainer->model().context().device;
+    const double before = allocated_bytes(gpu).value_or(0);
+    at::getDeviceAllocator(at::kCUDA)->resetPeakStats(gpu.index());
+    plain_step(run.trainer->optimizer(), gpu);
+    const double measured = (peak_memory(gpu).allocated_bytes - before) / kGib;
+    const Plan plan = make_plan(Options(config), 1, at::kBFloat16);
+    EXPECT_LT(measured, 1.25) << join(model);
+    EXPECT_NEAR(measured, (plan.peak_bytes - plan.persistent_bytes()) / kGib, 0.15) << join(model);
+  }
+}
+
+TEST(IsClose, SeesAFewWrongElementsAmongMillions) {
+  const Tensor right = at::randn({1 << 22});
+  Tensor wrong = right.clone();
+  EXPECT_TRUE(is_close(wrong.to(at::kBFloat16), right, 0x1p-8));
+  wrong.slice(0, 0, 20).zero_();
+  EXPECT_FALSE(is_close(wrong, right, 0x1p-7));
 }
 
 ON_EACH_DEVICE(Optimizers);
+
+TEST_P(Optimizers, Fp32IterationsMatchTheirPolynomialsOnTheSingularValuesInFp64) {
+  using Method = Orthogonalizer::Method;
+  for (const Shape& shape : {Shape{2, 136, 264}, {2, 264, 136}, {1, 128, 128}}) {
+    const Tensor x = at::randn(shape);
+    const Tensor exact = x.to(at::kDouble);
+
+    // Jordan's iteration from its definition, with no code of rhea's.
+    auto [u, s, vh] = at::linalg_svd(exact, /*full_matrices=*/false);
+    s = s / (s.norm(2, 1, true) + 1e-8);
+    for (int step = 0; step < 5; ++step) s = 3.4445 * s - 4.7750 * s.pow(3) + 2.0315 * s.pow(5);
+    const auto in_fp32 = [&](Method method) {
+      return Orthogonalizer{.method = method}(Matrices::whole(x.to(device(), at::kFloat, false, true)));
+    };
+    EXPECT_TRUE(is_close(in_fp32(Method::kJordan), (u * s.unsqueeze(1)).matmul(vh), 1e-5));
+
+    // The reference vectors vouch for the others in fp64. A product in TF32 or bf16 would be off by 1e-3.
+    for (const Method method : {Method::kPolarExpress, Method::kQuintic5, Method::kPolarExpress101, Method::kGram})
+      EXPECT_TRUE(is_close(in_fp32(method), Orthogonalizer{.method = method}(Matrices::whole(exact.clone())), 3e-5))
+          << static_cast<int>(method);
+  }
+}
+
+TEST_P(Optimizers, WithATinyEpsNoOrthogonalizerSeesTheGradientsScale) {
+  const Tensor x = at::randn({1, 24, 40}).to(device());
+  for (const char* name : {"polar_express", "quintic5", "jordan", "polar_express_101", "gram", "svd"}) {
+    Orthogonalizer orthogonalize;
+    Schema::read(parse_yaml(str("{eps: 1e-30, orthogonalizer: ", name, "}"), name),
+                 [&](Schema& s) { orthogonalize.describe(s); });
+    EXPECT_TRUE(is_close(orthogonalize(Matrices::whole(x * 0x1p-36)), orthogonalize(Matrices::whole(x.clone())), 1e-5))
+        << name;
+  }
+}
+
+TEST(OptimizerOptions, ANumberIsCheckedAsTheFloatThatKernelsGet) {
+  const auto refuses = [](const Strings& overrides, const std::string& word) {
+    return throws([&] { const Options options(tiny_config("cpu", overrides)); },
+                  {split(overrides.back(), '=')[0], word});
+  };
+  for (const char* number : {"optimizer.lr=1e-50", "optimizer.weight_decay=1e39", "optimizer.eps=1e-44",
+                             "model.norm_eps=1e-46", "training.max_norm=1e-60", "grad_scaler.min_scale=1e-40"})
+    EXPECT_TRUE(refuses({number}, "fp32"));
+  EXPECT_TRUE(refuses({"optimizer.name=muon", "optimizer.eps=1e-50"}, "fp32"));
+  EXPECT_TRUE(refuses({"model.name=moe", "model.route_scale=1e40"}, "fp32"));
+  EXPECT_TRUE(refuses({"optimizer.name=normuon", "optimizer.muon_beta2=0.999999999"}, "is 1 in fp32"));
+  EXPECT_TRUE(refuses({"optimizer.beta2=0.999999999"}, "below 1"));
+}
 
 TEST_P(Optimizers, HalfPrecisionIterationsStayCloseToFp32OnLargerMatrices) {
   for (const Shape& shape : {Shape{3, 264, 520}, {3, 520, 264}, {2, 256, 256}}) {

@@ -66,6 +66,18 @@ TEST_P(MeshParity, Replicate2Shard2) { check_mesh(device_name(), {2, 2, 1}); }
 TEST_P(MeshParity, Tp2) { check_mesh(device_name(), {1, 1, 2}); }
 TEST_P(MeshParity, Shard2Tp2) { check_mesh(device_name(), {1, 2, 2}); }
 
+TEST_P(MeshParity, Tp4) {
+  on_ranks(4, [&](const WorldPtr& world) {
+    const Strings heads{"model.n_heads=8", "model.n_kv_heads=4", "model.head_dim=8"};
+    const Strings biases{"model.qkv_bias=true", "model.attention_output_bias=true",  "model.mlp_bias=true",
+                         "model.qk_norm=true",  "model.rope_scaling.rope_type=yarn", "model.rope_scaling.factor=4"};
+    const Degrees degrees{1, 1, 4};
+    check_parity(world, device_name(), tiny_config, heads + Strings{"optimizer.name=muon"}, degrees.overrides(24, 1));
+    check_parity(world, device_name(), tiny_config, heads + biases,
+                 degrees.overrides(24, 2) + Strings{"activation_checkpoint.mode=selective"});
+  });
+}
+
 TEST_P(MeshParity, EveryMemoryOptionAndAPluginModel) {
   on_ranks(4, [&](const WorldPtr& world) {
     const Strings mesh = Degrees{1, 2, 2}.overrides(24, 2);

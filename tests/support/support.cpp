@@ -22,10 +22,18 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, 
   if (actual.sizes() != expected.sizes())
     return testing::AssertionFailure() << str("shape ", actual.sizes(), ", not ", expected.sizes());
   const Tensor wanted = expected.detach().to(at::kCPU, at::kDouble);
-  const auto error = (actual.detach().to(at::kCPU, at::kDouble) - wanted).norm().item<double>();
+  const Tensor errors = actual.detach().to(at::kCPU, at::kDouble) - wanted;
+  const auto error = errors.norm().item<double>();
   const auto size = wanted.norm().item<double>();
-  if (error <= tolerance * size) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "the relative error is " << error / size << ", above " << tolerance;
+  if (!(error <= tolerance * size))
+    return testing::AssertionFailure() << "the relative error is " << error / size << ", above " << tolerance;
+  if (error == 0) return testing::AssertionSuccess();
+
+  // In a large tensor, a few elements that are plainly wrong hardly move the norm.
+  const double largest = errors.abs().max().item<double>() / wanted.abs().max().item<double>();
+  if (largest <= kOutlierFactor * tolerance) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "element " << errors.abs().argmax().item<int64_t>() << " is off by " << largest
+                                     << " of the largest value, above " << kOutlierFactor << " x " << tolerance;
 }
 
 testing::AssertionResult mentions(const std::string& text, const Strings& parts) {

@@ -36,7 +36,10 @@ std::string device_label(const testing::TestParamInfo<at::DeviceType>& info);
 #define REQUIRE_GPU() \
   if (!::rhea::test::has_gpu()) GTEST_SKIP() << "needs a GPU"
 
-/// ||actual - expected|| <= tolerance * ||expected||, in double precision. NaN never passes.
+constexpr double kOutlierFactor = 4;
+
+/// ||actual - expected|| <= tolerance * ||expected|| in the L2 norm, and the same in the maximum norm with
+/// kOutlierFactor times the tolerance. It computes in double precision, and NaN never passes.
 testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, double tolerance);
 
 /// The text has every one of `parts`.
