@@ -82,10 +82,10 @@ TEST_F(DataResume, Format1GetsItsBookmarksFromTheOrderThatItWasTrainedIn) {
   // Format 1's order, by its definition: each entry in turn takes its share, evenly spaced, of the samples left to it.
   std::vector<std::pair<char, double>> entries;
   for (char name = 'a'; name < 'u'; ++name) entries.emplace_back(name, 1);
-  entries.emplace_back('u', 20);
+  entries.emplace_back('u', 20.3);  // With a whole number, some shares would end in exactly a half.
   constexpr int kTrained = 28;
   std::map<char, int64_t> given;
-  double weight_left = 40;
+  double weight_left = 40.3;
   for (int64_t left = kTrained; const auto& [name, weight] : entries) {
     left -= given[name] = std::llround(static_cast<double>(left) * weight / weight_left);
     weight_left -= weight;
