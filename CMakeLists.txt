@@ -36,6 +36,9 @@ include(cmake/Unity.cmake)
 if(RHEA_WITH_CUDA AND 90 IN_LIST RHEA_ARCHITECTURES)
   set(RHEA_WITH_HOPPER ON)
 endif()
+if(RHEA_WITH_CUDA)
+  include(cmake/Cudnn.cmake)
+endif()
 find_package(Threads REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(spdlog REQUIRED)
@@ -59,7 +62,7 @@ target_compile_options(rhea_options INTERFACE
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS framework/base/*.cpp framework/config/*.cpp
   framework/checkpoint/format/*.cpp framework/parallel/schedules/*.cpp)
 file(GLOB_RECURSE launchers CONFIGURE_DEPENDS kernels/*/launch.cu)
-file(GLOB_RECURSE hopper_launchers CONFIGURE_DEPENDS kernels/*/hopper.cu)
+file(GLOB_RECURSE hopper_launchers CONFIGURE_DEPENDS kernels/*/hopper*.cu)
 file(GLOB elementwise_rules CONFIGURE_DEPENDS optimizers/*.cu)
 add_library(rhea_plain OBJECT ${plain_sources} ${elementwise_rules})
 target_link_libraries(rhea_plain PRIVATE rhea_options spdlog::spdlog ${YAML_CPP_LIBRARIES} nlohmann_json::nlohmann_json)
@@ -120,8 +123,14 @@ if(RHEA_WITH_HOPPER)
   target_link_libraries(rhea PRIVATE rhea_hopper)
   target_sources(rhea_static PRIVATE $<TARGET_OBJECTS:rhea_hopper>)
 endif()
-set_source_files_properties(kernels/batched_matmul/batched_matmul.cpp kernels/gated_matmul/gated_matmul.cpp PROPERTIES
-  COMPILE_DEFINITIONS RHEA_WITH_HOPPER=$<BOOL:${RHEA_WITH_HOPPER}>)
+set_source_files_properties(kernels/attention/hopper.cpp kernels/batched_matmul/batched_matmul.cpp
+  kernels/gated_matmul/gated_matmul.cpp PROPERTIES COMPILE_DEFINITIONS RHEA_WITH_HOPPER=$<BOOL:${RHEA_WITH_HOPPER}>)
+if(RHEA_WITH_CUDNN)
+  # LibTorch has another version of cudnn-frontend inside it, so neither may see the other's symbols.
+  set_source_files_properties(kernels/attention/cudnn.cpp PROPERTIES
+    COMPILE_DEFINITIONS "RHEA_WITH_CUDNN;CUDNN_FRONTEND_SKIP_JSON_LIB;cudnn_frontend=rhea_cudnn_frontend"
+    COMPILE_OPTIONS "-O1;-isystem${RHEA_CUDNN_INCLUDE};-isystem${RHEA_CUDNN_FRONTEND_INCLUDE}")
+endif()
 
 # Unless it names a HEADER to precompile, it uses the library's, which needs the same compiler flags.
 function(rhea_add_program name)

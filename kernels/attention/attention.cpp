@@ -1,190 +1,200 @@
+// Checks a problem, and hands it to the fastest back end that can take it.
 #include "rhea/kernels/attention/attention.h"
 
+#include "rhea/kernels/attention/backend.h"
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/common/slow_path.h"
 
 namespace rhea::kernels {
 namespace {
 
-using Pair = std::tuple<Tensor, Tensor>;
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
-constexpr int64_t kCudnnMaskRows = 64;
+thread_local PreferredAttention* preferred_attention = nullptr;
 
-enum class Backend : uint8_t { kMeta, kCpu, kPlain, kFlash, kEfficient, kCudnn };
-
-Backend choose_backend(const Tensor& q, const OptionalTensor& mask) {
-  if (!q.is_cuda()) return q.is_meta() ? Backend::kMeta : Backend::kCpu;
-  const int64_t size = q.size(3);
-  if (q.scalar_type() == at::kFloat || size % 8 != 0) return Backend::kPlain;
-  const bool cudnn_fits = q.size(1) > 1 && (size <= 128 || (size == 256 && is_hopper(q)));
-  if (cudnn_fits && !at::globalContext().deterministicAlgorithms() && (!mask || q.size(1) % kCudnnMaskRows == 0))
-    return Backend::kCudnn;
-  return mask ? Backend::kEfficient : Backend::kFlash;
+void check_problem(const ArgCheck& check, const AttentionProblem& p) {
+  check("q", p.q).floating().dims(4);
+  check("k", p.k).like(p.q).dims(4).shape({p.q.size(0), p.keys(), p.k.size(2), p.q.size(3)});
+  check("v", p.v).like(p.q).dims(4).shape({p.q.size(0), p.keys(), p.k.size(2), p.v.size(3)});
+  check.that(p.q.numel() > 0 && p.v.numel() > 0, "q or v is empty");
+  check.that(p.q.size(2) % p.k.size(2) == 0, p.k.size(2), " key heads do not divide ", p.q.size(2), " query heads");
+  check.that(p.first_query >= 0 && p.first_query + p.queries() <= p.keys(), p.queries(), " queries from position ",
+             p.first_query, " do not lie among ", p.keys(), " keys");
+  const auto is_positive = [](double x) { return std::isnormal(static_cast<float>(x)) && x > 0; };
+  check.that(is_positive(p.scale), "the scale is ", p.scale, "; expected a positive number");
+  check.that(is_positive(p.softcap.value_or(1)), "the soft cap is ", p.softcap.value_or(1),
+             "; expected a positive number");
+  check.that(p.window.value_or(1) > 0, "the window is ", p.window.value_or(1), "; expected at least 1");
+  check.that(p.starts.has_value() == p.ends.has_value(), "documents need their starts and their ends");
+  if (p.starts && p.ends) {
+    check("the documents' starts", *p.starts).beside(p.q).dtype(at::kInt).dims(2).contiguous();
+    check("the documents' starts", *p.starts).shape({p.q.size(0), std::max(p.starts->size(1), p.keys())});
+    check("the documents' ends", *p.ends).like(*p.starts).shape(p.starts->sizes()).contiguous();
+  }
+  if (p.mask) check("mask", *p.mask).like(p.q).shape({p.q.size(0), 1, p.queries(), p.queries()});
+  check.that(!p.mask || p.queries() == p.keys(), "a mask needs as many queries as keys");
 }
 
-/// LibTorch's back ends take heads before positions; swapping the two axes moves no data.
-Tensor swapped(const Tensor& x) { return x.transpose(1, 2); }
-
-/// The plain formula in fp32, on [batch, kv_heads, heads per kv head or 1, length, size].
-struct Plain {
-  int64_t kv_heads;
-  double scale;
-  Tensor q, k, v;
-  OptionalTensor mask;
-
-  Plain(const Tensor& query, const Tensor& key, const Tensor& value, OptionalTensor added)
-      : kv_heads(key.size(1)),
-        scale(1 / std::sqrt(query.size(3))),
-        q(grouped(query)),
-        k(grouped(key)),
-        v(grouped(value)),
-        mask(std::move(added)) {}
-
-  Tensor grouped(const Tensor& x) const { return x.to(at::kFloat).unflatten(1, {kv_heads, -1}); }
-
-  Tensor probabilities() const {
-    const Tensor future = q.new_ones({q.size(3), q.size(3)}, at::kBool).triu(1);
-    const Tensor scores = q.matmul(k.mT()).mul_(scale).masked_fill_(future, -INFINITY);
-    return (mask ? scores.add_(mask->unsqueeze(1)) : scores).softmax(-1);
-  }
-
-  Tensor forward() const { return probabilities().matmul(v).flatten(1, 2); }
-
-  Triple backward(const Tensor& grad_out) const {
-    const Tensor grad = grouped(grad_out);
-    const Tensor p = probabilities();
-    const Tensor grad_scores = at::_softmax_backward_data(grad.matmul(v.mT()), p, -1, at::kFloat).mul_(scale);
-    return {grad_scores.matmul(k).flatten(1, 2), grad_scores.mT().matmul(q).sum(2), p.mT().matmul(grad).sum(2)};
-  }
-};
-
-/// Memory-efficient attention knows no grouped heads, and no broadcast mask.
-struct Efficient {
-  int64_t group;
-  Tensor q, k, v, mask;
-
-  Efficient(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& added)
-      : group(query.size(1) / key.size(1)),
-        q(query),
-        k(repeated(key)),
-        v(repeated(value)),
-        mask(added.value_or(Tensor()).expand({-1, q.size(1), -1, -1})) {}
-
-  Tensor repeated(const Tensor& x) const { return x.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2); }
-  Tensor summed(const Tensor& x) const { return x.unflatten(1, {-1, group}).sum(2); }
-
-  auto forward() const { return at::_scaled_dot_product_efficient_attention(q, k, v, mask, true, 0, true); }
-
-  Triple backward(const Tensor& grad, const Tensor& out, const Tensor& log_sum_exp) const {
-    const Tensor seed = at::empty({}, at::kLong);
-    const auto grads = at::_scaled_dot_product_efficient_attention_backward(
-        grad, q, k, v, mask, out, log_sum_exp, seed, seed, 0, {true, true, true, false}, /*is_causal=*/true);
-    return {std::get<0>(grads), summed(std::get<1>(grads)), summed(std::get<2>(grads))};
-  }
-};
-
-Pair run_forward(Backend backend, const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask) {
-  const auto first_two = [](const auto& results) { return Pair{std::get<0>(results), std::get<1>(results)}; };
-  switch (backend) {
-    case Backend::kCudnn:
-      return first_two(at::_scaled_dot_product_cudnn_attention(q, k, v, mask, /*compute_log_sumexp=*/true, 0, true));
-    case Backend::kFlash:
-      return first_two(at::_scaled_dot_product_flash_attention(q, k, v, 0.0, /*is_causal=*/true));
-    case Backend::kEfficient:
-      return first_two(Efficient(q, k, v, mask).forward());
-    case Backend::kCpu:
-      return at::_scaled_dot_product_flash_attention_for_cpu(q, k, v, 0, /*is_causal=*/true, mask);
-    case Backend::kPlain:
-      return {Plain(q, k, v, mask).forward(), q.new_empty({0}, at::kFloat)};
-    case Backend::kMeta:
-      break;
-  }
-  return {swapped(q.new_empty(swapped(q).sizes())), q.new_empty(q.sizes().slice(0, 3), at::kFloat)};
+/// A copy, unless the back ends can read it as it lies.
+Tensor readable(const Tensor& x) {
+  const bool fits = x.stride(3) == 1 && (!x.is_cuda() || x.element_size() != 2 || is_aligned(x));
+  return fits ? x : x.clone(at::MemoryFormat::Contiguous);
 }
 
-Triple run_backward(Backend backend, const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
-                    const Tensor& out, const Tensor& log_sum_exp, const OptionalTensor& mask) {
-  const int64_t length = q.size(2);
-  const Tensor none;
-  const Tensor seed = q.new_empty({}, at::kLong);  // Read only with dropout.
-  switch (backend) {
-    case Backend::kCudnn:
-      return at::_scaled_dot_product_cudnn_attention_backward(grad, q, k, v, out, log_sum_exp, seed, seed,
-                                                              mask.value_or(none), none, none, length, length, 0,
-                                                              /*is_causal=*/true);
-    case Backend::kFlash:
-      return at::_scaled_dot_product_flash_attention_backward(grad, q, k, v, out, log_sum_exp, none, none, length,
-                                                              length, 0, /*is_causal=*/true, seed, seed);
-    case Backend::kEfficient:
-      return Efficient(q, k, v, mask).backward(grad, out, log_sum_exp);
-    case Backend::kCpu:
-      return at::_scaled_dot_product_flash_attention_for_cpu_backward(grad, q, k, v, out, log_sum_exp, 0, true, mask);
-    case Backend::kPlain:
-      return Plain(q, k, v, mask).backward(grad);
-    case Backend::kMeta:
-      break;
+/// Brings a problem into the form that backend.h promises.
+AttentionProblem normalised(AttentionProblem p) {
+  constexpr int64_t kChannelMultiple = 8;
+  if (p.window >= p.keys()) p.window.reset();
+  if (is_16_bit_on_gpu(p))
+    p = with_channels(p, round_up(p.q.size(3), kChannelMultiple), round_up(p.v.size(3), kChannelMultiple));
+  for (Tensor* x : {&p.q, &p.k, &p.v}) *x = readable(*x);
+  return p;
+}
+
+/// From the fastest to the slowest. The first two add up grad_q in no fixed order.
+std::vector<const AttentionBackend*> candidates(const AttentionProblem& p) {
+  std::vector<const AttentionBackend*> order;
+  if (preferred_attention != nullptr) order.push_back(&preferred_attention->backend);
+  if (!at::globalContext().deterministicAlgorithms()) {
+    if (p.q.size(3) <= 64) order.push_back(&kHopperAttention);
+    order.insert(order.end(), {&kCudnnAttention, &kHopperAttention});
   }
-  const auto blank = [](const Tensor& x) { return swapped(x.new_empty(swapped(x).sizes())); };
-  return {blank(q), blank(k), blank(v)};
+  order.insert(order.end(),
+               {&kFlashAttention, &kPackedAttention, &kEfficientAttention, &kCpuAttention, &kFormulaAttention});
+  return order;
 }
 
-void check_heads(const ArgCheck& check, const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask) {
-  check("q", q).floating().dims(4);
-  check("k", k).like(q).dims(4).shape({q.size(0), q.size(1), k.size(2), q.size(3)});
-  check("v", v).like(q).shape(k.sizes());
-  check.that(q.numel() > 0 && k.numel() > 0, "q or k is empty");
-  check.that(q.size(2) % k.size(2) == 0, k.size(2), " key heads do not divide ", q.size(2), " query heads");
-  check.that(q.stride(3) == 1 && k.stride(3) == 1 && v.stride(3) == 1, "heads are not contiguous");
-  if (mask) check("mask", *mask).like(q).shape({q.size(0), 1, q.size(1), q.size(1)});
+void report_if_slow(const AttentionProblem& p, const AttentionBackend& backend) {
+  const bool is_deterministic = at::globalContext().deterministicAlgorithms();
+  const bool is_second_best = &backend == &kPackedAttention || (&backend == &kFlashAttention && is_hopper(p.q));
+  if (!p.q.is_cuda() || !(p.mask || &backend == &kFormulaAttention || (is_second_best && !is_deterministic))) return;
+  std::string message = c10::str("attention on ", p.q.scalar_type(), " heads of ", p.q.size(3), " channels");
+  for (const auto& [holds, words] :
+       std::initializer_list<std::pair<bool, const char*>>{{p.starts.has_value(), "documents"},
+                                                           {p.softcap.has_value(), "a soft cap"},
+                                                           {p.wants_max_score, "the largest score"},
+                                                           {p.mask.has_value(), "a dense mask"},
+                                                           {is_deterministic, "deterministic algorithms"}}) {
+    if (holds) message += c10::str(", with ", words);
+  }
+  SlowPathLog::report(
+      c10::str(message, ", takes a slow path: ", backend.name, ". docs/attention.md lists the fast ones."));
 }
 
-Tensor restored(const Tensor& result, const Tensor& like) { return swapped(result).to(like.dtype()).contiguous(); }
-
-Pair forward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask) {
-  check_heads(ArgCheck("attention"), q, k, v, mask);
-  const auto [out, log_sum_exp] = run_forward(choose_backend(q, mask), swapped(q), swapped(k), swapped(v), mask);
-  return {restored(out, q), log_sum_exp};
+template <class Attempt>
+auto on_first_backend(const AttentionProblem& p, const Attempt& attempt) {
+  for (const AttentionBackend* backend : candidates(p)) {
+    const auto result = attempt(*backend);
+    if (!result) continue;
+    if (preferred_attention != nullptr && backend == &preferred_attention->backend) {
+      ++preferred_attention->passes;
+    } else {
+      report_if_slow(p, *backend);
+    }
+    return *result;
+  }
+  throw std::logic_error("the plain formula takes every problem");
 }
 
-Triple backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
-                const Tensor& log_sum_exp, const OptionalTensor& mask) {
+/// The log-sum-exp's gradient g adds p * g to the scores' gradient. So does a backward pass in which the values are 0,
+/// and grad_out . out is -g.
+AttentionBackend::Backward run_backward(const AttentionBackend& backend, AttentionProblem p,
+                                        const AttentionUpstream& u) {
+  AttentionBackend::Backward grads = backend.backward(p, u);
+  if (!grads || !u.grad_log_sum_exp || backend.takes_grad_log_sum_exp) return grads;
+  p.v = p.v.new_zeros(p.v.sizes());
+  const Tensor grad_out = with_channels(u.grad_log_sum_exp->transpose(1, 2).unsqueeze(3).to(p.v.dtype()), p.v.size(3));
+  const auto more = backend.backward(p, {at::full_like(u.out, -1), u.log_sum_exp, readable(grad_out)});
+  if (!more) return std::nullopt;
+  return AttentionGradients{grads->q + more->q, grads->k + more->k, grads->v};
+}
+
+// The dispatcher takes a problem field by field.
+#define RHEA_PROBLEM_SCHEMA                                                                                        \
+  "Tensor q, Tensor k, Tensor v, float scale, bool causal, int first_query, int? window, float? softcap, Tensor? " \
+  "starts, Tensor? ends, Tensor? mask"
+
+Triple forward(const Tensor& q, const Tensor& k, const Tensor& v, double scale, bool causal, int64_t first_query,
+               std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& starts,
+               const OptionalTensor& ends, const OptionalTensor& mask, bool wants_max_score) {
+  const AttentionProblem given{q,      k,       v,      scale, causal, first_query,
+                               window, softcap, starts, ends,  mask,   wants_max_score};
+  check_problem(ArgCheck("attention"), given);
+  const AttentionProblem p = normalised(given);
+  const auto attempt = [&](const AttentionBackend& backend) { return backend.forward(p); };
+  const auto [out, log_sum_exp, max_score] =
+      q.is_meta() ? blank_outputs(p) : cut_to(given, on_first_backend(p, attempt));
+  return {out, log_sum_exp.contiguous(), max_score};
+}
+
+Triple backward(const Tensor& q, const Tensor& k, const Tensor& v, double scale, bool causal, int64_t first_query,
+                std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& starts,
+                const OptionalTensor& ends, const OptionalTensor& mask, const Tensor& out, const Tensor& log_sum_exp,
+                const Tensor& grad_out, const OptionalTensor& grad_log_sum_exp) {
+  const AttentionProblem given{q, k, v, scale, causal, first_query, window, softcap, starts, ends, mask};
   const ArgCheck check("attention_backward");
-  check_heads(check, q, k, v, mask);
-  check("grad", grad).like(q).shape(q.sizes()).contiguous();
-  check("out", out).like(q).shape(q.sizes()).contiguous();
-  const auto [grad_q, grad_k, grad_v] = run_backward(choose_backend(q, mask), swapped(grad), swapped(q), swapped(k),
-                                                     swapped(v), swapped(out), log_sum_exp, mask);
-  return {restored(grad_q, q), restored(grad_k, q), restored(grad_v, q)};
+  check_problem(check, given);
+  check("out", out).like(q).shape({q.size(0), q.size(1), q.size(2), v.size(3)});
+  check("grad_out", grad_out).like(q).shape(out.sizes());
+  check("log_sum_exp", log_sum_exp).beside(q).dtype(at::kFloat).shape({q.size(0), q.size(2), q.size(1)});
+  if (grad_log_sum_exp) check("grad_log_sum_exp", *grad_log_sum_exp).like(log_sum_exp).shape(log_sum_exp.sizes());
+  const AttentionProblem p = normalised(given);
+  AttentionUpstream u = with_channels({out, log_sum_exp.contiguous(), grad_out}, p.v.size(3));
+  for (Tensor* x : {&u.out, &u.grad_out}) *x = readable(x->contiguous());
+  if (grad_log_sum_exp) u.grad_log_sum_exp = grad_log_sum_exp->contiguous();
+  const auto attempt = [&](const AttentionBackend& backend) { return run_backward(backend, p, u); };
+  const AttentionGradients grads = q.is_meta() ? blank_gradients(p) : cut_to(given, on_first_backend(p, attempt));
+  return {grads.q, grads.k, grads.v};
+}
+
+AttentionProblem causal_problem(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask) {
+  ArgCheck("attention")("q", q).dims(4);
+  AttentionProblem p{q, k, v, 1 / std::sqrt(q.size(3))};
+  if (const auto documents = documents_of(mask)) {
+    p.starts = documents->starts();
+    p.ends = documents->ends();
+  } else {
+    p.mask = mask;
+  }
+  return p;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
-  define<forward>(library, "attention(Tensor q, Tensor k, Tensor v, Tensor? mask) -> (Tensor, Tensor)");
-  define<backward>(library,
-                   "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor log_sum_exp, "
-                   "Tensor? mask) -> (Tensor, Tensor, Tensor)");
+  define<forward>(library, "attention(" RHEA_PROBLEM_SCHEMA ", bool wants_max_score) -> (Tensor, Tensor, Tensor)");
+  define<backward>(library, "attention_backward(" RHEA_PROBLEM_SCHEMA
+                            ", Tensor out, Tensor log_sum_exp, Tensor grad_out, Tensor? grad_log_sum_exp) -> "
+                            "(Tensor, Tensor, Tensor)");
 }
 
-Tensor document_mask(const Tensor& documents, at::ScalarType dtype) {
-  constexpr int64_t kRowAlignment = 16;
-  const double excluded = dtype == at::kHalf ? -6e4 : -1e30;  // Finite, since a tile's row may have nothing else.
-  const int64_t length = documents.size(1);
-  const Tensor mask = documents.new_zeros({documents.size(0), 1, length, round_up(length, kRowAlignment)}, dtype);
-  return mask.narrow(3, 0, length)
-      .masked_fill_((documents.unsqueeze(2) != documents.unsqueeze(1)).unsqueeze(1), excluded);
+PreferredAttention::PreferredAttention(const AttentionBackend& backend)
+    : backend(backend), outer_(std::exchange(preferred_attention, this)) {}
+
+PreferredAttention::~PreferredAttention() { preferred_attention = outer_; }
+
+AttentionOutputs attention_forward(const AttentionProblem& p) {
+  const auto [out, log_sum_exp, max_score] =
+      call<forward>("rhea::attention", p.q, p.k, p.v, p.scale, p.causal, p.first_query, p.window, p.softcap, p.starts,
+                    p.ends, p.mask, p.wants_max_score);
+  return {out, log_sum_exp, max_score};
+}
+
+AttentionGradients attention_backward(const AttentionProblem& p, const AttentionUpstream& u) {
+  const auto [q, k, v] =
+      call<backward>("rhea::attention_backward", p.q, p.k, p.v, p.scale, p.causal, p.first_query, p.window, p.softcap,
+                     p.starts, p.ends, p.mask, u.out, u.log_sum_exp, u.grad_out, u.grad_log_sum_exp);
+  return {q, k, v};
 }
 
 AttentionResult attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask) {
-  const auto [out, log_sum_exp] = call<forward>("rhea::attention", q, k, v, mask);
-  return {out, log_sum_exp};
+  const AttentionOutputs outputs = attention_forward(causal_problem(q, k, v, mask));
+  return {outputs.out, outputs.log_sum_exp};
 }
 
 AttentionGradients attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
                                       const AttentionResult& result, const OptionalTensor& mask) {
-  const auto [grad_q, grad_k, grad_v] =
-      call<backward>("rhea::attention_backward", grad, q, k, v, result.out, result.log_sum_exp, mask);
-  return {grad_q, grad_k, grad_v};
+  return attention_backward(causal_problem(q, k, v, mask), {result.out, result.log_sum_exp, grad});
 }
 
 }  // namespace rhea::kernels

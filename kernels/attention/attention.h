@@ -1,30 +1,55 @@
+// Attention without autograd. Models call rhea::attention(), which is built on it.
 #pragma once
 
-#include "rhea/kernels/common/tensor.h"
+#include "rhea/kernels/attention/documents.h"
 
 namespace rhea::kernels {
 
-struct AttentionResult {
-  Tensor out;          ///< Contiguous [batch, length, heads, size].
-  Tensor log_sum_exp;  ///< For the backward pass; its layout is the back end's.
+/// out = softmax(scores) v, with scores = cap(scale * q k^T) + mask over the keys that a query sees.
+///   q: [batch, queries, heads, size]   k: [batch, keys, kv_heads, size]   v: [batch, keys, kv_heads, value size]
+struct AttentionProblem {
+  Tensor q, k, v;
+  double scale = 1;
+  bool causal = true;
+  int64_t first_query = 0;        ///< The position of query 0 among the keys.
+  std::optional<int64_t> window;  ///< A query sees the keys that are less than this far from it.
+  std::optional<double> softcap;  ///< cap(s) = softcap * tanh(s / softcap).
+  OptionalTensor starts, ends;    ///< Of DocumentBounds, for at least as many tokens as there are keys.
+  OptionalTensor mask;            ///< [batch, 1, queries, keys], for as many queries as keys.
+  bool wants_max_score = false;
+
+  int64_t queries() const { return q.size(1); }
+  int64_t keys() const { return k.size(1); }
 };
 
-/// Keeps attention within documents. documents: each token's number, [batch, length]. The result is what attention()
-/// adds to its scores, [batch, 1, length, length].
-Tensor document_mask(const Tensor& documents, at::ScalarType dtype);
+struct AttentionOutputs {
+  Tensor out;          ///< Contiguous [batch, queries, heads, value size].
+  Tensor log_sum_exp;  ///< fp32 [batch, heads, queries].
+  Tensor max_score;    ///< Likewise, if wanted.
+};
 
-/// Causal attention, scaled by 1 / sqrt(size). q: [batch, length, heads, size]; k, v: the same with a divisor of
-/// `heads`. They may be slices of one tensor along the head axis.
-///
-/// 16-bit heads whose size is a multiple of 8 run on cuDNN, or on flash attention where cuDNN lacks the size or
-/// deterministic algorithms are on; with a mask, memory-efficient attention takes flash's place. Other GPU inputs take
-/// the plain formula, whose memory grows with length^2.
-AttentionResult attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask = {});
+AttentionOutputs attention_forward(const AttentionProblem& problem);
+
+/// What the backward pass gets. It may have more terms in log_sum_exp than the problem has keys, as with sinks.
+struct AttentionUpstream {
+  Tensor out, log_sum_exp;
+  Tensor grad_out;
+  OptionalTensor grad_log_sum_exp;
+};
 
 struct AttentionGradients {
   Tensor q, k, v;  ///< Contiguous.
 };
 
+AttentionGradients attention_backward(const AttentionProblem& problem, const AttentionUpstream& upstream);
+
+// The two passes for causal attention that is scaled by 1 / sqrt(size).
+
+struct AttentionResult {
+  Tensor out, log_sum_exp;
+};
+
+AttentionResult attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask = {});
 AttentionGradients attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
                                       const AttentionResult& result, const OptionalTensor& mask = {});
 

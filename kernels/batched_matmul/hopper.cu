@@ -62,15 +62,15 @@ struct Outbox : Outboxes {
       if (mirrored) write_mirrored_piece(strip[p], mirror(), row(), p * kPiece);
     }
     publish_to_copies(warpgroup);
-    if (leads() && is_wanted(a, at)) store_box(maps.out, {at.column, at.row, at.matrix}, box());
-    if (leads() && mirrored) store_box(maps.out, {at.row, at.column, at.matrix}, mirror());
+    if (leads() && is_wanted(a, at)) store_box(maps.out, int3{at.column, at.row, at.matrix}, box());
+    if (leads() && mirrored) store_box(maps.out, int3{at.row, at.column, at.matrix}, mirror());
   }
 
   __device__ void request_addend(const Args& a, const Maps& maps, const Place& at) const {
     if (leads()) {
       wait_for_stores<0>();
       ready().expect(has_addend(a, at) ? kBoxBytes : 0);
-      if (has_addend(a, at)) copy_box(box(), maps.addend, {at.column, at.row, at.matrix}, ready());
+      if (has_addend(a, at)) copy_box(box(), maps.addend, int3{at.column, at.row, at.matrix}, ready());
     }
     __syncwarp();
   }

@@ -4,6 +4,8 @@
 
 #include <cuda.h>
 
+#include <array>
+
 #include "rhea/kernels/common/cuda.cuh"
 
 namespace rhea::kernels::hopper {
@@ -14,8 +16,14 @@ constexpr int kWarpgroup = 128;
 constexpr int kBox = 64;
 constexpr uint32_t kBoxBytes = kBox * kBox * 2;
 
-/// Describes 16-bit [count, outer, inner], with `gap` elements after each row. A box reads zeros where it sticks out.
-inline CUtensorMap tensor_map(const void* data, uint64_t count, uint64_t outer, uint64_t inner, uint64_t gap = 0) {
+struct Axis {
+  uint64_t size, stride;  // In elements.
+  uint32_t box;
+};
+
+/// Describes a 16-bit tensor, from its innermost axis outwards. A box reads zeros where it sticks out.
+template <size_t Rank>
+CUtensorMap tensor_map(const void* data, const std::array<Axis, Rank>& axes) {
   static const auto encode = [] {  // Looked up, not linked, so that the program starts without a driver.
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -25,16 +33,28 @@ inline CUtensorMap tensor_map(const void* data, uint64_t count, uint64_t outer, 
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {inner, outer, count};
-  const cuuint64_t byte_strides[] = {2 * (inner + gap), 2 * (inner + gap) * outer};
-  const cuuint32_t box[] = {kBox, kBox, 1};
-  const cuuint32_t element_steps[] = {1, 1, 1};
+  cuuint64_t sizes[Rank];
+  cuuint64_t byte_strides[Rank];
+  cuuint32_t box[Rank];
+  cuuint32_t element_steps[Rank];
+  for (size_t i = 0; i < Rank; ++i) {
+    sizes[i] = axes[i].size;
+    byte_strides[i] = 2 * axes[i].stride;
+    box[i] = axes[i].box;
+    element_steps[i] = 1;
+  }
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(data), sizes, byte_strides,
-                                 box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank, const_cast<void*>(data), sizes, byte_strides + 1, box,
+             element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;
+}
+
+/// For [count, outer, inner], with `gap` elements after each row.
+inline CUtensorMap tensor_map(const void* data, uint64_t count, uint64_t outer, uint64_t inner, uint64_t gap = 0) {
+  return tensor_map<3>(data, {{{inner, 1, kBox}, {outer, inner + gap, kBox}, {count, (inner + gap) * outer, 1}}});
 }
 
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory"); }
@@ -47,6 +67,8 @@ struct Barrier {
                  "r"(arrivals)
                  : "memory");
   }
+
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
   /// Arrives, and holds the phase open until copies have delivered this many bytes.
   __device__ void expect(uint32_t bytes) const {
@@ -80,6 +102,21 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int3 at, Ba
       : "memory");
 }
 
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int4 at, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address)
+      : "memory");
+}
+
+/// The addresses and the count are multiples of 16.
+__device__ inline void copy_bytes(uint32_t to, const void* from, uint32_t bytes, Barrier done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(done.address)
+               : "memory");
+}
+
 /// Brings a box as far as the L2 cache.
 __device__ inline void prefetch_box(const CUtensorMap& map, int3 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
@@ -98,11 +135,11 @@ __device__ inline void copy_box_to_both(uint32_t to, const CUtensorMap& map, int
 
 /// Points a product at the 16 values of k numbered `slice` in a row of boxes.
 template <bool KMajor>
-__device__ uint64_t operand_descriptor(uint32_t boxes, int slice) {
+__device__ uint64_t operand_descriptor(uint32_t boxes, int slice, uint32_t box_bytes = kBoxBytes) {
   constexpr uint32_t kRowBytes = 2 * kBox;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   const uint32_t start = boxes + slice * 16 * (KMajor ? 2 : kRowBytes);
-  const uint64_t box_stride = KMajor ? 16 : kBoxBytes;  // Unused when K-major: the boxes' rows simply follow on.
+  const uint64_t box_stride = KMajor ? 16 : box_bytes;  // Unused when K-major: the boxes' rows simply follow on.
   const uint64_t eight_row_stride = uint64_t{8} * kRowBytes;
   return ((start & 0x3ffff) >> 4) | (box_stride >> 4 << 16) | (eight_row_stride >> 4 << 32) | kSwizzle128;
 }
@@ -133,6 +170,25 @@ __device__ uint64_t operand_descriptor(uint32_t boxes, int slice) {
 #define RHEA_WGMMA_IF(n) \
   if constexpr (N == (n) && std::is_same_v<T, __half>) RHEA_WGMMA(n, "f16"); \
   if constexpr (N == (n) && std::is_same_v<T, __nv_bfloat16>) RHEA_WGMMA(n, "bf16")
+
+// The same for sums that are an array of exactly their own size. `a` is a descriptor, or a Piece in registers.
+#define RHEA_FITTED_64 RHEA_SIXTEEN(0), RHEA_SIXTEEN(16)
+#define RHEA_FITTED_128 RHEA_FITTED_64, RHEA_SIXTEEN(32), RHEA_SIXTEEN(48)
+#define RHEA_FROM_SHARED_64 "%32, %33, add, 1, 1, %35, %36; }"
+#define RHEA_FROM_SHARED_128 "%64, %65, add, 1, 1, %67, %68; }"
+#define RHEA_FROM_REGISTERS_64 "{%32, %33, %35, %36}, %37, add, 1, 1, 1; }"
+#define RHEA_FROM_REGISTERS_128 "{%64, %65, %67, %68}, %69, add, 1, 1, 1; }"
+#define RHEA_ADD_64 "%34"
+#define RHEA_ADD_128 "%66"
+#define RHEA_FITTED_WGMMA(n, type, source, ...) \
+  asm volatile( \
+      "{ .reg .pred add;\n setp.ne.b32 add, " RHEA_ADD_##n ", 0;\n" \
+      "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" RHEA_SUMS_##n "}, " source##_##n \
+      : RHEA_FITTED_##n : __VA_ARGS__)
+#define RHEA_FITTED_WGMMA_IF(n, ...) \
+  if constexpr (2 * Count == (n) && std::is_same_v<T, __half>) RHEA_FITTED_WGMMA(n, "f16", __VA_ARGS__); \
+  if constexpr (2 * Count == (n) && std::is_same_v<T, __nv_bfloat16>) RHEA_FITTED_WGMMA(n, "bf16", __VA_ARGS__)
+#define RHEA_FITTED_WGMMAS(...) RHEA_FITTED_WGMMA_IF(64, __VA_ARGS__); RHEA_FITTED_WGMMA_IF(128, __VA_ARGS__)
 // clang-format on
 
 /// Starts a 64 x N x 16 product, into the first N / 2 of `d`. Of each 16 x 8 block of its warp's rows, lane l holds
@@ -155,14 +211,28 @@ __device__ void wait_for_products() {
 }
 
 /// Keeps the compiler from reading accumulators ahead of the wait for them.
-__device__ inline void settle(float (&d)[128]) {
+template <int Count>
+__device__ void settle(float (&d)[Count]) {
 #pragma unroll
-  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 /// A lane's pairs of 16-bit values in the four 8 x 8 blocks of a 16 x 16 piece, as a product leaves them: top left,
 /// bottom left, top right, bottom right.
 using Piece = uint32_t[4];
+
+/// Starts a 64 x N x 16 product into all of `d`, where N = 2 Count is 64 or 128.
+template <class T, bool AIsKMajor, bool BIsKMajor, int Count>
+__device__ void start_narrow_product(float (&d)[Count], uint64_t a, uint64_t b, bool accumulate) {
+  RHEA_FITTED_WGMMAS(RHEA_FROM_SHARED, "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(AIsKMajor ? 0 : 1),
+                     "n"(BIsKMajor ? 0 : 1));
+}
+
+/// Adds such a product to `d`, with each warp's 16 x 16 part of `a` in registers. `b` is not K-major.
+template <class T, int Count>
+__device__ void start_narrow_product(float (&d)[Count], const Piece& a, uint64_t b) {
+  RHEA_FITTED_WGMMAS(RHEA_FROM_REGISTERS, "r"(a[0]), "r"(a[1]), "r"(1), "r"(a[2]), "r"(a[3]), "l"(b));
+}
 
 /// Where in a swizzled box eight values start.
 __device__ inline uint32_t address_in_box(uint32_t box, uint32_t row, uint32_t column) {
@@ -198,9 +268,12 @@ __device__ inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
 }
 
+/// Orders this thread's writes to shared memory before later tensor copies and products.
+__device__ inline void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 /// Makes a warpgroup's writes to shared memory visible to tensor copies.
 __device__ inline void publish_to_copies(int warpgroup) {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  publish_writes();
   sync_warpgroup(warpgroup);
 }
 
@@ -210,6 +283,23 @@ __device__ inline void store_box(const CUtensorMap& map, int3 at, uint32_t box) 
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n cp.async.bulk.commit_group;" ::
           "l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(box)
+      : "memory");
+}
+
+__device__ inline void store_box(const CUtensorMap& map, int4 at, uint32_t box) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(box)
+      : "memory");
+}
+
+/// A store that adds floats from shared memory to those at `to`, atomically.
+__device__ inline void add_floats(float* to, uint32_t from, uint32_t bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n cp.async.bulk.commit_group;" ::"l"(
+          to),
+      "r"(from), "r"(bytes)
       : "memory");
 }
 

@@ -1,5 +1,5 @@
-// blockIdx.y picks queries, keys or values. A run of `lanes` lanes holds one head; each lane holds one pack of its
-// first half and the matching pack of its second half.
+// blockIdx.y picks queries, keys or values. A run of `lanes` lanes holds one head; each lane holds two packs, which
+// make up whole pairs of channels. The first lanes take the rotated channels, and the others the rest.
 #include <bit>
 
 #include "rhea/kernels/common/cuda.cuh"
@@ -15,27 +15,46 @@ struct Halves {
   Floats<> low, high;
 };
 
+__host__ __device__ int lanes_for(int channels) { return (channels / 2 + kPack - 1) / kPack; }
+
+template <class T>
+__device__ Halves read_packs(const T* first, int first_count, const T* second, int second_count) {
+  const auto low = load(first, first_count);
+  const auto high = load(second, second_count);
+  Halves result;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    result.low[i] = low[i];
+    result.high[i] = high[i];
+  }
+  return result;
+}
+
 struct Lane {
-  int half, column;
+  bool rotates;
+  int first_pair;
+  int low, high, low_count, high_count;  // Where its packs start in a head, and how many channels may follow.
+
+  __device__ Lane(const RopeArgs& a, int index) : rotates(index < lanes_for(a.rotated)) {
+    const int start = rotates ? 0 : a.rotated;
+    const int end = rotates ? a.rotated : a.size;
+    const int pairs = (end - start) / 2;
+    first_pair = (rotates ? index : index - lanes_for(a.rotated)) * kPack;
+    low = start + (a.neighbours ? 2 : 1) * first_pair;
+    high = low + (a.neighbours ? kPack : pairs);
+    low_count = a.neighbours ? end - low : pairs - first_pair;
+    high_count = end - high;
+  }
 
   template <class T>
   __device__ Halves read(const T* head, bool live = true) const {
-    const int left = live ? half - column : 0;
-    const auto low = load(head + column, left);
-    const auto high = load(head + half + column, left);
-    Halves result;
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      result.low[i] = low[i];
-      result.high[i] = high[i];
-    }
-    return result;
+    return read_packs(head + low, live ? low_count : 0, head + high, live ? high_count : 0);
   }
 
   template <class T>
   __device__ void write(T* head, const Halves& x, bool live = true) const {
-    store(head + column, x.low, live ? half - column : 0);
-    store(head + half + column, x.high, live ? half - column : 0);
+    store(head + low, x.low, live ? low_count : 0);
+    store(head + high, x.high, live ? high_count : 0);
   }
 };
 
@@ -52,7 +71,8 @@ struct Head {
     live = token < static_cast<unsigned>(a.tokens);
     fused_offset = (int64_t{token} * (a.heads + 2 * a.kv_heads) + first + index % count) * a.size;
     own_offset = int64_t{index} * a.size;
-    angles = a.table + int64_t{token % a.length} * a.size;
+    const unsigned position = a.positions != nullptr && live ? a.positions[token] : token % a.length;
+    angles = a.table + int64_t{min(position, a.table_rows - 1U)} * a.rotated;
   }
 };
 
@@ -76,23 +96,36 @@ __device__ float mean_product(const Halves& a, const Halves& b, int lanes, int s
   return reduce_lanes(sum, lanes) / static_cast<float>(size);
 }
 
-__device__ Halves rotate(const Halves& x, const Halves& angles, float direction) {
-  Halves result;
+__device__ Halves rotate(const RopeArgs& a, const Lane& lane, const Head& head, Halves x, float direction) {
+  if (!lane.rotates) return x;
+  const float* cosines = head.angles + lane.first_pair;
+  const int count = a.rotated / 2 - lane.first_pair;
+  const Halves angles = read_packs(cosines, count, cosines + a.rotated / 2, count);
+  const auto turn = [&](float& first, float& second, int pair) {
+    const float cosine = angles.low[pair];
+    const float sine = direction * angles.high[pair];
+    const float turned = first * cosine - second * sine;
+    second = second * cosine + first * sine;
+    first = turned;
+  };
+  if (a.neighbours) {
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    const float cosine = angles.low[i];
-    const float sine = direction * angles.high[i];
-    result.low[i] = x.low[i] * cosine - x.high[i] * sine;
-    result.high[i] = x.high[i] * cosine + x.low[i] * sine;
+    for (int i = 0; i < kPack; i += 2) {
+      turn(x.low[i], x.low[i + 1], i / 2);
+      turn(x.high[i], x.high[i + 1], (kPack + i) / 2);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) turn(x.low[i], x.high[i], i);
   }
-  return result;
+  return x;
 }
 
 template <class T, bool Norm>
 __global__ void __launch_bounds__(kThreads) forward_kernel(RopeArgs a, int lanes) {
   const unsigned first = blockIdx.x * (kThreads / lanes);
   if (first >= head_count(a)) return;
-  const Lane lane{a.size / 2, static_cast<int>(threadIdx.x % lanes) * kPack};
+  const Lane lane(a, static_cast<int>(threadIdx.x % lanes));
   const Head head(a, first + threadIdx.x / lanes);
   Halves x = lane.read(static_cast<const T*>(a.qkv) + head.fused_offset, head.live);
   if (blockIdx.y != kValues) {
@@ -101,7 +134,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(RopeArgs a, int lanes
       const Halves weight = lane.read(static_cast<const T*>(a.norm_weight) + size_t{blockIdx.y} * a.size);
       x = combine(x, weight, [=](float value, float gain) { return value * inverse_rms * gain; });
     }
-    x = rotate(x, lane.read(head.angles), 1);
+    x = rotate(a, lane, head, x, 1);
   }
   lane.write(static_cast<T*>(a.out) + head.fused_offset, x, head.live);
 }
@@ -119,14 +152,14 @@ __device__ void write_partial(const RopeArgs& a, const Lane& lane, int lanes, co
 
 template <class T, bool Norm>
 __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constant__ RopeArgs a, int lanes) {
-  const Lane lane{a.size / 2, static_cast<int>(threadIdx.x % lanes) * kPack};
+  const Lane lane(a, static_cast<int>(threadIdx.x % lanes));
   const unsigned per_block = kThreads / lanes;
   Halves grad_weight{};
   for (unsigned first = blockIdx.x * per_block; first < head_count(a); first += gridDim.x * per_block) {
     const Head head(a, first + threadIdx.x / lanes);
     Halves grad = lane.read(static_cast<const T*>(a.grads[blockIdx.y]) + head.own_offset, head.live);
     if (blockIdx.y != kValues) {
-      grad = rotate(grad, lane.read(head.angles), -1);
+      grad = rotate(a, lane, head, grad, -1);
       if constexpr (Norm) {
         const Halves x = lane.read(static_cast<const T*>(a.qkv) + head.fused_offset, head.live);
         const Halves weight = lane.read(static_cast<const T*>(a.norm_weight) + size_t{blockIdx.y} * a.size);
@@ -145,7 +178,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constan
 }
 
 int lanes_per_head(const RopeArgs& a) {
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(a.size / 2, kPack))));
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(lanes_for(a.rotated) + lanes_for(a.size - a.rotated))));
 }
 
 unsigned query_blocks(const RopeArgs& a) { return ceil_div(int64_t{a.tokens} * a.heads * lanes_per_head(a), kThreads); }

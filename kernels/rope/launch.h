@@ -9,9 +9,12 @@ struct RopeArgs {
   const void* qkv;       ///< In the backward pass, null without a norm.
   const void* grads[3];  ///< Backward only: those of q, k and v.
   const float* table;
-  const void* norm_weight;  ///< May be null.
-  float* weight_partials;   ///< Backward with a norm only: [2, blocks, size].
+  const int32_t* positions;  ///< May be null.
+  const void* norm_weight;   ///< May be null.
+  float* weight_partials;    ///< Backward with a norm only: [2, blocks, size].
   int tokens, length, heads, kv_heads, size, blocks;
+  int table_rows, rotated;
+  bool neighbours;
   float eps;
   Dtype dtype;
 };

@@ -1,0 +1,94 @@
+// rhea's own kernels for Hopper: everything but dense masks, for heads of up to 128 channels.
+#include "rhea/kernels/attention/backend.h"
+#include "rhea/kernels/attention/launch.h"
+#include "rhea/kernels/common/op.h"
+
+namespace rhea::kernels {
+namespace {
+
+bool hopper_fits(const AttentionProblem& p) {
+  constexpr int64_t kLargestHead = 128;
+  return RHEA_WITH_HOPPER != 0 && is_16_bit_on_gpu(p) && is_hopper(p.q) && !p.mask &&
+         std::max(p.q.size(3), p.v.size(3)) <= kLargestHead;
+}
+
+HeadsView view_of(const Tensor& x) {
+  const auto size = [&](int axis) { return static_cast<int>(x.size(axis)); };
+  return {address(x), size(0), size(1), size(2), size(3), x.stride(0), x.stride(1), x.stride(2)};
+}
+
+AttentionArgs args_of(const AttentionProblem& p, const Tensor& out, const Tensor& log_sum_exp) {
+  return {.q = view_of(p.q),
+          .k = view_of(p.k),
+          .v = view_of(p.v),
+          .out = view_of(out),
+          .visibility = {.starts = address<int32_t>(p.starts),
+                         .ends = address<int32_t>(p.ends),
+                         .row_stride = p.starts ? p.starts->stride(0) : 0,
+                         .queries = static_cast<int>(p.queries()),
+                         .keys = static_cast<int>(p.keys()),
+                         .first_query = static_cast<int>(p.first_query),
+                         .window = static_cast<int>(p.window.value_or(p.keys())),
+                         .causal = p.causal},
+          .scale = static_cast<float>(p.scale),
+          .softcap = static_cast<float>(p.softcap.value_or(0)),
+          .log_sum_exp = address<float>(log_sum_exp),
+          .dtype = dtype_of(p.q)};
+}
+
+AttentionBackend::Forward hopper_forward(const AttentionProblem& p) {
+  if (!hopper_fits(p)) return std::nullopt;
+  AttentionOutputs outputs = blank_outputs(p);
+  [[maybe_unused]] const AttentionArgs args = args_of(p, outputs.out, outputs.log_sum_exp);
+  const Tensor next_tile = p.q.new_zeros({1}, at::kInt);
+#if RHEA_WITH_HOPPER
+  RHEA_LAUNCH(p.q, launch_attention, args, address<float>(outputs.max_score), address<int>(next_tile));
+#endif
+  return outputs;
+}
+
+/// A block of the backward pass takes a tile of keys with its query heads. Where that makes too few blocks to keep all
+/// multiprocessors busy to the end, the query heads are split into parts.
+int64_t parts_of_group(const AttentionProblem& p) {
+  if (const char* forced = std::getenv("RHEA_PARTS"))
+    return std::min<int64_t>(std::atoi(forced), p.q.size(2) / p.k.size(2));
+  const int64_t group = p.q.size(2) / p.k.size(2);
+  const int64_t blocks = p.k.size(0) * ceil_div(p.keys(), kAttentionTile) * p.k.size(2);
+  int64_t parts = 1;
+  while (parts < group && (group % parts != 0 || blocks * parts < int64_t{3} * multiprocessors_of(p.q))) ++parts;
+  return parts;
+}
+
+AttentionBackend::Backward hopper_backward(const AttentionProblem& p, const AttentionUpstream& u) {
+  if (!hopper_fits(p)) return std::nullopt;
+  const AttentionArgs forward = args_of(p, u.out, u.log_sum_exp);
+  const int64_t batch = p.q.size(0);
+  const int64_t parts = parts_of_group(p);
+  const int64_t rows = batch * p.q.size(2) * round_up(p.queries(), kAttentionTile);
+  const auto in_parts = [&](const Tensor& x) { return x.new_empty({batch, p.keys(), x.size(2) * parts, x.size(3)}); };
+  const AttentionGradients grads{p.q.new_empty(p.q.sizes()), in_parts(p.k), in_parts(p.v)};
+  const Tensor sums = p.q.new_empty({rows, padded_head_size(forward)}, at::kFloat);
+  const Tensor row_terms = sums.new_empty({rows, 2});
+  const Tensor order = sums.new_empty({batch, ceil_div(p.keys(), kAttentionTile)}, at::kInt);
+  [[maybe_unused]] const AttentionBackwardArgs args{.forward = forward,
+                                                    .grad_out = view_of(u.grad_out),
+                                                    .grad_q = view_of(grads.q),
+                                                    .grad_k = view_of(grads.k),
+                                                    .grad_v = view_of(grads.v),
+                                                    .grad_log_sum_exp = address<float>(u.grad_log_sum_exp),
+                                                    .grad_q_sums = address<float>(sums),
+                                                    .row_terms = address<float>(row_terms),
+                                                    .order = address<int>(order)};
+#if RHEA_WITH_HOPPER
+  RHEA_LAUNCH(p.q, launch_attention_backward, args);
+#endif
+  const auto summed = [&](const Tensor& x) { return parts == 1 ? x : x.unflatten(2, {-1, parts}).sum(3); };
+  return AttentionGradients{grads.q, summed(grads.k), summed(grads.v)};
+}
+
+}  // namespace
+
+const AttentionBackend kHopperAttention{"rhea's kernels for Hopper", hopper_forward, hopper_backward,
+                                        /*takes_grad_log_sum_exp=*/true};
+
+}  // namespace rhea::kernels

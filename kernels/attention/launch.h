@@ -1,0 +1,56 @@
+#pragma once
+
+#include "rhea/kernels/common/types.h"
+
+namespace rhea::kernels {
+
+/// 16-bit [batch, length, heads, size], with strides in elements.
+struct HeadsView {
+  void* data;
+  int batch, length, heads, size;
+  int64_t batch_stride, token_stride, head_stride;
+};
+
+/// Query i stands at position first_query + i among the keys. It sees the keys of its document that are less than
+/// `window` away, and with `causal` none after it.
+struct Visibility {
+  const int32_t *starts, *ends;  ///< [batch, keys or more]: the bounds of each token's document. Null for none.
+  int64_t row_stride;            ///< Of both.
+  int queries, keys, first_query, window;
+  bool causal;
+};
+
+struct AttentionArgs {
+  HeadsView q, k, v, out;
+  Visibility visibility;
+  float scale, softcap;  ///< A softcap of 0 is none.
+  float* log_sum_exp;    ///< [batch, heads, queries].
+  Dtype dtype;
+};
+
+constexpr int kAttentionTile = 128;  // Queries in a tile of the forward pass, and keys in a tile of either pass.
+
+/// Heads have at most 128 channels, and are padded to 64 or 128.
+RHEA_HOST_DEVICE constexpr int padded_head_size(const AttentionArgs& a) {
+  return a.q.size <= 64 && a.v.size <= 64 ? 64 : 128;
+}
+
+/// max_score: like log_sum_exp, or null. next_tile: a counter that is 0.
+void launch_attention(const AttentionArgs& args, float* max_score, int* next_tile, Stream stream);
+
+struct AttentionBackwardArgs {
+  AttentionArgs forward;
+  HeadsView grad_out, grad_q;
+  HeadsView grad_k,
+      grad_v;  ///< With a multiple of k's heads: each query group is split, and the caller adds the parts.
+  const float* grad_log_sum_exp;  ///< May be null.
+
+  // Scratch. `padded` is the number of queries, rounded up to kAttentionTile.
+  float* grad_q_sums;  ///< [batch, heads, padded, padded_head_size].
+  float* row_terms;    ///< [batch, heads, 2 * padded].
+  int* order;          ///< [batch, key tiles].
+};
+
+void launch_attention_backward(const AttentionBackwardArgs& args, Stream stream);
+
+}  // namespace rhea::kernels
