@@ -1,6 +1,8 @@
 #pragma once
 
+#include "rhea/framework/nn/attention/function.h"
 #include "rhea/framework/nn/linear.h"
+#include "rhea/kernels/rope/rope.h"
 
 namespace rhea {
 
@@ -10,6 +12,10 @@ struct AttentionShape {
   bool qk_norm = false;  ///< An RMS norm on each query and key head, before the rotation.
   double norm_eps = 1e-5;
   bool output_bias = false;
+  std::optional<int64_t> window;  ///< These three are as in AttentionSpec.
+  std::optional<double> scale, softcap;
+  bool sinks = false;  ///< A learned sink for each head.
+  RopePairs pairs = RopePairs::kHalves;
 };
 
 /// Causal self-attention with rotary positions and grouped key/value heads. TP ranks share the heads.
@@ -22,14 +28,13 @@ class Attention : public Module {
   double flops_per_token(int64_t length) const override;
 
  private:
-  Tensor attend(const Tensor& qkv, const Batch& batch);
-  Tensors split_heads(const Tensor& qkv) const;
+  Tensors rotated_heads(const Tensor& qkv, const Batch& batch);
   OptionalTensor norm_weight() const;
 
   AttentionShape shape_;
   Tensor rope_table_;
   Linear &qkv_, &output_;
-  Weight* qk_norm_ = nullptr;
+  Weight *qk_norm_ = nullptr, *sinks_ = nullptr;
 };
 
 }  // namespace rhea

@@ -56,15 +56,31 @@ struct Scope {
   Scope child(std::string_view name) const { return {context, path_of(name)}; }
 };
 
-/// Sequences of one length. Activations have one row for each token: [batch * length, dim], or this rank's share of
-/// those rows under tensor parallelism.
+/// Sequences of one length. Activations have one row for each token: [size() * local_length(), dim], or this rank's
+/// share of those rows under tensor parallelism.
 struct Batch {
-  Tensor tokens;      ///< int64 [batch, length].
+  Tensor tokens;      ///< int64 [batch, length]: whole sequences, under context parallelism too.
   Tensor grad_scale;  ///< In training: the gradient of each token's loss, for layers that add a loss of their own.
-  OptionalTensor attention_mask;  ///< If attention stops at documents' ends: what kernels::attention takes.
+
+  /// If attention stops at documents' ends: what it adds to the scores, [batch, 1, length, length]. It takes memory
+  /// only once it is read, which AttentionSpec::of() does not do.
+  OptionalTensor attention_mask;
+  Mesh cp;  ///< The ranks that share these sequences. See own_tokens().
 
   int64_t size() const { return tokens.size(0); }
-  int64_t length() const { return tokens.size(1); }
+
+  /// For layers that work on whole sequences. Under context parallelism they cannot, and it throws InputError.
+  int64_t length() const;
+
+  /// How many tokens of each sequence this rank works on.
+  int64_t local_length() const { return tokens.size(1) / cp.size(); }
+
+  /// int32 [batch, local_length()]: each token's position, counted from the start of its document.
+  Tensor positions() const;
 };
+
+/// From [batch, length, ...] to the part that this rank works on under context parallelism. A sequence is cut into
+/// 2 * cp chunks. Rank r takes the r-th from the start and the r-th from the end, which evens out the causal work.
+Tensor own_tokens(const Tensor& sequences, const Mesh& cp);
 
 }  // namespace rhea

@@ -9,8 +9,10 @@ namespace rhea {
 Embedding::Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init init)
     : Module(scope), weight_(add_weight({{"weight", {vocab_size, dim}, Role::kEmbedding, init, 0}})) {}
 
-Tensor Embedding::operator()(const Tensor& ids) {
-  const Tensor flat = ids.flatten().contiguous();
+Tensor Embedding::operator()(const Tensor& ids) { return look_up(own_tokens(ids, context().dims.cp)); }
+
+Tensor Embedding::look_up(const Tensor& ids) {
+  const Tensor flat = ids.flatten().to(at::kLong).contiguous();
   const int64_t first_id = first_id_of(weight_);
   const auto forward = [&] { return Forward{{kernels::embedding(weight_.value(), flat, first_id)}, {flat}}; };
   const auto backward = [this, first_id](const Tensors& grads, const Tensors& saved) {

@@ -9,8 +9,12 @@ class Embedding : public Module {
  public:
   Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init init);
 
-  /// From ids of any shape to one row for each: this rank's share of them under TP.
+  /// From ids of any shape to one row for each: this rank's share of them under TP. Under context parallelism the ids
+  /// are whole sequences, such as Batch::tokens, and it looks up own_tokens() of them.
   Tensor operator()(const Tensor& ids);
+
+  /// The same for ids that are already those of this rank's part of the sequences, such as Batch::positions().
+  Tensor look_up(const Tensor& ids);
 
   Weight& weight() const { return weight_; }
 

@@ -46,7 +46,7 @@ Head::Loss Head::loss(const Tensor& hidden, const Tensor& labels, const Optional
                       int64_t chunk_tokens) {
   const at::NoGradGuard no_grad;
   const Tensor x = tp().all_gather(hidden.detach());
-  const Tensor targets = labels.flatten();
+  const Tensor targets = own_tokens(labels, context().dims.cp).flatten();
   const Tensor& table = weight_.value();
   const int64_t tokens = x.size(0);
   const int64_t first_id = first_id_of(weight_);

@@ -13,13 +13,14 @@ class Head : public Module {
   Head(const Scope& scope, Embedding& tied_to);
 
   struct Loss {
-    Tensor sum;          ///< fp32 scalar: this TP rank's part of the sum over the tokens.
+    Tensor sum;          ///< fp32 scalar: this rank's part of the sum over the tokens.
     Tensor grad_hidden;  ///< Of grad_scale * the whole sum.
   };
 
   /// Takes the tokens a chunk at a time through the logits, the loss and both gradients, so that the full logits never
   /// exist. That is why the loss's own gradient, `grad_scale`, is needed in advance. Without it, only the loss is
-  /// taken. labels: one for each token; negative ones are ignored. chunk_tokens: 0 chooses by the vocabulary's size.
+  /// taken. labels: one for each token of the whole sequences; negative ones are ignored.
+  /// chunk_tokens: 0 chooses by the vocabulary's size.
   Loss loss(const Tensor& hidden, const Tensor& labels, const OptionalTensor& grad_scale, int64_t chunk_tokens = 0);
 
   /// fp32 [tokens, vocabulary], for sampling on one rank.

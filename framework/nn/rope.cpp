@@ -1,8 +1,12 @@
 #include "rhea/framework/nn/rope.h"
 
 #include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
 
 #include <numbers>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/autograd.h"
 
 namespace rhea {
 namespace {
@@ -67,7 +71,9 @@ void RopeOptions::describe(Schema& s) {
 
 Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& options) {
   const at::TensorOptions fp32 = context.options().dtype(at::kFloat);
-  if (context.device.is_meta()) return at::empty({context.max_length, head_size}, fp32);
+  if (head_size < 0 || head_size % 2 != 0)
+    throw Error("rope_table needs an even number of channels, but got ", head_size);
+  if (context.device.is_meta() || head_size == 0) return at::empty({context.max_length, head_size}, fp32);
 
   // In double precision, since a 16-bit or even an fp32 angle is visibly wrong at large positions.
   const RopeOptions::Scaling& scaling = options.scaling;
@@ -79,6 +85,28 @@ Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& 
                           ? options.yarn.attention_factor.value_or(1 + 0.1 * std::log(scaling.factor))
                           : 1;
   return (gain * at::cat({angles.cos(), angles.sin()}, 1)).to(fp32);
+}
+
+Tensor rope(const Tensor& x, const Tensor& table, const Tensor& positions, RopePairs pairs) {
+  if (x.dim() != 4 || !at::isIntegralType(positions.scalar_type(), /*includeBool=*/false) ||
+      !at::is_expandable_to(positions.sizes(), x.sizes().slice(0, 2))) {
+    throw Error(c10::str(
+        "rope takes x of [batch, length, heads, size] and integer positions of [batch, length] or [length], but got ",
+        x.sizes(), " and ", positions.scalar_type(), positions.sizes()));
+  }
+  if (!x.is_meta() && table.numel() > 0)
+    at::_assert_async(((positions >= 0) & (positions < table.size(0))).all(), "rope: a position is outside the table");
+  const Tensor rows = positions.expand({x.size(0), x.size(1)}).to(at::kInt).contiguous();
+  const auto forward = [&] {
+    const Tensor out = x.new_empty(x.sizes());
+    kernels::rope_into(out, x.contiguous(), x.size(2), table, {}, 0, rows, pairs);
+    return Forward{{out}};
+  };
+  const auto backward = [table, rows, pairs](const Tensors& grads, const Tensors& /*saved*/) {
+    const Tensor no_heads = grads[0].narrow(2, 0, 0);
+    return Tensors{kernels::rope_backward(grads[0], no_heads, no_heads, table, {}, {}, 0, rows, pairs).qkv};
+  };
+  return differentiable({x}, forward, backward)[0];
 }
 
 }  // namespace rhea

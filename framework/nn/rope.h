@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/context.h"
+#include "rhea/kernels/rope/rope.h"
 
 namespace rhea {
 
@@ -32,7 +33,12 @@ struct RopeOptions {
   void describe(Schema& s);
 };
 
-/// fp32 [max_length, head_size]: each position's cosines and then its sines. Channel i turns with i + head_size / 2.
+/// fp32 [max_length, head_size]: each position's cosines and then its sines.
+/// A table for a smaller head_size rotates only a head's first channels, and one for 0 rotates none.
 Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& options);
+
+/// Rotates x, [batch, length, heads, size], by its tokens' angles. Differentiable in x.
+/// positions: integers, [batch, length] or [length], that pick the table's rows. A model passes Batch::positions().
+Tensor rope(const Tensor& x, const Tensor& table, const Tensor& positions, RopePairs pairs = RopePairs::kHalves);
 
 }  // namespace rhea

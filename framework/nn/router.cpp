@@ -68,11 +68,13 @@ Tensor Router::logits_of(const Tensor& x) {
 
 /// Each token's probabilities, weighted by its sequence's loads. It is 1 for each token when the loads are even.
 Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, const Batch& batch) const {
-  const Tensor counts = tp().all_gather(chosen).view({batch.size(), batch.length(), -1}).sum(1, true);
-  const Tensor own_counts =
-      counts.expand({-1, batch.length(), -1}).flatten(0, 1).narrow(0, tp().rank() * scores.size(0), scores.size(0));
+  const Tensor counts = tp().all_gather(chosen).view({batch.size(), batch.local_length(), -1}).sum(1, true);
+  batch.cp.all_reduce(counts);
+  const Tensor own_counts = counts.expand({-1, batch.local_length(), -1})
+                                .flatten(0, 1)
+                                .narrow(0, tp().rank() * scores.size(0), scores.size(0));
   const double even_count =
-      static_cast<double>(batch.length() * options_.top_k) / static_cast<double>(options_.num_experts);
+      static_cast<double>(batch.tokens.size(1) * options_.top_k) / static_cast<double>(options_.num_experts);
   return ((options_.sigmoid ? normalised(scores) : scores) * own_counts).sum() / even_count;
 }
 

@@ -40,14 +40,28 @@ Json defaults_of(const std::string& type) {
   return defaults;
 }
 
-/// Qwen's configs often switch a window on for layers that the model does not have.
-bool has_sliding_layer(const Json& config) {
+/// Qwen's configs often switch a window on for layers that the model does not have. Qwen3-MoE has it in all or in none.
+Json read_window(const Json& config) {
+  constexpr int64_t kMostLayers = 4096;
+  const int64_t layers = std::min(config.at("num_hidden_layers").get<int64_t>(), kMostLayers);
+  const Json types = config.value("layer_types", Json());
+  Shape full;
+  for (int64_t layer = 0; layer < layers && config.at("model_type") != "qwen3_moe"; ++layer) {
+    if (types.is_array() ? types.at(layer) != "sliding_attention" : layer < config.at("max_window_layers"))
+      full.push_back(layer);
+  }
   if (config.at("model_type") == "llama" || config.value("use_sliding_window", Json()) != true ||
-      config.at("sliding_window").is_null())
-    return false;
-  if (const Json types = config.value("layer_types", Json()); types.is_array())
-    return std::ranges::count(types, "sliding_attention") > 0;
-  return config.at("model_type") == "qwen3_moe" || config.at("max_window_layers") < config.at("num_hidden_layers");
+      config.at("sliding_window").is_null() || std::ssize(full) == layers)
+    return Json::object();
+  return {{"sliding_window", config.at("sliding_window")}, {"full_attention_layers", full}};
+}
+
+Json write_window(const Options& o) {
+  Strings types;
+  for (int64_t layer = 0; layer < o.n_layers; ++layer)
+    types.emplace_back(o.attention(layer).window ? "sliding_attention" : "full_attention");
+  if (!o.sliding_window || std::ranges::count(types, "sliding_attention") == 0) return Json::object();
+  return {{"use_sliding_window", true}, {"sliding_window", *o.sliding_window}, {"layer_types", types}};
 }
 
 Json read_rope_scaling(const Json& config, Json rope) {
@@ -117,7 +131,6 @@ Json Converter::read_config(const Json& given) const {
   const std::string type = config.at("model_type");
   const Json activation = value_or(config, "hidden_act", "silu");
   refuse_if(activation != "silu" && activation != "swish", config, "hidden_act");
-  refuse_if(has_sliding_layer(config), config, "use_sliding_window");
   refuse_if(value_or(config, "quantization_config", false) != false, config, "quantization_config");
   Json rope = value_or(config, "rope_scaling", Json::object());
   if (rope.empty()) rope = value_or(config, "rope_parameters", Json::object());
@@ -125,21 +138,23 @@ Json Converter::read_config(const Json& given) const {
     refuse_if(value_or(map, "partial_rotary_factor", 1) != 1, map, "partial_rotary_factor");
 
   const bool attention_bias = type != "qwen2" && value_or(config, "attention_bias", false) == true;
-  return {{"dim", config.at("hidden_size")},
-          {"n_layers", config.at("num_hidden_layers")},
-          {"n_heads", config.at("num_attention_heads")},
-          {"n_kv_heads", config.at("num_key_value_heads")},
-          {"head_dim", value_or(config, "head_dim", type == "qwen3" ? Json(128) : Json())},
-          {"vocab_size", config.at("vocab_size")},
-          {"ffn_dim", config.at("intermediate_size")},
-          {"norm_eps", value_or(config, "rms_norm_eps", 1e-6)},
-          {"rope_theta", value_or(rope, "rope_theta", value_or(config, "rope_theta", 10'000))},
-          {"rope_scaling", read_rope_scaling(config, rope)},
-          {"tie_embeddings", value_or(config, "tie_word_embeddings", false)},
-          {"qkv_bias", type == "qwen2" || attention_bias},
-          {"attention_output_bias", attention_bias},
-          {"mlp_bias", type == "llama" && value_or(config, "mlp_bias", false) == true},
-          {"qk_norm", type.starts_with("qwen3")}};
+  Json options{{"dim", config.at("hidden_size")},
+               {"n_layers", config.at("num_hidden_layers")},
+               {"n_heads", config.at("num_attention_heads")},
+               {"n_kv_heads", config.at("num_key_value_heads")},
+               {"head_dim", value_or(config, "head_dim", type == "qwen3" ? Json(128) : Json())},
+               {"vocab_size", config.at("vocab_size")},
+               {"ffn_dim", config.at("intermediate_size")},
+               {"norm_eps", value_or(config, "rms_norm_eps", 1e-6)},
+               {"rope_theta", value_or(rope, "rope_theta", value_or(config, "rope_theta", 10'000))},
+               {"rope_scaling", read_rope_scaling(config, rope)},
+               {"tie_embeddings", value_or(config, "tie_word_embeddings", false)},
+               {"qkv_bias", type == "qwen2" || attention_bias},
+               {"attention_output_bias", attention_bias},
+               {"mlp_bias", type == "llama" && value_or(config, "mlp_bias", false) == true},
+               {"qk_norm", type.starts_with("qwen3")}};
+  options.update(read_window(config));
+  return options;
 }
 
 Json Converter::sizes_of(const Options& o) {
@@ -172,6 +187,7 @@ Json Converter::sizes_of(const Options& o) {
               {"rope_parameters", rope}};
   if (o.attention_output_bias) config["attention_bias"] = true;
   if (o.mlp_bias) config["mlp_bias"] = true;
+  config.update(write_window(o));
   if (scaled) {
     config["rope_scaling"] = rope;
     config["max_position_embeddings"] =
@@ -186,6 +202,8 @@ Json Converter::write_config(const Value& model) const {
   if (family == "Llama" && o.dim % o.n_heads != 0)
     throw InputError("transformers needs a Llama whose model.n_heads ", o.n_heads, " divides model.dim ", o.dim);
   Json config = sizes_of(o);
+  if (family == "Llama" && config.contains("sliding_window"))
+    throw InputError("transformers has model.sliding_window for Qwen, and not for Llama");
   config.update({{"model_type", lowercase(family)}, {"architectures", Json::array({family + "ForCausalLM"})}});
   return config;
 }

@@ -17,10 +17,10 @@ class TransformerBlock final : public Block {
  public:
   template <class FeedForwardShape>
   TransformerBlock(const Scope& scope, const Options& o, const Tensor& rope, Init deep_init, std::string_view name,
-                   const FeedForwardShape& shape)
+                   const FeedForwardShape& shape, int64_t layer = 0)
       : Block(scope),
         attention_norm_(add<RmsNorm>("attention_norm", o.dim, o.norm_eps)),
-        attention_(add<Attention>("attention", o.attention(), rope, kInit, deep_init)),
+        attention_(add<Attention>("attention", o.attention(layer), rope, kInit, deep_init)),
         ffn_norm_(add<RmsNorm>("ffn_norm", o.dim, o.norm_eps)),
         feed_forward_(add<FeedForward>(name, o.dim, shape, kInit, deep_init)) {}
 
@@ -54,7 +54,7 @@ class Transformer : public SequentialModel {
   template <class FeedForward, class FeedForwardShape>
   void append_block(std::string_view name, const FeedForwardShape& shape) {
     const Init deep_init = Init::normal(0.02 / std::sqrt(2 * ++depth_));
-    layers_.append<TransformerBlock<FeedForward>>(options_, rope_, deep_init, name, shape);
+    layers_.append<TransformerBlock<FeedForward>>(options_, rope_, deep_init, name, shape, depth_ - 1);
   }
 
   void append_dense_block() {

@@ -62,6 +62,13 @@ void Options::describe(Schema& s) {
   s.field("qk_norm", qk_norm, "An RMS norm on each query and key head, as in Qwen3");
   s.field("attention_output_bias", attention_output_bias, "A bias on attention's output projection");
   s.field("mlp_bias", mlp_bias, "Biases in the dense MLPs, whose SwiGLU is then not fused with the products");
+  s.field("sliding_window", sliding_window, "A token attends to this many, itself included; null means all before it")
+      .between(1, INT32_MAX);
+  s.field("full_attention_layers", full_attention_layers, "The layers, counted from 0, that have no sliding_window");
+  for (const int64_t layer : full_attention_layers) {
+    s.require(layer >= 0 && layer < n_layers, "full_attention_layers", "holds ", layer, ", but the layers are 0 to ",
+              n_layers - 1);
+  }
 
   const AttentionShape shape = attention();
   s.require(head_dim || dim % n_heads == 0, s.is_set("n_heads") ? "n_heads" : "dim", "does not fit: dim ", dim,
@@ -75,6 +82,12 @@ void Options::describe(Schema& s) {
 AttentionShape Options::attention() const {
   return {dim,     n_heads,  n_kv_heads.value_or(n_heads), head_dim.value_or(dim / n_heads), qkv_bias,
           qk_norm, norm_eps, attention_output_bias};
+}
+
+AttentionShape Options::attention(int64_t layer) const {
+  AttentionShape shape = attention();
+  if (std::ranges::count(full_attention_layers, layer) == 0) shape.window = sliding_window;
+  return shape;
 }
 
 int64_t Options::hidden_dim() const {

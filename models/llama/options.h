@@ -13,10 +13,13 @@ struct Options {
   double norm_eps = 1e-5;
   RopeOptions rope;
   bool tie_embeddings = false, qkv_bias = false, qk_norm = false, attention_output_bias = false, mlp_bias = false;
+  std::optional<int64_t> sliding_window;
+  std::vector<int64_t> full_attention_layers;
 
   void describe(Schema& s);
 
   AttentionShape attention() const;
+  AttentionShape attention(int64_t layer) const;  ///< With that layer's window.
   int64_t hidden_dim() const;
 };
 

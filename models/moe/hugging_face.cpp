@@ -50,6 +50,8 @@ class Converter final : public llama::Converter {
     if (router.route_scale != 1) needed.emplace_back("model.route_scale=1");
     if (router.load_balance_coeff != 0) needed.emplace_back("model.load_balance_coeff=0");
     if (o.mixture.num_shared_experts != 0) needed.emplace_back("model.num_shared_experts=0");
+    if (o.transformer.sliding_window && !o.transformer.full_attention_layers.empty())
+      needed.emplace_back("model.full_attention_layers=[]");
     if (!needed.empty()) throw InputError("an export to Qwen3-MoE needs a model trained with ", join(needed));
 
     int64_t sparse_layers = 0;

@@ -36,6 +36,7 @@ TEST_P(Llama, MatchesAPlainImplementation) {
   for (const Strings& variant : {Strings{},
                                  {"model.tie_embeddings=true", "model.qkv_bias=true", "training.loss_chunk_tokens=7"},
                                  {"model.qk_norm=true", "model.n_kv_heads=1", "model.head_dim=256"},
+                                 {"model.sliding_window=3", "model.full_attention_layers=[0]"},
                                  {"model.head_dim=10", "model.n_kv_heads=4"},
                                  {"model.rope_theta=100", "model.rope_scaling.factor=8",
                                   "model.rope_scaling.original_max_position_embeddings=40"}}) {

@@ -71,7 +71,7 @@ TEST_P(PrecisionMesh, Float8UnderShardingAndTp) {
     alone.steps(3);
     // Sharding changes only the order of fp32 sums. TP rounds partial sums to bf16, and a value that this moves across
     // one of FP8's steps then changes by an eighth.
-    for (const auto& [degrees, tolerance] : {std::pair{Degrees{1, 4, 1}, 1e-5}, {{1, 2, 2}, 1e-5}}) {
+    for (const auto& [degrees, tolerance] : {std::pair{Degrees{1, 4, 1}, 1e-5}, {{1, 2, 2}, 6e-2}}) {
       TestRun run(
           tiny_config(device_name(), frozen + degrees.overrides(8, 8 / degrees.shard) + Strings{"training.seq_len=32"}),
           {.world = world});

@@ -172,6 +172,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
             {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
         ),
         ("qwen2", {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
         ("qwen3", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 3, "mscale": 2, "mscale_all_dim": 0.5}}),
     ],
 )

@@ -34,10 +34,11 @@ Tensor rotate(const Tensor& x, const Tensor& angles) {
   return at::cat({at::real(turned), at::imag(turned)}, -1);
 }
 
-Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v) {
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, int64_t window) {
   const int64_t group = q.size(2) / k.size(2);
   const Tensor scores = at::einsum("bihd,bjhd->bhij", {q, k.repeat_interleave(group, 2)}) / std::sqrt(q.size(3));
-  const Tensor mask = at::full({q.size(1), q.size(1)}, -INFINITY, q.options()).triu(1);
+  const Tensor never = at::full({q.size(1), q.size(1)}, -INFINITY, q.options());
+  const Tensor mask = never.triu(1) + never.tril(-window);
   return at::einsum("bhij,bjhd->bihd", {(scores + mask).softmax(-1), v.repeat_interleave(group, 2)});
 }
 
@@ -68,7 +69,9 @@ Tensor llama_loss(const Named& weights, const llama::Options& o, const Tensor& t
       if (name == "v") return y;
       return rotate(o.qk_norm ? rms_norm(y, w("attention." + name + "_norm.weight"), o.norm_eps) : y, angles);
     };
-    x = x + at::linear(attention(heads("q"), heads("k"), heads("v")).flatten(2), w("attention.wo.weight"));
+    const bool is_full = std::ranges::count(o.full_attention_layers, layer) > 0;
+    const int64_t window = is_full ? INT32_MAX : o.sliding_window.value_or(INT32_MAX);
+    x = x + at::linear(attention(heads("q"), heads("k"), heads("v"), window).flatten(2), w("attention.wo.weight"));
     const Tensor h = rms_norm(x, w("ffn_norm.weight"), o.norm_eps);
     if (const Tensor y = other ? other(layer, h) : Tensor(); y.defined()) {
       x = x + y;

@@ -16,7 +16,7 @@ Tensor rope_angles(int64_t length, int64_t size, const RopeOptions& options);
 
 /// x, q, k, v: [batch, length, heads, size].
 Tensor rotate(const Tensor& x, const Tensor& angles);
-Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v);
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, int64_t window = INT32_MAX);
 
 /// Gives the run weights so large that no mistake stays small, and returns them as leaves.
 Named enlarge_weights(const TestRun& run);

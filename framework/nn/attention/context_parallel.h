@@ -1,0 +1,17 @@
+// Attention over sequences that several ranks share, without autograd. The problem's q, k and v are those of
+// own_tokens(), and so are the results. With one rank these are the kernels' own functions.
+#pragma once
+
+#include "rhea/framework/distributed/mesh.h"
+#include "rhea/kernels/attention/attention.h"
+
+namespace rhea {
+
+kernels::AttentionOutputs shared_attention_forward(const kernels::AttentionProblem& own, const Mesh& cp);
+kernels::AttentionGradients shared_attention_backward(const kernels::AttentionProblem& own,
+                                                      const kernels::AttentionUpstream& upstream, const Mesh& cp);
+
+/// How many forward passes this thread has shared with other ranks.
+int64_t shared_attention_count();
+
+}  // namespace rhea

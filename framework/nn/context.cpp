@@ -1,0 +1,33 @@
+#include "rhea/framework/nn/context.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/kernels/attention/documents.h"
+
+namespace rhea {
+
+int64_t Batch::length() const {
+  if (cp.size() == 1) return tokens.size(1);
+  throw InputError("parallelism.context_parallel_degree ", cp.size(),
+                   " gives a rank only a part of each sequence, but a layer of the model asks for Batch::length(). "
+                   "It should use Batch::local_length(), and attention() with AttentionSpec::of(batch).");
+}
+
+Tensor Batch::positions() const {
+  if (const auto documents = kernels::documents_of(attention_mask)) return own_tokens(documents->positions(), cp);
+  return own_tokens(at::arange(tokens.size(1), tokens.options().dtype(at::kInt)).expand_as(tokens), cp).contiguous();
+}
+
+Tensor own_tokens(const Tensor& sequences, const Mesh& cp) {
+  if (cp.size() == 1) return sequences;
+  const int64_t chunks = int64_t{2} * cp.size();
+  if (sequences.dim() < 2 || sequences.size(1) % chunks != 0) {
+    throw InputError("parallelism.context_parallel_degree ", cp.size(), " needs sequences of [batch, a multiple of ",
+                     chunks, " tokens], but got ", c10::str(sequences.sizes()));
+  }
+  const Tensors parts = sequences.chunk(chunks, 1);
+  return at::cat({parts[cp.rank()], parts[chunks - 1 - cp.rank()]}, 1);
+}
+
+}  // namespace rhea

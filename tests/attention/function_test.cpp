@@ -1,0 +1,168 @@
+#include "attention/cases.h"
+#include "rhea/framework/runtime/autograd.h"
+#include "rhea/framework/runtime/step_graph.h"
+#include "rhea/kernels/attention/backend.h"
+#include "rhea/kernels/common/slow_path.h"
+
+namespace rhea::test {
+namespace {
+
+std::vector<AttentionCase> each_field_alone(at::ScalarType dtype) {
+  std::vector<AttentionCase> cases{{},
+                                   {.length = 1},
+                                   {.size = 192, .value_size = 128},
+                                   {.causal = false},
+                                   {.document_length = 1},
+                                   {.document_length = 60},
+                                   {.document_length = 1e9},
+                                   {.window = 1},
+                                   {.window = 70},
+                                   {.window = 301},
+                                   {.scale = 0.2},
+                                   {.softcap = 2},
+                                   {.sinks = true},
+                                   {.length = 256, .mask = true},
+                                   {.max_score = true},
+                                   {.uses_log_sum_exp = true}};
+  for (AttentionCase& c : cases) c.dtype = dtype;
+  return cases;
+}
+
+void check_random_cases(at::Device device, at::ScalarType dtype, int count, unsigned seed) {
+  std::mt19937 chance(seed);
+  for (int i = 0; i < count; ++i) check_case(device, AttentionCase::draw(chance, dtype, 1));
+}
+
+/// Cases that the back end cannot take go to the next one.
+void check_backend(const kernels::AttentionBackend& backend, int random_cases) {
+  const kernels::PreferredAttention preferred(backend);
+  for (AttentionCase c : each_field_alone(at::kBFloat16)) {
+    if (c.size == c.value_size) c.size = c.value_size = 128;
+    check_case(at::kCUDA, c);
+  }
+  check_random_cases(at::kCUDA, at::kBFloat16, random_cases, 2);
+  check_random_cases(at::kCUDA, at::kHalf, random_cases / 2, 3);
+  if (preferred.passes == 0) GTEST_SKIP() << "this GPU or build lacks " << backend.name;
+}
+
+/// One captured forward and backward pass, replayed with other documents each time.
+void check_replays(int64_t size) {
+  constexpr int64_t kLength = 700;
+  const Tensor is_first = at::zeros({2, kLength}, at::TensorOptions(at::kCUDA).dtype(at::kBool));
+  const Tensor heads = random({2, kLength, 8, size}, at::kBFloat16).cuda();
+  const Tensor grad_out = random({2, kLength, 4, size}, at::kBFloat16).cuda();
+  const auto run = [&](const Tensor& input, const auto& attend) {
+    const Tensors qkv = input.requires_grad_().split_with_sizes({4, 2, 2}, 2);
+    const Tensor out = attend(qkv).out;
+    backpropagate({out}, {grad_out});
+    return at::cat({out.detach(), input.grad()}, 2);
+  };
+  const Tensor results = heads.new_empty({2, kLength, 12, size});
+  Logger quiet;
+  StepGraph graph(
+      [&] {
+        results.copy_(run(heads.detach(), [&](const Tensors& t) {
+          return attention(t[0], t[1], t[2], {.documents = DocumentBounds(is_first)});
+        }));
+      },
+      Toggle::kOn, heads.device(), quiet);
+  for (int replay = 0; replay < 22; ++replay) {
+    is_first.copy_(random_first_tokens(2, kLength, std::pow(1.5, replay)));
+    graph.run();
+    const Tensor expected = run(heads.to(at::kDouble),
+                                [&](const Tensors& t) { return explicit_attention(t[0], t[1], t[2], {}, is_first); });
+    EXPECT_TRUE(is_close(results, expected, 2 * tolerance(at::kBFloat16))) << "replay " << replay;
+  }
+  EXPECT_TRUE(graph.is_captured());
+}
+
+ON_EACH_DEVICE(AttentionFunction);
+
+TEST_P(AttentionFunction, EachFieldAloneMatchesExplicitScores) {
+  for (const auto dtype : {at::kFloat, at::kBFloat16}) {
+    for (const AttentionCase& c : each_field_alone(dtype)) check_case(device(), c);
+  }
+}
+
+TEST_P(AttentionFunction, RandomCombinationsMatchExplicitScores) {
+  check_random_cases(device(), at::kFloat, 40, 0);
+  check_random_cases(device(), at::kBFloat16, on_gpu() ? 40 : 10, 1);
+}
+
+TEST_P(AttentionFunction, TheMaskOfABatchTakesMemoryOnlyWhenItIsRead) {
+  const Tensor is_first = at::tensor({0, 0, 1, 1, 0}).view({1, 5}).to(device(), at::kBool);
+  const Batch batch{.tokens = is_first.to(at::kLong),
+                    .attention_mask = kernels::lazy_document_mask(DocumentBounds(is_first), at::kFloat)};
+  EXPECT_TRUE(at::equal(batch.positions()[0].cpu(), at::tensor({0, 1, 0, 0, 1})));
+  const Tensor mask = batch.attention_mask.value_or(Tensor());
+  const Tensor expected = kernels::document_mask(is_first.cumsum(1), at::kFloat);
+  EXPECT_TRUE(at::equal(mask, expected));
+  EXPECT_TRUE(at::equal(mask[0][0] + 1, expected[0][0] + 1));
+  EXPECT_TRUE(AttentionSpec::of(batch).documents && !AttentionSpec::of(batch).mask);
+  mask.select(3, 0).fill_(-1);
+  EXPECT_TRUE(!AttentionSpec::of(batch).documents && AttentionSpec::of(batch).mask);
+
+  // As a dense tensor, this one would take 16 TiB.
+  const Tensor long_row = is_first.new_zeros({1, 1 << 21});
+  const Batch huge{.tokens = long_row,
+                   .attention_mask = kernels::lazy_document_mask(DocumentBounds(long_row), at::kFloat)};
+  EXPECT_TRUE(AttentionSpec::of(huge).documents);
+  EXPECT_EQ(huge.positions()[0][-1].item<int>(), (1 << 21) - 1);
+}
+
+TEST(AttentionMisuse, IsNamed) {
+  const Tensor x = at::zeros({1, 4, 2, 8});
+  const auto refused = [&](const Tensor& k, const AttentionSpec& spec, const Strings& words) {
+    return throws<std::exception>([&] { attention(x, k, k, spec); }, words);
+  };
+  EXPECT_TRUE(refused(x[0], {}, {"[4, 2, 8]", "expected [batch, length, heads, size]"}));
+  EXPECT_TRUE(refused(at::zeros({1, 4, 3, 8}), {}, {"3 key heads do not divide 2"}));
+  EXPECT_TRUE(refused(x, {.window = 0}, {"window is 0"}));
+  EXPECT_TRUE(refused(x, {.scale = NAN}, {"scale is nan"}));
+  EXPECT_TRUE(refused(x, {.softcap = -1}, {"soft cap is -1"}));
+  EXPECT_TRUE(refused(x, {.sinks = at::zeros({3})}, {"sinks are [3]", "2 heads"}));
+  EXPECT_TRUE(refused(x, {.documents = DocumentBounds(at::zeros({1, 5}, at::kBool))}, {"cover 5 tokens", "has 4"}));
+  EXPECT_TRUE(refused(x, {.mask = at::zeros({1, 1, 4, 4}).requires_grad_()}, {"mask needs a gradient"}));
+  EXPECT_TRUE(
+      refused(x, {.mask = at::zeros({1, 1, 4, 4}), .cp = {"cp", 2, 1, 0}}, {"context_parallel_degree 2", "dense"}));
+}
+
+TEST(AttentionGpu, OwnKernels) {
+  REQUIRE_GPU();
+  check_backend(kernels::kHopperAttention, 60);
+}
+
+TEST(AttentionGpu, Cudnn) {
+  REQUIRE_GPU();
+  check_backend(kernels::kCudnnAttention, 30);
+}
+
+TEST(AttentionGpu, Flash) {
+  REQUIRE_GPU();
+  check_backend(kernels::kFlashAttention, 30);
+}
+
+TEST(AttentionGpu, PackedDocuments) {
+  REQUIRE_GPU();
+  check_backend(kernels::kPackedAttention, 30);
+}
+
+TEST(AttentionGpu, AGraphIsReplayedWithOtherDocuments) {
+  REQUIRE_GPU();
+  for (const int64_t size : {64, 128, 192}) check_replays(size);
+}
+
+TEST(AttentionGpu, ASlowPathSaysSoOnce) {
+  REQUIRE_GPU();
+  Strings said;
+  kernels::SlowPathLog log([&](const std::string& message) { said.push_back(message); });
+  const kernels::SlowPathLog::Scope scope(log);
+  check_case(at::kCUDA, {.dtype = at::kBFloat16});
+  EXPECT_EQ(said, Strings{});
+  for (int call = 0; call < 2; ++call) check_case(at::kCUDA, {.dtype = at::kBFloat16, .size = 256, .softcap = 5});
+  ASSERT_EQ(said.size(), 1);
+  EXPECT_TRUE(mentions(said[0], {"256 channels", "soft cap", "slow path"}));
+}
+
+}  // namespace
+}  // namespace rhea::test
