@@ -48,12 +48,12 @@ class Checker {
     const auto compare = [&](const std::string& title, const std::string& run, int ranks, Strings overrides) {
       overrides.insert(overrides.begin(), fp32.begin(), fp32.end());
       if (const std::string obstacle = why_not(run, ranks, overrides); !obstacle.empty()) {
-        std::cout << "skipped  " << title << ": " << obstacle << '\n';
+        skip(title, obstacle);
       } else {
         judge(title, "alone", run, ranks, overrides, kMeshTolerance);
       }
     };
-    for (const std::string degree : {"data_parallel_shard", "tensor_parallel", "expert_parallel"})
+    for (const std::string degree : {"data_parallel_shard", "tensor_parallel", "context_parallel", "expert_parallel"})
       compare(str("sharded as on one rank (", degree, "_degree 2)"), degree, 2,
               {str("--parallelism.", degree, "_degree=2")});
     Strings pipeline{"--parallelism.pipeline_parallel_degree=2"};
@@ -70,7 +70,7 @@ class Checker {
     if (choose_device(options_.job.device, 0).is_cuda()) {
       judge("captured as eager", "eager", "captured", 1, {"--compile.cuda_graph=true"}, 0);
     } else {
-      std::cout << "skipped  captured as eager: it needs a GPU" << '\n';
+      skip("captured as eager", "it needs a GPU");
     }
     fs::create_directories(scratch_ / "resumed/checkpoint");
     fs::copy(step_of("eager", kHalfway), step_of("resumed", kHalfway));
@@ -82,6 +82,10 @@ class Checker {
   }
 
  private:
+  static void skip(const std::string& title, const std::string& reason) {
+    std::cout << "skipped  " << title << ": " << reason << '\n';
+  }
+
   fs::path step_of(const std::string& run, int step) const {
     return CheckpointFolder(scratch_ / run / "checkpoint").of_step(step);
   }
@@ -100,6 +104,7 @@ class Checker {
             "--checkpoint.last_save_in_hf=false"
             " --checkpoint.exclude_from_loading=[] --parallelism.data_parallel_replicate_degree=1"
             " --parallelism.data_parallel_shard_degree=-1 --parallelism.tensor_parallel_degree=1"
+            " --parallelism.context_parallel_degree=1"
             " --parallelism.expert_parallel_degree=1 --parallelism.expert_capacity_factor=null"
             " --parallelism.pipeline_parallel_degree=1 --parallelism.pipeline_parallel_microbatch_size=1"
             " --parallelism.pipeline_parallel_layers_per_stage=null"
@@ -166,6 +171,8 @@ class Checker {
       problem = difference(reference, run, tolerance);
     } catch (const Error& error) {
       problem = error.what();
+      // A model may be written for whole sequences, unless its own config shares them.
+      if (run == "context_parallel" && options_.parallelism.context == 1) return skip(title, problem);
     }
     passed_ = passed_ && problem.empty();
     std::cout << (problem.empty() ? "ok       " + title : str("FAILED   ", title, ": ", problem)) << '\n';

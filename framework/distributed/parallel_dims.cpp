@@ -42,7 +42,10 @@ void ParallelismOptions::describe(Schema& s) {
       .between(-1, kMost);
   s.require(shard != 0, "data_parallel_shard_degree", "must be -1 or at least 1, but is 0");
   s.field("tensor_parallel_degree", tensor, "Ranks that share each matrix product").between(1, kMost);
-  s.field("expert_parallel_degree", expert, "Ranks that share a layer's experts, borrowed from shard x tensor")
+  s.field("context_parallel_degree", context, "Ranks that share each sequence, and the weights as shard ranks do")
+      .between(1, 1024);
+  s.field("expert_parallel_degree", expert,
+          "Ranks that share a layer's experts, borrowed from shard x context x tensor")
       .between(1, kMost);
   using Mode = ExpertDispatchOptions::Mode;
   s.choice("expert_dispatch", dispatch.mode, {{"auto", Mode::kAuto}, {"fixed", Mode::kFixed}, {"exact", Mode::kExact}},
@@ -63,27 +66,30 @@ void ParallelismOptions::describe(Schema& s) {
 
 ParallelDims::ParallelDims(const ParallelismOptions& options, int world_size, int rank) {
   const int pipeline = options.pipeline.degree;
-  const int64_t others = int64_t{pipeline} * options.replicate * options.tensor;
+  const std::string and_context = options.context > 1 ? str(" x context_parallel_degree ", options.context) : "";
+  const int64_t others = int64_t{pipeline} * options.replicate * options.context * options.tensor;
   const int64_t shards = options.shard > 0 ? options.shard : world_size / others;
   if (others * shards != world_size) {
     throw InputError("parallelism does not fit the world size ", world_size, ": ",
                      pipeline > 1 ? str("pipeline_parallel_degree ", pipeline, " x ") : "",
                      "data_parallel_replicate_degree ", options.replicate, " x data_parallel_shard_degree ",
-                     options.shard, " x tensor_parallel_degree ", options.tensor,
+                     options.shard, and_context, " x tensor_parallel_degree ", options.tensor,
                      options.shard > 0 ? str(" makes ", others * shards) : str(" needs a multiple of ", others),
                      " ranks. Change the degrees or the number of ranks (NGPU).");
   }
   const int shard = static_cast<int>(shards);
-  const int copy = shard * options.tensor;
+  const int copy = shard * options.context * options.tensor;
   if (copy % options.expert != 0) {
     throw InputError("parallelism.expert_parallel_degree ", options.expert, " must divide data_parallel_shard_degree ",
-                     shard, " x tensor_parallel_degree ", options.tensor, " = ", copy, ", whose ranks it borrows");
+                     shard, and_context, " x tensor_parallel_degree ", options.tensor, " = ", copy,
+                     ", whose ranks it borrows");
   }
   world = {"world", world_size, 1, rank};
-  batch = {"batch", options.replicate * shard, options.tensor, rank};
+  batch = {"batch", options.replicate * shard, options.context * options.tensor, rank};
   model = {"model", copy, 1, rank};
   dp_replicate = {"dp_replicate", options.replicate, copy, rank};
-  dp_shard = {"dp_shard", shard, options.tensor, rank};
+  dp_shard = {"dp_shard", shard * options.context, options.tensor, rank};
+  cp = {"cp", options.context, options.tensor, rank};
   tp = {"tp", options.tensor, 1, rank};
   ep = {"ep", options.expert, 1, rank};
   efsdp = {"efsdp", copy / options.expert, options.expert, rank};
@@ -93,7 +99,7 @@ ParallelDims::ParallelDims(const ParallelismOptions& options, int world_size, in
 }
 
 void ParallelDims::connect(const std::function<std::shared_ptr<Communicator>(const Mesh&)>& communicator_for) {
-  for (Mesh* mesh : {&world, &batch, &model, &dp_replicate, &dp_shard, &tp, &ep, &efsdp, &pp, &pp_ends}) {
+  for (Mesh* mesh : {&world, &batch, &model, &dp_replicate, &dp_shard, &tp, &ep, &efsdp, &pp, &pp_ends, &cp}) {
     if (mesh->size() > 1) mesh->attach(communicator_for(*mesh));
   }
 }
@@ -101,7 +107,7 @@ void ParallelDims::connect(const std::function<std::shared_ptr<Communicator>(con
 std::string ParallelDims::to_string() const {
   return str(world.size(), world.size() == 1 ? " rank" : " ranks", " = ",
              pp.size() > 1 ? str("pp ", pp.size(), " x ") : "", "dp_replicate ", dp_replicate.size(), " x dp_shard ",
-             dp_shard.size(), " x tp ", tp.size(),
+             dp_shard.size() / cp.size(), cp.size() > 1 ? str(" x cp ", cp.size()) : "", " x tp ", tp.size(),
              ep.size() > 1 ? str("; experts on efsdp ", efsdp.size(), " x ep ", ep.size()) : "");
 }
 

@@ -32,12 +32,13 @@ struct ParallelismOptions {
   Reshard reshard_after_forward = Reshard::kDefault;
   ExpertDispatchOptions dispatch;
   PipelineOptions pipeline;
+  int context = 1;
 
   void describe(Schema& s);
 };
 
-/// The job's ranks as a grid of pp x dp_replicate x dp_shard x tp, tp varying fastest. Expert parallelism regroups
-/// dp_shard x tp as efsdp x ep.
+/// The job's ranks as a grid of pp x dp_replicate x dp_shard x tp, tp varying fastest. Context parallelism is the
+/// inner part of dp_shard, so its ranks share the weights too. Expert parallelism regroups dp_shard x tp as efsdp x ep.
 struct ParallelDims {
   ParallelDims() : ParallelDims({}, 1, 0) {}
 
@@ -50,11 +51,12 @@ struct ParallelDims {
   std::string to_string() const;
 
   Mesh world;
-  Mesh batch;  ///< dp_replicate x dp_shard: the ranks that see different samples.
+  Mesh batch;  ///< dp_replicate x dp_shard / cp: the ranks that see different samples.
   Mesh model;  ///< dp_shard x tp: the ranks that together hold one copy of the model, or of a pipeline rank's part.
   Mesh dp_replicate, dp_shard, tp, ep, efsdp;
   Mesh pp;
   Mesh pp_ends;  ///< The first and the last rank of pp, which share a tied embedding. Of size 1 on the ranks between.
+  Mesh cp;       ///< The ranks that share each sequence.
 };
 
 }  // namespace rhea

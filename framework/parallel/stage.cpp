@@ -1,5 +1,6 @@
 #include "rhea/framework/parallel/stage.h"
 
+#include "rhea/framework/nn/attention/context_parallel.h"
 #include "rhea/framework/nn/autograd.h"
 
 namespace rhea::parallel {
@@ -24,7 +25,14 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
 std::unique_ptr<Pass> Stage::forward(const MicroBatch& micro_batch, const Boundary& inputs, HandoverCheck* check) {
   auto pass = std::make_unique<Pass>(model_.context(), fsdp_, options_, check);
   fsdp_.gather(fsdp_.root());
+  const int64_t shared_before = shared_attention_count();
   const Tensor hidden = run_model(*pass, micro_batch.batch, inputs);
+  const int cp = micro_batch.batch.cp.size();
+  if (cp > 1 && blocks_.end > blocks_.first && shared_attention_count() == shared_before) {
+    throw InputError("parallelism.context_parallel_degree ", cp,
+                     " gives a rank only a part of each sequence, and no block has looked at the other parts. The "
+                     "model should use the Attention layer, or attention() with AttentionSpec::of(batch).");
+  }
   if (model_.context().matrix_gradient_dtype != at::kFloat && at::GradMode::is_enabled()) {
     for (Weight* weight : model_.weights()) weight->widen_gradient_if_reused();
   }

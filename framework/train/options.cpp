@@ -11,11 +11,17 @@ constexpr int64_t kMostTokensPerStep = INT32_MAX;  // On one rank.
 constexpr std::string_view kMicrobatchKey = "parallelism.pipeline_parallel_microbatch_size";
 
 /// `size_key` is the option that gives the `sequences`.
-void check_tp_divides(std::string_view size_key, int64_t sequences, std::string_view section, int64_t length,
-                      const Mesh& tp) {
-  if (sequences * length % tp.size() == 0) return;
-  throw InputError("parallelism.tensor_parallel_degree ", tp.size(), " must divide the tokens of a pass: ", size_key,
-                   " ", sequences, " x ", section, ".seq_len ", length);
+void check_divisible(std::string_view size_key, int64_t sequences, std::string_view section, int64_t length,
+                     const ParallelDims& dims) {
+  const int cp = dims.cp.size();
+  if (cp > 1 && length % (int64_t{2} * cp) != 0) {
+    throw InputError("parallelism.context_parallel_degree ", cp, " cuts a sequence into ", 2 * cp, " chunks, so ",
+                     section, ".seq_len ", length, " must be a multiple of ", 2 * cp);
+  }
+  if (sequences * length / cp % dims.tp.size() == 0) return;
+  throw InputError("parallelism.tensor_parallel_degree ", dims.tp.size(),
+                   " must divide the tokens of a pass: ", size_key, " ", sequences, " x ", section, ".seq_len ", length,
+                   cp > 1 ? str(" / context_parallel_degree ", cp) : "");
 }
 
 /// Reads a section ahead of the others, which depend on it.
@@ -95,7 +101,7 @@ BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
                      " must be a multiple of training.local_batch_size ", local_batch_size, " x ", dims.batch.size(),
                      " data-parallel ranks = ", pass);
   }
-  check_tp_divides("training.local_batch_size", local_batch_size, "training", seq_len, dims.tp);
+  check_divisible("training.local_batch_size", local_batch_size, "training", seq_len, dims);
   const BatchPlan plan{global_batch_size > 0 ? global_batch_size / pass : 1, local_batch_size, seq_len};
   if (plan.samples_per_rank() * seq_len > kMostTokensPerStep) {
     throw InputError("a step has ", with_commas(plan.samples_per_rank() * seq_len),
@@ -154,7 +160,7 @@ BatchPlan Options::batch_plan(const ParallelDims& dims) const {
   const int64_t size = parallelism.pipeline.microbatch_size;
   if (passes.size % size != 0)
     throw InputError(kMicrobatchKey, " ", size, " must divide training.local_batch_size ", passes.size);
-  check_tp_divides(kMicrobatchKey, size, "training", passes.length, dims.tp);
+  check_divisible(kMicrobatchKey, size, "training", passes.length, dims);
   return {passes.samples_per_rank() / size, size, passes.length};
 }
 
@@ -176,9 +182,9 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
 BatchPlan Options::validation_pass(const ParallelDims& dims) const {
   const BatchPlan pass{1, validation.local_batch_size.value_or(training.local_batch_size),
                        validation.seq_len.value_or(training.seq_len)};
-  check_tp_divides("validation.local_batch_size", pass.size, "validation", pass.length, dims.tp);
+  check_divisible("validation.local_batch_size", pass.size, "validation", pass.length, dims);
   if (dims.pp.size() > 1)
-    check_tp_divides(kMicrobatchKey, parallelism.pipeline.microbatch_size, "validation", pass.length, dims.tp);
+    check_divisible(kMicrobatchKey, parallelism.pipeline.microbatch_size, "validation", pass.length, dims);
   return pass;
 }
 

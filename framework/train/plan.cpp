@@ -67,6 +67,7 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
   dry_run(options.parallelism, world_size, [&](DryRank& rank) {
     const CompileScope as_written(make_backend({.backend = "eager"}));
     TrainStep step(options, rank.dims(), at::kMeta, dtype);
+    if (options.validation.enable) options.validation_pass(rank.dims());  // It checks the sizes.
     rank.reset_peak();
     Plan& plan = plans[rank.dims().pp.rank()];
     if (with_passes) run_passes(step, plan);

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "rhea/framework/base/activity.h"
-#include "rhea/kernels/attention/attention.h"
+#include "rhea/kernels/attention/documents.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
@@ -25,10 +25,11 @@ struct Results {
 
 using DeviceResults = DeviceStruct<Results, double>;
 
-std::unique_ptr<Float8Scales> float8_scales(const TrainingOptions& options, const BatchPlan& pass, const Mesh& tp) {
+std::unique_ptr<Float8Scales> float8_scales(const TrainingOptions& options, const BatchPlan& pass,
+                                            const ParallelDims& dims) {
   if (!options.float8) return nullptr;
-  if (pass.size * pass.length / tp.size() % kernels::kFloat8Multiple != 0) {
-    throw InputError("training.float8 needs each TP rank's share of a pass to be a multiple of ",
+  if (pass.size * pass.length / dims.cp.size() / dims.tp.size() % kernels::kFloat8Multiple != 0) {
+    throw InputError("training.float8 needs each TP or CP rank's share of a pass to be a multiple of ",
                      kernels::kFloat8Multiple, " tokens, but a pass has ", pass.size, " x ", pass.length);
   }
   return std::make_unique<Float8Scales>();
@@ -41,7 +42,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       max_norm_(options.training.max_norm),
       documents_(options.training.documents),
       plan_(options.batch_plan(dims)),
-      float8_(float8_scales(options.training, plan_, dims.tp)),
+      float8_(float8_scales(options.training, plan_, dims)),
       context_(options.training_context(dims, device, dtype)),
       partition_(options.model, options.parallelism.pipeline, options.activation_checkpoint, context_,
                  plan_.micro_batches),
@@ -83,8 +84,12 @@ std::map<std::string, Tensor> TrainStep::scaling_state() const {
 }
 
 Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& grad_scale) const {
-  Batch batch{tokens, grad_scale};
-  if (documents_.separator) batch.attention_mask = kernels::document_mask(documents_.number(tokens), context_.dtype);
+  Batch batch{.tokens = tokens, .grad_scale = grad_scale, .cp = context_.dims.cp};
+  if (documents_.separator) {
+    const Tensor numbers = documents_.number(tokens);
+    const Tensor before = at::cat({numbers.slice(1, 0, 1), numbers.slice(1, 0, -1)}, 1);
+    batch.attention_mask = kernels::lazy_document_mask(DocumentBounds(numbers != before), context_.dtype);
+  }
   return batch;
 }
 

@@ -16,6 +16,7 @@
 #include "rhea/framework/train/introduction.h"
 #include "rhea/framework/train/stall_guard.h"
 #include "rhea/framework/train/stop_vote.h"
+#include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/random/counter.h"
 
 namespace rhea {
@@ -62,6 +63,7 @@ struct Trainer::Loop {
   Options options;
   std::shared_ptr<World> world;  // It must outlive the graph.
   std::shared_ptr<Logger> logger;
+  kernels::SlowPathLog slow_paths{[this](const std::string& message) { logger->warn(message); }};
   std::shared_ptr<CompileBackend> compiler;
   ParallelDims dims;
   at::Device device;
@@ -194,6 +196,7 @@ void Trainer::Loop::save_and_throw_if_failed() {
 void Trainer::Loop::guarded(const std::function<void()>& action, Wait wait) {
   const c10::DeviceGuard guard(device);
   const CompileScope compiling(compiler);
+  const kernels::SlowPathLog::Scope reporting(slow_paths);
   try {
     stall_guard.run(wait, meter.logged().step, action);
   } catch (const c10::OutOfMemoryError&) {
@@ -329,6 +332,7 @@ bool Trainer::may_go_on() {
 Tensor Trainer::evaluate(const Tensor& tokens, const Tensor& labels) {
   const c10::DeviceGuard guard(loop_->device);
   const CompileScope compiling(loop_->compiler);
+  const kernels::SlowPathLog::Scope reporting(loop_->slow_paths);
   const DeterministicAlgorithms deterministic(options().debug.deterministic);
   return loop_->train_step->evaluate(tokens, labels);
 }

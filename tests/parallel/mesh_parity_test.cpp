@@ -1,43 +1,10 @@
 // Each rank trains the same config alone and as part of the mesh, and compares. On a GPU the ranks use NCCL and graphs.
 #include "rhea/framework/train/step.h"
+#include "support/parity.h"
 #include "support/process.h"
-#include "support/training.h"
 
 namespace rhea::test {
 namespace {
-
-using MakeConfig = Config (*)(const std::string&, const Strings&);
-
-/// Ranks and micro-batches hold very different numbers of valid tokens, some of them none.
-std::shared_ptr<DataSource> uneven_data() {
-  return masked_source(67, [](int64_t sample) { return sample % 24 < 3 ? 0 : 1 + sample * 7 % 12; });
-}
-
-void expect_copies_to_be_identical(const TestRun& run) {
-  const ParallelDims& dims = run.trainer->dims();
-  for (const Parameter* parameter : run.trainer->model().parameters()) {
-    const Tensor copies = dims.world.all_gather(parameter->master.gather().unsqueeze(0));
-    EXPECT_TRUE(at::equal(copies, copies[0].expand_as(copies))) << parameter->name;
-  }
-}
-
-void check_parity(const WorldPtr& world, const std::string& device, MakeConfig make, const Strings& model,
-                  const Strings& mesh) {
-  SCOPED_TRACE(join(model + mesh));
-  TestRun alone(make(device, model + Strings{"training.local_batch_size=24"}), {.data = uneven_data()});
-  TestRun run(make(device, model + mesh), {.data = uneven_data(), .world = world});
-  const Named start = alone.weights();
-  EXPECT_TRUE(all_close(run.weights(), start, 0));
-  EXPECT_TRUE(all_close(run.steps(1).gradients(), alone.steps(1).gradients(), 1e-4));
-  EXPECT_TRUE(all_close(run.steps(4).gradients(), alone.steps(4).gradients(), 1e-4));
-  EXPECT_TRUE(all_close(run.weights(), alone.weights(), 1e-4));
-  for (int step = 0; step < 5; ++step) {
-    EXPECT_NEAR(run.metrics[step].loss / alone.metrics[step].loss, 1, 1e-5);
-    EXPECT_NEAR(run.metrics[step].grad_norm / alone.metrics[step].grad_norm, 1, 1e-4);
-  }
-  EXPECT_EQ(run.trainer->is_captured(), device == "cuda");
-  expect_copies_to_be_identical(run.steps(5));
-}
 
 void check_bf16(const WorldPtr& world, const std::string& device, const Strings& mesh) {
   const Strings bf16{"training.mixed_precision_param=bfloat16"};

@@ -100,7 +100,7 @@ void Validator::after_step(Trainer& trainer) {
     if (!trainer.may_go_on()) return;
     batch = batch.to(context.device, /*non_blocking=*/true).squeeze(1);
     totals[0] += trainer.evaluate(batch[0], batch[1]);
-    if (dims.tp.rank() == 0 && dims.pp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
+    if (dims.tp.rank() == 0 && dims.cp.rank() == 0 && dims.pp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
   }
   dims.world.all_reduce(totals);
   trainer.report("val_loss", (totals[0] / totals[1]).item<double>());
