@@ -16,6 +16,7 @@ double milliseconds_for(int calls, const std::function<void()>& function);
 void report(const std::string& name, const std::function<void()>& function, Toggle graph = Toggle::kOn);
 
 void time_optimizers();
+void time_attention();
 void time_fusion();
 void time_store();
 

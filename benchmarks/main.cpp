@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include <iostream>
+#include <map>
 
 #include "benchmarks.h"
 #include "rhea/framework/runtime/device.h"
@@ -38,14 +39,13 @@ void report(const std::string& name, const std::function<void()>& function, Togg
 int main(int argc, char** argv) {
   const std::string part = argc == 2 ? argv[1] : "";
   try {
-    if (part == "store") {
-      rhea::time_store();
-      return 0;
-    }
-    if (part != "optimizers" && part != "fusion")
-      throw std::invalid_argument("usage: rhea_bench optimizers|fusion|store");
-    rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
-    part == "fusion" ? rhea::time_fusion() : rhea::time_optimizers();
+    const std::map<std::string, void (*)()> parts{{"attention", rhea::time_attention},
+                                                  {"fusion", rhea::time_fusion},
+                                                  {"optimizers", rhea::time_optimizers},
+                                                  {"store", rhea::time_store}};
+    if (!parts.contains(part)) throw std::invalid_argument("usage: rhea_bench attention|fusion|optimizers|store");
+    if (part != "store") rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
+    parts.at(part)();
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
