@@ -45,6 +45,7 @@ MESHES = [
     SHARDED,
     Mesh(2, "--parallelism.data_parallel_replicate_degree=2"),
     Mesh(2, "--parallelism.tensor_parallel_degree=2"),
+    Mesh(2, "--parallelism.context_parallel_degree=2"),
     Mesh(2, "--parallelism.expert_parallel_degree=2"),
     Mesh(2, "--parallelism.pipeline_parallel_degree=2"),
     Mesh(4, "--parallelism.tensor_parallel_degree=2"),
