@@ -69,8 +69,11 @@ TEST(Plan, MemoryFollowsTheOptions) {
 }
 
 TEST(Plan, TheShippedConfigsFitTheirGpus) {
-  for (const auto& [name, ranks] : {std::pair{"llama_8b.yaml", 8}, {"llama_70b.yaml", 256}}) {
-    EXPECT_LT(plan_of(ranks, {"--job.config_file", source_dir() / "train_configs" / name}).peak_bytes, 70e9) << name;
+  for (const auto& [name, ranks] :
+       {std::pair{"llama_8b.yaml", 8}, {"llama_8b_128k.yaml", 8}, {"llama_70b.yaml", 256}}) {
+    const Plan plan = plan_of(ranks, {"--job.config_file", source_dir() / "train_configs" / name});
+    EXPECT_EQ(plan.obstacle, "") << name;
+    EXPECT_LT(plan.peak_bytes, 70e9) << name;
   }
   Process plan(
       {rhea_program(), "plan", "--job.config_file", source_dir() / "train_configs/llama_70b.yaml", "--world_size=512"});

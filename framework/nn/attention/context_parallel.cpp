@@ -7,6 +7,8 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/kernels/attention/backend.h"
 
@@ -75,7 +77,7 @@ class HeadGroup {
 
   void start_reduce(int half) {
     Transfer& t = transfers_[half];
-    t.by_rank = in_rank_order(chunks_of(gradients_, half), half).contiguous();
+    t.by_rank = at::stack(chunks_by_rank(gradients_, half));
     t.own = t.by_rank.new_empty(shape_for(1));
     t.pending = cp_.start_reduce_scatter({t.own}, {t.by_rank});
   }
@@ -106,13 +108,12 @@ class HeadGroup {
     return {ranks, own_.k.size(0), own_.keys() / 2, own_.k.size(2) / count_, own_.k.size(3) + own_.v.size(3)};
   }
 
-  /// A view of one half of whole sequences, with the chunks' axis first.
-  Tensor chunks_of(const Tensor& sequences, int half) const {
-    return sequences.unflatten(1, {2, cp_.size(), -1}).select(1, half).transpose(0, 1);
+  /// Views of each rank's chunk in one half of whole sequences. Rank 0 has the last of the late chunks.
+  Tensors chunks_by_rank(const Tensor& sequences, int half) const {
+    Tensors chunks = sequences.chunk(2, 1)[half].chunk(cp_.size(), 1);
+    if (half == kLate) std::ranges::reverse(chunks);
+    return chunks;
   }
-
-  /// Rank 0 has the last of the late chunks. This is its own inverse.
-  static Tensor in_rank_order(const Tensor& chunks, int half) { return half == kLate ? chunks.flip(0) : chunks; }
 
   void finish_gather(int half) {
     Transfer t = std::exchange(transfers_[half], {});
@@ -120,7 +121,8 @@ class HeadGroup {
     const Shape s = shape_for(cp_.size());
     if (!gathered_.defined()) gathered_ = t.own.new_empty({s[1], 2 * s[0] * s[2], s[3], s[4]});
     t.pending.wait();
-    chunks_of(gathered_, half).copy_(in_rank_order(t.by_rank, half));
+    const Tensors chunks = chunks_by_rank(gathered_, half);
+    for (int rank = 0; rank < cp_.size(); ++rank) chunks[rank].copy_(t.by_rank[rank]);
   }
 
   const kernels::AttentionProblem& own_;
