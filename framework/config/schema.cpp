@@ -11,6 +11,17 @@ namespace {
 
 using Kind = Value::Kind;
 
+/// A section that is set in part inherits its other keys.
+void fill_in(Value& given, const Value& inherited) {
+  for (const Value& item : inherited.items) {
+    if (Value* own = given.find(item.key); own == nullptr) {
+      given.items.emplace_back(item).is_template = true;
+    } else if (own->kind == Kind::kMap && item.kind == Kind::kMap) {
+      fill_in(*own, item);
+    }
+  }
+}
+
 template <class T>
 struct Traits {
   static std::string name() {
@@ -214,11 +225,7 @@ bool Schema::has_sections(std::string_view name) const {
   return given != nullptr && std::ranges::count(detail::items_of(*given), Kind::kMap, &Value::kind) > 0;
 }
 
-void Schema::inherit(const Value& map) {
-  for (const Value& item : map.items) {
-    if (given_.find(item.key) == nullptr) given_.items.emplace_back(item).is_template = true;
-  }
-}
+void Schema::inherit(const Value& map) { fill_in(given_, map); }
 
 void Schema::restate(std::string_view name, std::string text) {
   if (Value* value = resolved_.find(name)) value->text = std::move(text);
