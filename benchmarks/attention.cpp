@@ -59,10 +59,9 @@ void time_attention() {
       const kernels::PreferredAttention preferred(other);
       report(str(s.name, ", ", name, ", other"), passes_of(s, spec));
     };
-    const kernels::AttentionBackend& second = s.size > 64 ? kernels::kHopperAttention : kernels::kCudnnAttention;
-    time("plain", {}, second);
+    time("plain", {}, kernels::kCudnnAttention);
     time("documents", {.documents = DocumentBounds(first_tokens(s))}, kernels::kPackedAttention);
-    if (s.name == "8b") time("window", {.window = 1024}, second);
+    if (s.name == "8b") time("window", {.window = 1024}, kernels::kCudnnAttention);
   }
 }
 

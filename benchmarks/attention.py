@@ -2,7 +2,7 @@
 """Times forward and backward of one layer's causal attention in bf16: rhea beside compiled FlexAttention.
 
 Both are replayed as CUDA graphs, on the same documents. FlexAttention's block mask is built beforehand, and so are
-rhea's document bounds. rhea's second choice is cuDNN or its own kernel, or LibTorch's kernels for documents.
+rhea's document bounds. rhea's second choice is cuDNN, or LibTorch's kernels for documents.
 """
 
 from collections.abc import Callable

@@ -52,13 +52,10 @@ AttentionProblem normalised(AttentionProblem p) {
 }
 
 /// From the fastest to the slowest. The first two add up grad_q in no fixed order.
-std::vector<const AttentionBackend*> candidates(const AttentionProblem& p) {
+std::vector<const AttentionBackend*> candidates() {
   std::vector<const AttentionBackend*> order;
   if (preferred_attention != nullptr) order.push_back(&preferred_attention->backend);
-  if (!at::globalContext().deterministicAlgorithms()) {
-    if (p.q.size(3) <= 64) order.push_back(&kHopperAttention);
-    order.insert(order.end(), {&kCudnnAttention, &kHopperAttention});
-  }
+  if (!at::globalContext().deterministicAlgorithms()) order.insert(order.end(), {&kHopperAttention, &kCudnnAttention});
   order.insert(order.end(),
                {&kFlashAttention, &kPackedAttention, &kEfficientAttention, &kCpuAttention, &kFormulaAttention});
   return order;
@@ -83,7 +80,7 @@ void report_if_slow(const AttentionProblem& p, const AttentionBackend& backend) 
 
 template <class Attempt>
 auto on_first_backend(const AttentionProblem& p, const Attempt& attempt) {
-  for (const AttentionBackend* backend : candidates(p)) {
+  for (const AttentionBackend* backend : candidates()) {
     const auto result = attempt(*backend);
     if (!result) continue;
     if (preferred_attention != nullptr && backend == &preferred_attention->backend) {

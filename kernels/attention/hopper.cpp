@@ -50,8 +50,6 @@ AttentionBackend::Forward hopper_forward(const AttentionProblem& p) {
 /// A block of the backward pass takes a tile of keys with its query heads. Where that makes too few blocks to keep all
 /// multiprocessors busy to the end, the query heads are split into parts.
 int64_t parts_of_group(const AttentionProblem& p) {
-  if (const char* forced = std::getenv("RHEA_PARTS"))
-    return std::min<int64_t>(std::atoi(forced), p.q.size(2) / p.k.size(2));
   const int64_t group = p.q.size(2) / p.k.size(2);
   const int64_t blocks = p.k.size(0) * ceil_div(p.keys(), kAttentionTile) * p.k.size(2);
   int64_t parts = 1;
