@@ -2,6 +2,7 @@
 // from device memory once and written once.
 #include <algorithm>
 #include <cfloat>
+#include <type_traits>
 
 #include "rhea/kernels/common/cuda.cuh"
 #include "rhea/kernels/cross_entropy/launch.h"
@@ -12,8 +13,45 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr int kLoadsInFlight = 4;
 
+/// A logit after its cap, and the cap's derivative there.
+struct Capped {
+  float value, slope;
+};
+
+struct NoCap {
+  __device__ explicit NoCap(float /*limit*/) {}
+  __device__ Capped operator()(float z) const { return {z, 1}; }
+};
+
 template <class T>
-__device__ float row_log_sum_exp(const T* row, int columns, Pack<T>* cache, int cached_packs) {
+struct TanhCap {
+  float limit, inverse;
+
+  __device__ explicit TanhCap(float cap) : limit(cap), inverse(1 / cap) {}
+  __device__ Capped operator()(float z) const {
+    float t = z * inverse;
+    // The instruction's relative error of 2^-11 is below that of a bf16 logit.
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      asm("tanh.approx.f32 %0, %0;" : "+f"(t));
+    } else {
+      t = tanhf(t);
+    }
+    return {limit * t, 1 - t * t};
+  }
+};
+
+struct AlgebraicCap {
+  float inverse;
+
+  __device__ explicit AlgebraicCap(float cap) : inverse(1 / cap) {}
+  __device__ Capped operator()(float z) const {
+    const float factor = rsqrtf(1 + (z * inverse) * (z * inverse));
+    return {z * factor, factor * factor * factor};
+  }
+};
+
+template <class T, class Cap>
+__device__ float row_log_sum_exp(const T* row, int columns, const Cap& cap, Pack<T>* cache, int cached_packs) {
   const int threads = static_cast<int>(blockDim.x);
   float largest = -FLT_MAX;
   float sum = 0;  // Of exp(logit - largest).
@@ -34,7 +72,7 @@ __device__ float row_log_sum_exp(const T* row, int columns, Pack<T>* cache, int 
       Floats<> logits;
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        logits[i] = i < left ? packs[j][i] : -INFINITY;
+        logits[i] = i < left ? cap(packs[j][i]).value : -INFINITY;
         largest = fmaxf(largest, logits[i]);
       }
       sum *= __expf(before - largest);
@@ -46,13 +84,14 @@ __device__ float row_log_sum_exp(const T* row, int columns, Pack<T>* cache, int 
   return overall + logf(reduce_row(sum * __expf(largest - overall)));
 }
 
-template <class T>
+template <class T, class Cap>
 __global__ void __launch_bounds__(kMaxThreads) cross_entropy_kernel(CrossEntropyArgs a, int cached_packs) {
   extern __shared__ uint4 shared[];
   auto* cache = reinterpret_cast<Pack<T>*>(shared);  // Each thread reads back only what it wrote.
   T* row = static_cast<T*>(a.logits) + blockIdx.x * a.row_stride;
+  const Cap cap(a.cap);
   const float log_sum_exp =
-      a.log_sum_exp != nullptr ? a.log_sum_exp[blockIdx.x] : row_log_sum_exp(row, a.columns, cache, cached_packs);
+      a.log_sum_exp != nullptr ? a.log_sum_exp[blockIdx.x] : row_log_sum_exp(row, a.columns, cap, cache, cached_packs);
   if (a.labels == nullptr) {
     if (threadIdx.x == 0) a.out[blockIdx.x] = log_sum_exp;
     return;
@@ -63,18 +102,23 @@ __global__ void __launch_bounds__(kMaxThreads) cross_entropy_kernel(CrossEntropy
   const int target = here ? static_cast<int>(label - a.first_id) : -1;
   // The thread that will overwrite the target's logit is the one to read it.
   if (threadIdx.x == (here ? target / kPack % blockDim.x : 0)) {
-    a.out[blockIdx.x] = here ? log_sum_exp - static_cast<float>(row[target]) : 0;
+    a.out[blockIdx.x] = here ? log_sum_exp - cap(static_cast<float>(row[target])).value : 0;
+    if (a.z_losses != nullptr) a.z_losses[blockIdx.x] = here ? log_sum_exp * log_sum_exp : 0;
   }
   if (a.grad_scale == nullptr) return;
 
+  // With p = softmax(capped logits), the gradient is scale * slope * (p * (1 + 2 z_loss log_sum_exp) - one_hot(label)).
   const float scale = label < 0 ? 0 : *a.grad_scale;
+  const float of_p = 1 + 2 * a.z_loss * log_sum_exp;
   for (int index = static_cast<int>(threadIdx.x); index * kPack < a.columns; index += static_cast<int>(blockDim.x)) {
     const int column = index * kPack;
     const Pack<T> logits = index < cached_packs ? cache[index] : load(row + column, a.columns - column);
     Floats<> grad;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      grad[i] = scale * (__expf(logits[i] - log_sum_exp) - (column + i == target ? 1.0F : 0.0F));
+    for (int i = 0; i < kPack; ++i) {
+      const auto [z, slope] = cap(logits[i]);
+      grad[i] = scale * slope * (of_p * __expf(z - log_sum_exp) - (column + i == target ? 1.0F : 0.0F));
+    }
     store(row + column, grad, a.columns - column);
   }
 }
@@ -84,8 +128,11 @@ __global__ void __launch_bounds__(kMaxThreads) cross_entropy_kernel(CrossEntropy
 void launch_cross_entropy(const CrossEntropyArgs& args, Stream stream) {
   dispatch(args.dtype, [&]<class T>() {
     constexpr int kStaticShared = 1024;
+    const auto kernel = args.cap == 0                          ? cross_entropy_kernel<T, NoCap>
+                        : args.curve == LogitCap::Curve::kTanh ? cross_entropy_kernel<T, TanhCap<T>>
+                                                               : cross_entropy_kernel<T, AlgebraicCap>;
     const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticShared;
-    check_cuda(cudaFuncSetAttribute(cross_entropy_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
     const int64_t packs = ceil_div(args.columns, kPack);
     const bool two_passes = args.grad_scale != nullptr && args.log_sum_exp == nullptr;
     const int64_t cached = two_passes ? std::min<int64_t>(packs, limit / sizeof(Pack<T>)) : 0;
@@ -93,8 +140,7 @@ void launch_cross_entropy(const CrossEntropyArgs& args, Stream stream) {
     const bool fills_multiprocessor = 2 * bytes > static_cast<size_t>(limit);
     const unsigned threads = std::clamp<int64_t>(round_up(packs / kLoadsInFlight, kWarp), kWarp,
                                                  fills_multiprocessor ? kMaxThreads : kMaxThreads / 2);
-    launch(cross_entropy_kernel<T>, {static_cast<unsigned>(args.rows), threads, bytes}, stream, args,
-           static_cast<int>(cached));
+    launch(kernel, {static_cast<unsigned>(args.rows), threads, bytes}, stream, args, static_cast<int>(cached));
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/kernels/common/types.h"
+#include "rhea/kernels/cross_entropy/logit_cap.h"
 
 namespace rhea::kernels {
 
@@ -13,6 +14,9 @@ struct CrossEntropyArgs {
   int64_t rows, row_stride, first_id;
   int columns;
   Dtype dtype;
+  LogitCap::Curve curve;
+  float cap, z_loss;
+  float* z_losses;  ///< May be null.
 };
 
 void launch_cross_entropy(const CrossEntropyArgs& args, Stream stream);

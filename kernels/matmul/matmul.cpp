@@ -18,6 +18,7 @@ void product(const Tensor& out, const Tensor& a, const Tensor& b, const Optional
   check("out", out).beside(a).shape({a.size(0), b.size(1)});
   if (out.dtype() != a.dtype()) check("out", out).dtype(at::kFloat);
   if (bias) check("bias", *bias).like(a).like(out).shape({b.size(1)}).contiguous();
+  check.that(!bias || !accumulate, "a bias cannot be combined with accumulation");
   if (out.is_meta() || out.numel() == 0) return;
 
   const int beta = accumulate ? 1 : 0;
@@ -41,8 +42,8 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<product>(library, "matmul_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias, bool accumulate) -> ()");
 }
 
-void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate) {
-  call<product>("rhea::matmul_into", out, a, b, OptionalTensor(), accumulate);
+void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate, const OptionalTensor& bias) {
+  call<product>("rhea::matmul_into", out, a, b, bias, accumulate);
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias) {

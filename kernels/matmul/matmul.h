@@ -4,9 +4,11 @@
 
 namespace rhea::kernels {
 
-/// Writes a @ b into `out`, or adds it there. a and b share a dtype; `out` has that dtype or is fp32, in which case the
-/// product is never rounded to 16 bits. All three may be strided as cuBLAS allows.
-void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate = false);
+/// Writes a @ b + bias into `out`, or adds it there. a and b share a dtype; `out` has that dtype or is fp32, in which
+/// case the product is never rounded to 16 bits. All three may be strided as cuBLAS allows. A bias needs all in one
+/// dtype, and no accumulation.
+void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate = false,
+                 const OptionalTensor& bias = {});
 
 /// a @ b + bias, in their dtype.
 Tensor matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias = {});

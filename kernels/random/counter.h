@@ -35,4 +35,9 @@ RHEA_HOST_DEVICE inline float random_normal(uint64_t key, uint64_t index) {
   return radius * cosf(kTwoPi * static_cast<float>(bits & 0xffffff) * kUnit);
 }
 
+/// A uniform number in (-1, 1).
+RHEA_HOST_DEVICE inline float random_uniform(uint64_t key, uint64_t index) {
+  return (static_cast<float>(random_bits(key, index) >> 41) + 0.5F) / (1 << 22) - 1;
+}
+
 }  // namespace rhea

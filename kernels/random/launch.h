@@ -6,13 +6,15 @@ namespace rhea::kernels {
 
 constexpr int kMaxRandomAxes = 6;
 
-struct NormalArgs {
+struct RandomArgs {
   float* out;
   int64_t count, first_index;
   int64_t sizes[kMaxRandomAxes], global_strides[kMaxRandomAxes];
   int axes;
   uint64_t key;
   float mean, deviation;
+  bool uniform;
+  float cutoff;
 
   RHEA_HOST_DEVICE void fill(int64_t element) const {
     int64_t index = first_index;
@@ -21,10 +23,19 @@ struct NormalArgs {
       index += rest % sizes[axis] * global_strides[axis];
       rest /= sizes[axis];
     }
-    out[element] = mean + deviation * random_normal(key, index);
+    out[element] = mean + deviation * draw(index);
+  }
+
+  RHEA_HOST_DEVICE float draw(int64_t index) const {
+    constexpr float kRootOf3 = 1.7320508F;
+    if (uniform) return kRootOf3 * random_uniform(key, index);
+    float x = random_normal(key, index);
+    for (uint64_t attempt = 0; cutoff > 0 && fabsf(x) > cutoff; ++attempt)
+      x = random_normal(random_bits(~key, attempt), index);
+    return x;
   }
 };
 
-void launch_normal(const NormalArgs& args, Stream stream);
+void launch_random(const RandomArgs& args, Stream stream);
 
 }  // namespace rhea::kernels

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(RmsNormArgs a) {
     const auto weight = load(static_cast<const T*>(a.weight) + column, width - column);
     Floats<> normed;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) normed[i] = x[p][i] * inverse_rms * weight[i];
+    for (int i = 0; i < kPack; ++i) normed[i] = x[p][i] * inverse_rms * (a.offset + weight[i]);
     if constexpr (ToFloat8) {
       if (column < width)
         *reinterpret_cast<uint2*>(static_cast<uint8_t*>(a.normed) + start + column) = quantizer(normed);
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads, Packs == 1 ? 2 : 1) backward_kern
       for (int i = 0; i < kPack; ++i) {
         const float product = grad[p][i] * x[p][i] * inverse_rms;
         grad_weight[p][i] += product;
-        projection += product * weight[p][i];
+        projection += product * (a.offset + weight[p][i]);
       }
     }
     projection = reduce_row(projection) * inverse_rms / static_cast<float>(a.width);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kMaxThreads, Packs == 1 ? 2 : 1) backward_kern
       Floats<> result;
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        result[i] = grad_sum[p][i] + inverse_rms * (grad[p][i] * weight[p][i] - x[p][i] * projection);
+        result[i] = grad_sum[p][i] + inverse_rms * (grad[p][i] * (a.offset + weight[p][i]) - x[p][i] * projection);
       }
       store(static_cast<T*>(a.grad_input) + start + column_of(p), result, width - column_of(p));
     }

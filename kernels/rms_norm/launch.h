@@ -16,6 +16,7 @@ struct RmsNormArgs {
   float eps;
   Dtype dtype;
   Float8Range* range;  ///< If set, `normed` is E4M3.
+  float offset;        ///< Added to the weight.
 };
 
 struct RmsNormBackwardArgs {
@@ -29,6 +30,7 @@ struct RmsNormBackwardArgs {
   int64_t rows;
   int width, blocks;
   Dtype dtype;
+  float offset;
 };
 
 void launch_rms_norm(const RmsNormArgs& args, Stream stream);

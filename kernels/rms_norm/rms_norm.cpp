@@ -36,12 +36,12 @@ void check_rows(const ArgCheck& check, const Tensor& x, const Tensor& weight) {
 }
 
 Triple forward(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
-               const OptionalTensor& range) {
+               const OptionalTensor& range, double offset) {
   const ArgCheck check("add_rms_norm");
   check_rows(check, x, weight);
   if (addend) check("addend", *addend).like(x).shape(x.sizes()).contiguous();
   if (range) check_quantizable(check, x, *range);
-  if (x.is_cpu()) return forward_twin(x, addend, weight, eps, range);
+  if (x.is_cpu()) return forward_twin(x, addend, weight.to(at::kFloat) + offset, eps, range);
 
   const Tensor normed = at::empty_like(x, range ? at::kFloat8_e4m3fn : x.scalar_type());
   const Tensor sum = addend ? at::empty_like(x) : Tensor();
@@ -56,19 +56,20 @@ Triple forward(const Tensor& x, const OptionalTensor& addend, const Tensor& weig
                          .width = static_cast<int>(x.size(1)),
                          .eps = static_cast<float>(eps),
                          .dtype = dtype_of(x),
-                         .range = address<Float8Range>(range)};
+                         .range = address<Float8Range>(range),
+                         .offset = static_cast<float>(offset)};
   if (x.is_cuda()) RHEA_LAUNCH(x, launch_rms_norm, args);
   return {normed, sum, inverse_rms};
 }
 
 Pair backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const Tensor& sum, const Tensor& inverse_rms,
-              const Tensor& weight) {
+              const Tensor& weight, double offset) {
   const ArgCheck check("add_rms_norm_backward");
   check_rows(check, sum, weight);
   check("grad_normed", grad_normed).like(sum).shape(sum.sizes()).contiguous();
   if (grad_sum) check("grad_sum", *grad_sum).like(sum).shape(sum.sizes()).contiguous();
   check("inverse_rms", inverse_rms).beside(sum).dtype(at::kFloat).shape({sum.size(0)}).contiguous();
-  if (sum.is_cpu()) return backward_twin(grad_normed, grad_sum, sum, inverse_rms, weight);
+  if (sum.is_cpu()) return backward_twin(grad_normed, grad_sum, sum, inverse_rms, weight.to(at::kFloat) + offset);
 
   const Tensor grad_input = at::empty_like(sum);
   if (sum.is_meta()) return {grad_input, at::empty_like(weight, at::kFloat)};
@@ -84,7 +85,8 @@ Pair backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const T
                                  .rows = sum.size(0),
                                  .width = static_cast<int>(sum.size(1)),
                                  .blocks = blocks,
-                                 .dtype = dtype_of(sum)};
+                                 .dtype = dtype_of(sum),
+                                 .offset = static_cast<float>(offset)};
   RHEA_LAUNCH(sum, launch_rms_norm_backward, args);
   return {grad_input, partials.sum(0)};
 }
@@ -93,23 +95,23 @@ Pair backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const T
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<forward>(library,
-                  "add_rms_norm(Tensor x, Tensor? addend, Tensor weight, float eps, Tensor(a!)? range) "
+                  "add_rms_norm(Tensor x, Tensor? addend, Tensor weight, float eps, Tensor(a!)? range, float offset=0) "
                   "-> (Tensor, Tensor, Tensor)");
   define<backward>(library,
                    "add_rms_norm_backward(Tensor grad_normed, Tensor? grad_sum, Tensor sum, Tensor inverse_rms, "
-                   "Tensor weight) -> (Tensor, Tensor)");
+                   "Tensor weight, float offset=0) -> (Tensor, Tensor)");
 }
 
 RmsNormResult add_rms_norm(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
-                           const OptionalTensor& range) {
-  const auto [normed, sum, inverse_rms] = call<forward>("rhea::add_rms_norm", x, addend, weight, eps, range);
+                           const OptionalTensor& range, double offset) {
+  const auto [normed, sum, inverse_rms] = call<forward>("rhea::add_rms_norm", x, addend, weight, eps, range, offset);
   return {normed, addend ? sum : x, inverse_rms};
 }
 
 RmsNormGradients add_rms_norm_backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const Tensor& sum,
-                                       const Tensor& inverse_rms, const Tensor& weight) {
+                                       const Tensor& inverse_rms, const Tensor& weight, double offset) {
   const auto [input, grad_weight] =
-      call<backward>("rhea::add_rms_norm_backward", grad_normed, grad_sum, sum, inverse_rms, weight);
+      call<backward>("rhea::add_rms_norm_backward", grad_normed, grad_sum, sum, inverse_rms, weight, offset);
   return {input, grad_weight};
 }
 

@@ -7,7 +7,7 @@ namespace rhea::kernels {
 constexpr int64_t kMaxNormWidth = 16384;
 
 struct RmsNormResult {
-  Tensor normed;       ///< sum * inverse_rms * weight, computed in fp32 and rounded once.
+  Tensor normed;       ///< sum * inverse_rms * (offset + weight), computed in fp32 and rounded once.
   Tensor sum;          ///< x + addend, rounded before it is normalised; x itself when there is no addend.
   Tensor inverse_rms;  ///< fp32 [rows]: 1 / sqrt(mean(sum^2) + eps).
 };
@@ -15,7 +15,7 @@ struct RmsNormResult {
 /// A residual addition and an RMS norm in one pass. x, addend: contiguous [rows, width]; weight: [width]; one dtype.
 /// With a range (see float8.h), `normed` is quantized.
 RmsNormResult add_rms_norm(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
-                           const OptionalTensor& range = {});
+                           const OptionalTensor& range = {}, double offset = 0);
 
 struct RmsNormGradients {
   Tensor input;   ///< Of x and of the addend alike; includes grad_sum.
@@ -23,6 +23,6 @@ struct RmsNormGradients {
 };
 
 RmsNormGradients add_rms_norm_backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const Tensor& sum,
-                                       const Tensor& inverse_rms, const Tensor& weight);
+                                       const Tensor& inverse_rms, const Tensor& weight, double offset = 0);
 
 }  // namespace rhea::kernels

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(RopeArgs a, int lanes
     if constexpr (Norm) {
       const float inverse_rms = rsqrtf(mean_product(x, x, lanes, a.size) + a.eps);
       const Halves weight = lane.read(static_cast<const T*>(a.norm_weight) + size_t{blockIdx.y} * a.size);
-      x = combine(x, weight, [=](float value, float gain) { return value * inverse_rms * gain; });
+      x = combine(x, weight, [&](float value, float w) { return value * inverse_rms * (a.norm_offset + w); });
     }
     x = rotate(a, lane, head, x, 1);
   }
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constan
         const float inverse_rms = head.live ? rsqrtf(mean_square + a.eps) : 0;
         grad_weight =
             combine(grad_weight, combine(grad, x, [=](float g, float v) { return g * v * inverse_rms; }), Sum{});
-        grad = combine(grad, weight, [=](float g, float gain) { return g * gain * inverse_rms; });
+        grad = combine(grad, weight, [&](float g, float w) { return g * (a.norm_offset + w) * inverse_rms; });
         const float projection = mean_product(grad, x, lanes, a.size) * inverse_rms * inverse_rms;
         grad = combine(grad, x, [=](float g, float v) { return g - v * projection; });
       }

@@ -17,6 +17,7 @@ struct RopeArgs {
   bool neighbours;
   float eps;
   Dtype dtype;
+  float norm_offset;
 };
 
 void launch_rope(const RopeArgs& args, Stream stream);

@@ -36,8 +36,8 @@ Tensor forward_twin(const Tensor& qkv, const RopeArgs& a, const Rotation& rotati
   Tensors parts = qkv.to(at::kFloat).split_with_sizes({a.heads, a.kv_heads, a.kv_heads}, 2);
   for (const int i : {0, 1}) {
     if (norm_weight) {
-      parts[i] =
-          add_rms_norm(head_rows(parts[i]), {}, (*norm_weight)[i].to(at::kFloat), a.eps).normed.view_as(parts[i]);
+      parts[i] = add_rms_norm(head_rows(parts[i]), {}, (*norm_weight)[i].to(at::kFloat) + a.norm_offset, a.eps)
+                     .normed.view_as(parts[i]);
     }
     parts[i] = rotate(parts[i], rotation, 1);
   }
@@ -51,7 +51,7 @@ Pair backward_twin(Tensors grads, const RopeArgs& a, const Rotation& rotation, c
     grads[i] = rotate(grads[i], rotation, -1);
     if (!norm_weight || !qkv) continue;
     const Tensor x = head_rows(qkv->narrow(2, int64_t{i} * a.heads, grads[i].size(2)));
-    const Tensor weight = (*norm_weight)[i].to(at::kFloat);
+    const Tensor weight = (*norm_weight)[i].to(at::kFloat) + a.norm_offset;
     const Tensor inverse_rms = add_rms_norm(x, {}, weight, a.eps).inverse_rms;
     const RmsNormGradients norm = add_rms_norm_backward(head_rows(grads[i]), {}, x, inverse_rms, weight);
     grads[i] = norm.input.view_as(grads[i]);
@@ -62,7 +62,7 @@ Pair backward_twin(Tensors grads, const RopeArgs& a, const Rotation& rotation, c
 
 /// Checks what both passes share. `fused` is the output: the rotated qkv, or its gradient.
 RopeArgs checked_args(const ArgCheck& check, const Tensor& fused, int64_t heads, const Rotation& rotation,
-                      const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps) {
+                      const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps, double norm_offset) {
   check("out", fused).floating().dims(4).contiguous();
   const auto& [table, positions, neighbours] = rotation;
   const int64_t length = fused.size(1);
@@ -96,13 +96,15 @@ RopeArgs checked_args(const ArgCheck& check, const Tensor& fused, int64_t heads,
           .rotated = static_cast<int>(table.size(1)),
           .neighbours = neighbours,
           .eps = static_cast<float>(eps),
-          .dtype = dtype_of(fused)};
+          .dtype = dtype_of(fused),
+          .norm_offset = static_cast<float>(norm_offset)};
 }
 
 void forward(const Tensor& out, const Tensor& qkv, int64_t heads, const Tensor& table,
-             const OptionalTensor& norm_weight, double eps, const OptionalTensor& positions, bool neighbours) {
+             const OptionalTensor& norm_weight, double eps, const OptionalTensor& positions, bool neighbours,
+             double norm_offset) {
   const Rotation rotation{table, positions, neighbours};
-  const RopeArgs args = checked_args(ArgCheck("rope_into"), out, heads, rotation, qkv, norm_weight, eps);
+  const RopeArgs args = checked_args(ArgCheck("rope_into"), out, heads, rotation, qkv, norm_weight, eps, norm_offset);
   if (out.numel() == 0) return;
   if (out.is_cpu()) out.copy_(forward_twin(qkv, args, rotation, norm_weight));
   if (out.is_cuda()) RHEA_LAUNCH(out, launch_rope, args);
@@ -110,7 +112,7 @@ void forward(const Tensor& out, const Tensor& qkv, int64_t heads, const Tensor& 
 
 Pair backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, const Tensor& table,
               const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps, const OptionalTensor& positions,
-              bool neighbours) {
+              bool neighbours, double norm_offset) {
   const Rotation rotation{table, positions, neighbours};
   const ArgCheck check("rope_backward");
   check("grad_q", grad_q).dims(4).contiguous();
@@ -121,7 +123,7 @@ Pair backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, 
   check("grad_v", grad_v).like(grad_q).shape(shape).contiguous();
   shape[2] = grad_q.size(2) + 2 * grad_k.size(2);
   const Tensor out = grad_q.new_empty(shape);
-  RopeArgs args = checked_args(check, out, grad_q.size(2), rotation, qkv, norm_weight, eps);
+  RopeArgs args = checked_args(check, out, grad_q.size(2), rotation, qkv, norm_weight, eps, norm_offset);
   if (out.is_cpu()) return backward_twin({grad_q, grad_k, grad_v}, args, rotation, qkv, norm_weight);
   if (out.is_meta()) return {out, norm_weight ? at::empty_like(*norm_weight, at::kFloat) : Tensor()};
 
@@ -140,24 +142,26 @@ Pair backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<forward>(library,
                   "rope_into(Tensor(a!) out, Tensor qkv, int heads, Tensor table, Tensor? norm_weight, float eps, "
-                  "Tensor? positions=None, bool neighbours=False) -> ()");
-  define<backward>(
-      library,
-      "rope_backward(Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor table, Tensor? qkv, "
-      "Tensor? norm_weight, float eps, Tensor? positions=None, bool neighbours=False) -> (Tensor, Tensor)");
+                  "Tensor? positions=None, bool neighbours=False, float norm_offset=0) -> ()");
+  define<backward>(library,
+                   "rope_backward(Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor table, Tensor? qkv, "
+                   "Tensor? norm_weight, float eps, Tensor? positions=None, bool neighbours=False, float "
+                   "norm_offset=0) -> (Tensor, Tensor)");
 }
 
 void rope_into(const Tensor& out, const Tensor& qkv, int64_t heads, const Tensor& table,
-               const OptionalTensor& norm_weight, double eps, const OptionalTensor& positions, RopePairs pairs) {
-  call<forward>("rhea::rope_into", out, qkv, heads, table, norm_weight, eps, positions,
-                pairs == RopePairs::kNeighbours);
+               const OptionalTensor& norm_weight, double eps, const OptionalTensor& positions, RopePairs pairs,
+               double norm_offset) {
+  call<forward>("rhea::rope_into", out, qkv, heads, table, norm_weight, eps, positions, pairs == RopePairs::kNeighbours,
+                norm_offset);
 }
 
 RopeGradients rope_backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, const Tensor& table,
                             const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps,
-                            const OptionalTensor& positions, RopePairs pairs) {
-  const auto [grad_qkv, grad_weight] = call<backward>("rhea::rope_backward", grad_q, grad_k, grad_v, table, qkv,
-                                                      norm_weight, eps, positions, pairs == RopePairs::kNeighbours);
+                            const OptionalTensor& positions, RopePairs pairs, double norm_offset) {
+  const auto [grad_qkv, grad_weight] =
+      call<backward>("rhea::rope_backward", grad_q, grad_k, grad_v, table, qkv, norm_weight, eps, positions,
+                     pairs == RopePairs::kNeighbours, norm_offset);
   return {grad_qkv, grad_weight};
 }
 

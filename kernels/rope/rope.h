@@ -17,11 +17,11 @@ constexpr int64_t kMaxHeadSize = 256;
 /// qkv, out: contiguous [batch, length, heads + 2 * kv_heads, size]; `out` may be `qkv`. size is even; kv_heads may be
 /// 0. table: fp32 [rows, r], each row the cosines and then the sines of a position's angles. r is even, and may be 0.
 /// positions: int32 [batch, length], each below `rows`. By default a token's position is its place in its row.
-/// norm_weight: [2, size]. If given, query and key heads are first RMS-normalised, with its two rows as weights.
-/// Computed in fp32 and rounded once.
+/// norm_weight: [2, size]. If given, query and key heads are first RMS-normalised, with norm_offset + its two rows as
+/// gains. Computed in fp32 and rounded once.
 void rope_into(const Tensor& out, const Tensor& qkv, int64_t heads, const Tensor& table,
                const OptionalTensor& norm_weight, double eps, const OptionalTensor& positions = {},
-               RopePairs pairs = RopePairs::kHalves);
+               RopePairs pairs = RopePairs::kHalves, double norm_offset = 0);
 
 struct RopeGradients {
   Tensor qkv;
@@ -32,6 +32,7 @@ struct RopeGradients {
 /// qkv is the forward pass's input, needed only together with norm_weight.
 RopeGradients rope_backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, const Tensor& table,
                             const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps,
-                            const OptionalTensor& positions = {}, RopePairs pairs = RopePairs::kHalves);
+                            const OptionalTensor& positions = {}, RopePairs pairs = RopePairs::kHalves,
+                            double norm_offset = 0);
 
 }  // namespace rhea::kernels

@@ -1,19 +1,24 @@
 #pragma once
 
+#include "rhea/kernels/activation/nonlinearity.h"
 #include "rhea/kernels/common/types.h"
 
 namespace rhea::kernels {
 
-struct SwigluArgs {
+struct ActivationArgs {
   void* out;
-  const void* gate_up;
+  const void* x;
   const void* grad;      ///< Null in the forward pass.
   const float* weights;  ///< May be null.
   float* grad_weights;   ///< Only in the backward pass, with weights.
-  int64_t rows, width;
+  const void* biases;    ///< May be null.
+  const int64_t* bias_rows;
+  int64_t rows, units, bias_count;
+  Nonlinearity function;
+  bool gated;
   Dtype dtype;
 };
 
-void launch_swiglu(const SwigluArgs& args, Stream stream);
+void launch_activation(const ActivationArgs& args, Stream stream);
 
 }  // namespace rhea::kernels
