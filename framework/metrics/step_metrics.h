@@ -28,6 +28,7 @@ struct StepMetrics {
   double expert_imbalance = NAN;                  ///< The busiest expert's load over its layer's mean.
   int64_t dropped_choices = 0;                    ///< For lack of capacity, since the last logged step.
   Values extra;                                   ///< What callbacks have reported.
+  Values from_model;                              ///< The model's metrics and named losses.
 };
 
 }  // namespace rhea

@@ -23,21 +23,25 @@ Attention::Attention(const Scope& scope, const AttentionShape& shape, Tensor rop
     throw InputError("parallelism.tensor_parallel_degree ", tp().size(), " must divide the model's ", shape.heads,
                      " heads and ", shape.kv_heads, " key/value heads");
   }
-  if (shape.qk_norm) {
-    qk_norm_ = &add_weight({{"q_norm.weight", {shape.head_size}, Role::kVector, Init::constant(1)},
-                            {"k_norm.weight", {shape.head_size}, Role::kVector, Init::constant(1)}});
+  if (shape.qk_norm && shape.qk_gain == NormGain::kNone) {
+    unit_gains_ = at::ones({2, shape.head_size}, context().options());
+  } else if (shape.qk_norm) {
+    const Init init = Init::constant(1 - offset_of(shape.qk_gain));
+    qk_norm_ = &add_weight({{"q_norm.weight", {shape.head_size}, Role::kVector, init},
+                            {"k_norm.weight", {shape.head_size}, Role::kVector, init}});
   }
   if (shape.sinks) sinks_ = &add_weight({{"sinks", {shape.heads}, Role::kVector, Init::constant(0), 0}});
 }
 
-Tensor Attention::operator()(const Activation& x, const Batch& batch) {
-  const Tensors heads = rotated_heads(qkv_(x), batch);
+Tensor Attention::operator()(const Activation& x, const Batch& batch) { return attend(rotated_heads(x, batch), batch); }
+
+Tensor Attention::attend(const Heads& heads, const Batch& batch) {
   AttentionSpec spec = AttentionSpec::of(batch);
   spec.window = shape_.window;
   spec.scale = shape_.scale;
   spec.softcap = shape_.softcap;
   if (sinks_ != nullptr) spec.sinks = sinks_->tensor();
-  return output_(attention(heads[0], heads[1], heads[2], spec).out.view({batch.size() * batch.local_length(), -1}));
+  return output_(attention(heads.q, heads.k, heads.v, spec).out.view({batch.size() * batch.local_length(), -1}));
 }
 
 double Attention::flops_per_token(int64_t length) const {
@@ -47,32 +51,53 @@ double Attention::flops_per_token(int64_t length) const {
 }
 
 OptionalTensor Attention::norm_weight() const {
-  return qk_norm_ != nullptr ? OptionalTensor(qk_norm_->value().view({2, -1})) : std::nullopt;
+  return qk_norm_ != nullptr ? OptionalTensor(qk_norm_->value().view({2, -1})) : if_defined(unit_gains_);
+}
+
+Tensor Attention::by_head(const Tensor& qkv, const Batch& batch) const {
+  return qkv.view({batch.size(), batch.local_length(), -1, shape_.head_size});
+}
+
+Tensors Attention::split_heads(const Tensor& heads) const {
+  const int64_t kv_heads = shape_.kv_heads / tp().size();
+  return heads.split_with_sizes({shape_.heads / tp().size(), kv_heads, kv_heads}, 2);
+}
+
+Attention::Heads Attention::plain_heads(const Activation& x, const Batch& batch) {
+  const Tensors heads = split_heads(by_head(qkv_(x), batch));
+  return {heads[0], heads[1], heads[2]};
 }
 
 /// The split into q, k and v, the norms and rope(), in one kernel.
-Tensors Attention::rotated_heads(const Tensor& qkv, const Batch& batch) {
+Attention::Heads Attention::rotated_heads(const Activation& x, const Batch& batch) {
+  const Tensor qkv = qkv_(x);
   if (rope_table_.numel() > 0 && rope_table_.size(0) < batch.tokens.size(1))
     throw Error("the RoPE table has ", rope_table_.size(0), " positions, but a sequence has ", batch.tokens.size(1),
                 " tokens");
   const bool counts_from_0 = !batch.attention_mask && batch.cp.size() == 1;
   const OptionalTensor positions = counts_from_0 ? OptionalTensor() : batch.positions();
   const auto forward = [&] {
-    const int64_t heads = shape_.heads / tp().size();
-    const int64_t kv_heads = shape_.kv_heads / tp().size();
-    const Tensor input = qkv.variable_data().view({batch.size(), batch.local_length(), -1, shape_.head_size});
+    const Tensor input = by_head(qkv.variable_data(), batch);
     // Only the norm's derivative needs the input, so without one the rotation overwrites it.
-    const Tensor rotated = qk_norm_ != nullptr ? at::empty_like(input) : input;
-    kernels::rope_into(rotated, input, heads, rope_table_, norm_weight(), shape_.norm_eps, positions, shape_.pairs);
-    return Forward{rotated.split_with_sizes({heads, kv_heads, kv_heads}, 2), {qk_norm_ != nullptr ? input : Tensor()}};
+    const Tensor rotated = shape_.qk_norm ? at::empty_like(input) : input;
+    kernels::rope_into(rotated, input, shape_.heads / tp().size(), rope_table_, norm_weight(), shape_.norm_eps,
+                       positions, shape_.pairs, offset_of(shape_.qk_gain));
+    return Forward{split_heads(rotated), {shape_.qk_norm ? input : Tensor()}};
   };
-  const auto backward = [this, positions](const Tensors& grads, const Tensors& saved) {
-    const auto grad = kernels::rope_backward(grads[0], grads[1], grads[2], rope_table_, if_defined(saved[0]),
-                                             norm_weight(), shape_.norm_eps, positions, shape_.pairs);
+  const auto backward = [this, positions, size = batch.size(), length = batch.local_length()](Tensors grads,
+                                                                                              const Tensors& saved) {
+    for (const int i : {0, 1, 2}) {  // A model may leave one unused, such as the keys where layers share them.
+      const int64_t heads = (i == 0 ? shape_.heads : shape_.kv_heads) / tp().size();
+      if (!grads[i].defined()) grads[i] = at::zeros({size, length, heads, shape_.head_size}, context().options());
+    }
+    const auto grad =
+        kernels::rope_backward(grads[0], grads[1], grads[2], rope_table_, if_defined(saved[0]), norm_weight(),
+                               shape_.norm_eps, positions, shape_.pairs, offset_of(shape_.qk_gain));
     if (qk_norm_ != nullptr) qk_norm_->add_gradient(grad.norm_weight);
     return Tensors{grad.qkv.flatten(2).flatten(0, 1)};
   };
-  return differentiable({qkv}, forward, backward);
+  const Tensors heads = differentiable({qkv}, forward, backward);
+  return {heads[0], heads[1], heads[2]};
 }
 
 }  // namespace rhea

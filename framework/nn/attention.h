@@ -2,6 +2,7 @@
 
 #include "rhea/framework/nn/attention/function.h"
 #include "rhea/framework/nn/linear.h"
+#include "rhea/framework/nn/norm.h"
 #include "rhea/kernels/rope/rope.h"
 
 namespace rhea {
@@ -16,6 +17,7 @@ struct AttentionShape {
   std::optional<double> scale, softcap;
   bool sinks = false;  ///< A learned sink for each head.
   RopePairs pairs = RopePairs::kHalves;
+  NormGain qk_gain = NormGain::kWeight;
 };
 
 /// Causal self-attention with rotary positions and grouped key/value heads. TP ranks share the heads.
@@ -25,14 +27,26 @@ class Attention : public Module {
 
   Tensor operator()(const Activation& x, const Batch& batch);
 
+  /// Each is [batch, local length, this rank's heads, size].
+  struct Heads {
+    Tensor q, k, v;
+  };
+
+  /// For a model that does something in between: operator() is attend(rotated_heads(x)). plain_heads() leaves out the
+  /// QK norm and the rotation.
+  Heads rotated_heads(const Activation& x, const Batch& batch);
+  Heads plain_heads(const Activation& x, const Batch& batch);
+  Tensor attend(const Heads& heads, const Batch& batch);
+
   double flops_per_token(int64_t length) const override;
 
  private:
-  Tensors rotated_heads(const Tensor& qkv, const Batch& batch);
+  Tensor by_head(const Tensor& qkv, const Batch& batch) const;
+  Tensors split_heads(const Tensor& heads) const;
   OptionalTensor norm_weight() const;
 
   AttentionShape shape_;
-  Tensor rope_table_;
+  Tensor rope_table_, unit_gains_;
   Linear &qkv_, &output_;
   Weight *qk_norm_ = nullptr, *sinks_ = nullptr;
 };

@@ -13,22 +13,35 @@ class Block : public Module {
  public:
   using Module::Module;
   virtual void forward(Residual& x, const Batch& batch) = 0;
+
+  /// With metrics.activation_rms, the pass calls this on the block's output.
+  void report_activation_rms(const Residual& x) const {
+    if (output_rms_ != nullptr && output_rms_->is_wanted()) output_rms_->report(Residual(x.terms()).value());
+  }
+
+ private:
+  const ModelMetric* output_rms_ =
+      context().logs_activation_rms ? &add_metric("activation_rms/" + path(), ModelMetric::Reduction::kRootMeanSquare)
+                                    : nullptr;
 };
 
 class BlockRunner {
  public:
   virtual ~BlockRunner() = default;
   virtual void run(std::span<Block* const> blocks, Residual& x, const Batch& batch) = 0;
+
+  /// Calls `use` with the head's weights gathered.
+  virtual void with_head(const std::function<void()>& use) { use(); }
 };
 
 /// Blocks that run one after another, named by their number.
 class Blocks : public Module {
  public:
-  using Module::Module;
+  explicit Blocks(Scope scope, size_t first_number = 0) : Module(std::move(scope)), first_number_(first_number) {}
 
   template <class B, class... Args>
   void append(Args&&... args) {
-    blocks_.push_back(&add<B>(std::to_string(blocks_.size()), std::forward<Args>(args)...));
+    blocks_.push_back(&add<B>(std::to_string(first_number_ + blocks_.size()), std::forward<Args>(args)...));
   }
 
   void operator()(Residual& x, const Batch& batch) {
@@ -39,6 +52,7 @@ class Blocks : public Module {
   std::span<Block* const> all() const { return blocks_; }
 
  private:
+  size_t first_number_;
   std::vector<Block*> blocks_;
 };
 

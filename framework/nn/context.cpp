@@ -19,6 +19,17 @@ Tensor Batch::positions() const {
   return own_tokens(at::arange(tokens.size(1), tokens.options().dtype(at::kInt)).expand_as(tokens), cp).contiguous();
 }
 
+Tensor Batch::shifted(const Tensor& sequences, int64_t offset, int64_t fill) const {
+  if (sequences.sizes() != tokens.sizes())
+    throw Error("Batch::shifted() needs whole sequences, ", tokens.sizes(), ", but got ", sequences.sizes());
+  const int64_t length = tokens.size(1);
+  const Tensor source = (at::arange(length, tokens.options().dtype(at::kLong)) + offset).expand_as(tokens);
+  const auto documents = kernels::documents_of(attention_mask);
+  const Tensor outside =
+      documents ? (source < documents->starts()) | (source >= documents->ends()) : (source < 0) | (source >= length);
+  return sequences.gather(1, source.clamp(0, length - 1)).masked_fill(outside, fill);
+}
+
 Tensor own_tokens(const Tensor& sequences, const Mesh& cp) {
   if (cp.size() == 1) return sequences;
   const int64_t chunks = int64_t{2} * cp.size();

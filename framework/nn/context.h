@@ -33,6 +33,21 @@ struct Context {
   /// In a pipeline: the ranks that hold each parameter and buffer, by its name.
   std::shared_ptr<const std::map<std::string, Placement>> placements;
 
+  double z_loss =
+      0;  ///< These three are the config's training.z_loss, training.loss_chunk_tokens and metrics.activation_rms.
+  int64_t loss_chunk_tokens = 0;
+  bool logs_activation_rms = false;
+
+  /// A block that is recomputed runs twice.
+  enum class BlockRun : uint8_t { kOnly, kFirstOfTwo, kRecomputation };
+  BlockRun block_run = BlockRun::kOnly;
+
+  /// Where the backward pass is to start besides the main loss, until carry_losses() takes them into the graph.
+  struct PendingLoss {
+    Tensor value, grad;
+  };
+  std::vector<PendingLoss> pending_losses;
+
   Placement placement_of(const std::string& name) const { return placements ? placements->at(name) : Placement(); }
 
   /// The same for validation, which never uses FP8 and drops no token for lack of an expert's capacity.
@@ -67,6 +82,9 @@ struct Batch {
   OptionalTensor attention_mask;
   Mesh cp;  ///< The ranks that share these sequences. See own_tokens().
 
+  Tensor labels;  ///< What each token should predict, shaped like them; negative if nothing. Undefined in sampling.
+  Tensor token_weight;  ///< In training: 1 / the number of the step's tokens that have a label, on all ranks.
+
   int64_t size() const { return tokens.size(0); }
 
   /// For layers that work on whole sequences. Under context parallelism they cannot, and it throws InputError.
@@ -77,6 +95,10 @@ struct Batch {
 
   /// int32 [batch, local_length()]: each token's position, counted from the start of its document.
   Tensor positions() const;
+
+  /// For [batch, length], such as the tokens or the labels: at each place the element `offset` places later, or `fill`
+  /// if that lies outside the sequence or the document. An Embedding gives zeros for the id -1.
+  Tensor shifted(const Tensor& sequences, int64_t offset, int64_t fill = -1) const;
 };
 
 /// From [batch, length, ...] to the part that this rank works on under context parallelism. A sequence is cut into

@@ -6,8 +6,10 @@
 
 namespace rhea {
 
-Embedding::Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init init)
-    : Module(scope), weight_(add_weight({{"weight", {vocab_size, dim}, Role::kEmbedding, init, 0}})) {}
+Embedding::Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init init, Split split)
+    : Module(scope),
+      split_(split),
+      weight_(add_weight({{"weight", {vocab_size, dim}, Role::kEmbedding, init, split == Split::kRows ? 0 : 1}})) {}
 
 Tensor Embedding::operator()(const Tensor& ids) { return look_up(own_tokens(ids, context().dims.cp)); }
 
@@ -20,7 +22,8 @@ Tensor Embedding::look_up(const Tensor& ids) {
     kernels::embedding_backward_into(buffer, grads[0], saved[0], first_id, accumulate);
     return Tensors{};
   };
-  return scatter_tokens(differentiable({}, forward, backward)[0], tp());
+  const Tensor rows = differentiable({}, forward, backward)[0];
+  return split_ == Split::kRows ? scatter_tokens(rows, tp()) : rows;
 }
 
 int64_t first_id_of(Weight& table) { return table.parameters()[0].layout().outer().box().offsets[0]; }

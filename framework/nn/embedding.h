@@ -4,12 +4,18 @@
 
 namespace rhea {
 
-/// A table with a row for each id. TP ranks share the rows.
+/// A table with a row for each id.
 class Embedding : public Module {
  public:
-  Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init init);
+  /// How tensor parallelism shares the table.
+  enum class Split : uint8_t {
+    kRows,     ///< A lookup gives a share of the tokens, as the residual stream has.
+    kColumns,  ///< A lookup gives all tokens and a share of the columns, as attention's heads have.
+  };
 
-  /// From ids of any shape to one row for each: this rank's share of them under TP. Under context parallelism the ids
+  Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init init, Split split = Split::kRows);
+
+  /// From ids of any shape to one row for each. Under context parallelism the ids
   /// are whole sequences, such as Batch::tokens, and it looks up own_tokens() of them.
   Tensor operator()(const Tensor& ids);
 
@@ -17,8 +23,10 @@ class Embedding : public Module {
   Tensor look_up(const Tensor& ids);
 
   Weight& weight() const { return weight_; }
+  Split split() const { return split_; }
 
  private:
+  Split split_;
   Weight& weight_;
 };
 

@@ -1,14 +1,16 @@
 #pragma once
 
 #include "rhea/framework/nn/router.h"
+#include "rhea/kernels/activation/nonlinearity.h"
 
 namespace rhea {
 
-/// The SwiGLU experts that this rank holds. `w13` is [2 * experts, hidden, dim], each expert's gate matrix before its
+/// The gated experts that this rank holds. `w13` is [2 * experts, hidden, dim], each expert's gate matrix before its
 /// up matrix, so that one grouped product serves both while optimizers still see them apart.
 class Experts : public Module {
  public:
-  Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init);
+  Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init,
+          Nonlinearity activation = Nonlinearity::kSilu, bool bias = false);
 
   /// The weighted sum of each token's experts, leaving out those of other ranks. Ids are global.
   Tensor operator()(const Tensor& x, const Choices& choices);
@@ -17,9 +19,13 @@ class Experts : public Module {
 
  private:
   Tensor gate_up(const Tensor& stacked) const { return stacked.view({local_count_, -1, stacked.size(2)}); }
+  Tensor with_down_biases(const Tensor& y, const Choices& choices);
+  int64_t first_expert() const { return context().dims.ep.rank() * local_count_; }
 
   int64_t local_count_;
+  Nonlinearity activation_;
   Weight &gate_up_, &down_;
+  Weight *gate_up_bias_ = nullptr, *down_bias_ = nullptr;
 };
 
 }  // namespace rhea

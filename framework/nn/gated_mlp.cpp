@@ -9,16 +9,32 @@
 
 namespace rhea {
 
+Tensor hidden_units(const Context& context, const Tensor& x, Nonlinearity f, bool gated) {
+  const kernels::HiddenUnits units{f, gated};
+  const auto forward = [&] {
+    const Tensor input = x.variable_data().contiguous();
+    const Tensor hidden = kernels::activate(input, units);
+    offer_to_recompute(context, hidden, [input, units] { return kernels::activate(input, units); });
+    return Forward{{hidden}, {input}};
+  };
+  const auto backward = [units](const Tensors& grads, const Tensors& saved) {
+    return Tensors{kernels::activate_backward(grads[0], saved[0], units).x};
+  };
+  return differentiable({x}, forward, backward)[0];
+}
+
 GatedMlp::GatedMlp(const Scope& scope, int64_t dim, Form form, Init gate_init, Init up_and_down_init)
     : Module(scope),
-      has_bias_(form.bias),
+      form_(form),
       gate_up_(add<Linear>(
           "w13", dim, std::vector<Projection>{{"w1", form.hidden, gate_init}, {"w3", form.hidden, up_and_down_init}},
           Linear::Split::kColumns, form.bias)),
       down_(add<Linear>("w2", form.hidden, dim, up_and_down_init, Linear::Split::kRows, form.bias)) {}
 
 Tensor GatedMlp::operator()(const Activation& x) {
-  if (has_bias_) return with_biases(x);
+  // The kernels that join the hidden units to a product know only SiLU, and add no bias.
+  if (form_.bias || form_.activation != Nonlinearity::kSilu)
+    return down_(hidden_units(context(), gate_up_(x), form_.activation, /*gated=*/true));
   const Activation all = x.float8 ? x : gather_tokens(x.value, tp());
   return scatter_tokens(down_.float8() != nullptr ? in_float8(all) : in_compute_dtype(all.value), tp());
 }
@@ -59,16 +75,6 @@ Tensor GatedMlp::in_float8(const Activation& x) {
     return Tensors{first.input_gradient(inner.gate_up)};
   };
   return differentiable({x.value}, forward, backward)[0];
-}
-
-// The kernels that join SwiGLU to a product add no bias, so here it is a kernel of its own.
-Tensor GatedMlp::with_biases(const Activation& x) {
-  const Tensor gate_up = gate_up_(x);
-  const auto forward = [&] { return Forward{{kernels::swiglu(gate_up)}, {gate_up}}; };
-  const auto backward = [](const Tensors& grads, const Tensors& saved) {
-    return Tensors{kernels::swiglu_backward(grads[0].contiguous(), saved[0])};
-  };
-  return down_(differentiable({gate_up}, forward, backward)[0]);
 }
 
 }  // namespace rhea

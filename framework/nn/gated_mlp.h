@@ -1,15 +1,20 @@
 #pragma once
 
 #include "rhea/framework/nn/linear.h"
+#include "rhea/kernels/activation/nonlinearity.h"
 
 namespace rhea {
 
-/// w2(silu(w1 x) * w3 x). TP ranks share the hidden units.
+/// f(x) or, if `gated`, f(x's first half) * its second half, for x of [tokens, width]. It is one kernel each way.
+Tensor hidden_units(const Context& context, const Tensor& x, Nonlinearity f, bool gated);
+
+/// w2(f(w1 x) * w3 x), by default with SiLU. TP ranks share the hidden units.
 class GatedMlp : public Module {
  public:
   struct Form {
     int64_t hidden;
-    bool bias = false;  ///< On all three products.
+    bool bias = false;  ///< On all its products.
+    Nonlinearity activation = Nonlinearity::kSilu;
   };
 
   GatedMlp(const Scope& scope, int64_t dim, Form form, Init gate_init, Init up_and_down_init);
@@ -23,9 +28,7 @@ class GatedMlp : public Module {
   Tensor in_compute_dtype(const Tensor& x);
   Tensor in_float8(const Activation& x);
 
-  Tensor with_biases(const Activation& x);
-
-  bool has_bias_;
+  Form form_;
   Linear &gate_up_, &down_;
 };
 

@@ -2,6 +2,11 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/base/activity.h"
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/blocks.h"
+#include "rhea/framework/nn/loss/objective.h"
 #include "rhea/kernels/cross_entropy/cross_entropy.h"
 #include "rhea/kernels/matmul/matmul.h"
 
@@ -11,62 +16,118 @@ namespace {
 constexpr int64_t kRowAlignment = 64;  // Keeps the products on their fast kernels for any vocabulary size.
 
 /// Equal chunks of about 2^29 logits at most. Each chunk rereads the weight's fp32 gradient, so they should be large.
-int64_t choose_chunk(int64_t tokens, int64_t columns) {
-  constexpr int64_t kMostLogits = int64_t{1} << 29;
+/// A loss function holds several fp32 copies of a chunk, and gets a quarter of that.
+int64_t choose_chunk(int64_t tokens, int64_t columns, bool is_fused) {
+  const int64_t most_logits = int64_t{1} << (is_fused ? 29 : 27);
   constexpr int64_t kFewest = 1024;
   constexpr int64_t kMost = 8192;
   constexpr int64_t kTile = 128;
-  const int64_t limit = std::clamp(kMostLogits / columns / kFewest * kFewest, kFewest, kMost);
+  const int64_t limit = std::clamp(most_logits / columns / kFewest * kFewest, kFewest, kMost);
   return round_up(ceil_div(tokens, ceil_div(tokens, limit)), kTile);
 }
 
 }  // namespace
 
-Head::Head(const Scope& scope, int64_t vocab_size, int64_t dim, Init init)
-    : Module(scope), weight_(add_weight({{"weight", {vocab_size, dim}, Role::kHead, init, 0}})) {}
+Head::Head(const Scope& scope, int64_t vocab_size, int64_t dim, Init init, Form form)
+    : Module(scope),
+      weight_(add_weight({{"weight", {vocab_size, dim}, Role::kHead, init, 0}})),
+      form_(std::move(form)) {
+  add_extras();
+}
 
-Head::Head(const Scope& scope, Embedding& tied_to) : Module(scope), weight_(tied_to.weight()) {}
+Head::Head(const Scope& scope, Embedding& tied_to, Form form)
+    : Module(scope), weight_(tied_to.weight()), form_(std::move(form)) {
+  if (tied_to.split() != Embedding::Split::kRows)
+    throw InputError(path(), " cannot be tied to an embedding that is cut by columns");
+  add_extras();
+}
+
+void Head::add_extras() {
+  if (form_.bias) bias_ = &add_weight({{"bias", {vocab_size()}, Role::kVector, Init::constant(0), 0}});
+  if (context().z_loss != 0) z_loss_ = add_loss("z_loss", context().z_loss);
+}
 
 double Head::flops_per_token(int64_t /*length*/) const {
   return 6.0 * static_cast<double>(weight_.parameters()[0].layout().global_numel());
 }
 
-OptionalTensor Head::whole_log_sum_exp(const Tensor& logits) const {
-  if (tp().size() == 1) return std::nullopt;  // The loss kernel finds it in its own pass.
-  return kernels::row_log_sum_exp(tp().all_gather(kernels::row_log_sum_exp(logits).unsqueeze(0)).t().contiguous());
+void Head::with_weights(const std::function<void()>& use) const {
+  context().block_runner != nullptr ? context().block_runner->with_head(use) : use();
 }
 
 Tensor Head::logits(const Tensor& hidden) const {
   const Tensor result = hidden.new_empty({hidden.size(0), vocab_size()}, at::kFloat);
-  kernels::matmul_into(result, hidden, weight_.value().t());
-  return result;
+  with_weights([&] {
+    kernels::matmul_into(result, hidden, weight_.gathered().t());
+    if (bias_ != nullptr) result.add_(bias_->gathered());
+  });
+  return kernels::capped_logits(result, form_.cap);
 }
 
 Head::Loss Head::loss(const Tensor& hidden, const Tensor& labels, const OptionalTensor& grad_scale,
                       int64_t chunk_tokens) {
-  const at::NoGradGuard no_grad;
-  const Tensor x = tp().all_gather(hidden.detach());
-  const Tensor targets = own_tokens(labels, context().dims.cp).flatten();
-  const Tensor& table = weight_.value();
-  const int64_t tokens = x.size(0);
-  const int64_t first_id = first_id_of(weight_);
-  const int64_t chunk =
-      std::min(tokens, chunk_tokens > 0 ? chunk_tokens : choose_chunk(tokens, ceil_div(vocab_size(), tp().size())));
+  return walk(hidden, labels, {form_.loss, form_.cap, context().z_loss, grad_scale}, chunk_tokens).loss;
+}
 
-  const Tensor workspace = x.new_empty({chunk, round_up(table.size(0), kRowAlignment)}).narrow(1, 0, table.size(0));
-  const Tensor grad_x = grad_scale ? x.new_empty(x.sizes()) : Tensor();
-  Tensors losses;
-  for (int64_t first = 0; first < tokens; first += chunk) {
-    const auto rows = [&](const Tensor& all) { return all.slice(0, first, first + chunk); };
-    const Tensor logits = workspace.slice(0, 0, tokens - first);
-    kernels::matmul_into(logits, rows(x), table.t());
-    losses.push_back(kernels::cross_entropy_(logits, rows(targets), grad_scale, first_id, whole_log_sum_exp(logits)));
-    if (!grad_scale) continue;
-    const auto [buffer, accumulate] = weight_.claim_gradient();
-    kernels::matmul_into(buffer, logits.t(), rows(x), accumulate);
-    kernels::matmul_into(rows(grad_x), logits, table);
+Head::Loss Head::loss(const Tensor& hidden, const Batch& batch) {
+  const Sums sums =
+      walk(hidden, batch.labels, {form_.loss, form_.cap, context().z_loss, if_defined(batch.grad_scale)}, 0);
+  if (z_loss_) z_loss_->log(sums.z, batch);
+  return sums.loss;
+}
+
+void Head::add_to(const NamedLoss& loss, const Tensor& hidden, const Tensor& labels, const Batch& batch,
+                  const TokenLoss& function) {
+  if (!NamedLoss::is_wanted(batch)) return;
+  const Loss taken = walk(hidden, labels, {function, form_.cap, 0, loss.coefficient_ * batch.grad_scale}, 0).loss;
+  loss.log(taken.sum, batch);
+  context().pending_losses.push_back({hidden, taken.grad_hidden});
+}
+
+// For each chunk of x, [tokens, dim]:  logits = x W^T + b    g = d loss / d logits, in their place    dW += g^T x    dx
+// = g W
+Head::Sums Head::walk(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective,
+                      int64_t chunk_tokens) {
+  if (objective.grad_scale && context().block_run != Context::BlockRun::kOnly) {
+    throw InputError("the head takes a loss in ", Activity::current(),
+                     ", which is recomputed (activation_checkpoint.mode). ",
+                     "Hand the hidden states on with Residual::set_side(), and take the loss after the blocks.");
   }
-  return {at::cat(losses).sum(), grad_scale ? tp().reduce_scatter(grad_x) : Tensor()};
+  const at::NoGradGuard no_grad;
+  Sums sums;
+  with_weights([&] {
+    const Tensor x = tp().all_gather(hidden.detach()).contiguous();
+    const Tensor targets = own_tokens(labels, context().dims.cp).flatten().to(at::kLong).contiguous();
+    const Tensor& table = weight_.gathered();
+    const int64_t tokens = x.size(0);
+    if (targets.numel() != tokens) throw Error("the head has ", tokens, " tokens, but labels of ", labels.sizes());
+    if (chunk_tokens == 0) chunk_tokens = context().loss_chunk_tokens;
+    if (chunk_tokens == 0)
+      chunk_tokens = choose_chunk(tokens, ceil_div(vocab_size(), tp().size()), !objective.function);
+    const int64_t chunk = std::min(tokens, chunk_tokens);
+
+    const Tensor workspace = x.new_empty({chunk, round_up(table.size(0), kRowAlignment)}).narrow(1, 0, table.size(0));
+    const Tensor grad_x = objective.grad_scale ? x.new_empty(x.sizes()) : Tensor();
+    Tensors losses;
+    Tensors z_losses;
+    for (int64_t first = 0; first < tokens; first += chunk) {
+      const auto rows = [&](const Tensor& all) { return all.slice(0, first, first + chunk); };
+      const Tensor logits = workspace.slice(0, 0, tokens - first);
+      kernels::matmul_into(logits, rows(x), table.t(), /*accumulate=*/false,
+                           bias_ != nullptr ? OptionalTensor(bias_->gathered()) : std::nullopt);
+      const auto [main, z] = objective.take({logits, rows(targets), first_id_of(weight_), first, context().dims});
+      losses.push_back(main);
+      if (z.defined()) z_losses.push_back(z);
+      if (!objective.grad_scale) continue;
+      const auto [buffer, accumulate] = weight_.claim_gradient();
+      kernels::matmul_into(buffer, logits.t(), rows(x), accumulate);
+      kernels::matmul_into(rows(grad_x), logits, table);
+      if (bias_ != nullptr) bias_->add_gradient(logits.sum(0, /*keepdim=*/false, at::kFloat));
+    }
+    sums = {{at::cat(losses).sum(), objective.grad_scale ? tp().reduce_scatter(grad_x) : Tensor()},
+            z_losses.empty() ? Tensor() : at::cat(z_losses).sum()};
+  });
+  return sums;
 }
 
 }  // namespace rhea

@@ -1,27 +1,48 @@
 #pragma once
 
 #include "rhea/framework/nn/embedding.h"
+#include "rhea/framework/nn/loss/logit_chunk.h"
+#include "rhea/kernels/cross_entropy/logit_cap.h"
 
 namespace rhea {
 
-/// The projection to the vocabulary, with the cross-entropy loss. TP ranks share the vocabulary.
+struct HeadObjective;
+
+/// The projection to the vocabulary, with the loss. TP ranks share the vocabulary.
+///
+/// It takes the tokens a chunk at a time through the logits, the loss and both gradients, so that the full logits never
+/// exist. That is why the loss's own gradient is needed in advance.
 class Head : public Module {
  public:
-  Head(const Scope& scope, int64_t vocab_size, int64_t dim, Init init);
+  struct Form {
+    LogitCap cap;
+    bool bias = false;
+    TokenLoss loss;  ///< The main loss, in training and validation. By default the fused cross-entropy.
+  };
+
+  Head(const Scope& scope, int64_t vocab_size, int64_t dim, Init init) : Head(scope, vocab_size, dim, init, {}) {}
+  Head(const Scope& scope, int64_t vocab_size, int64_t dim, Init init, Form form);
 
   /// Shares the embedding's table.
-  Head(const Scope& scope, Embedding& tied_to);
+  Head(const Scope& scope, Embedding& tied_to) : Head(scope, tied_to, {}) {}
+  Head(const Scope& scope, Embedding& tied_to, Form form);
+
+  /// One more use of the head: adds to `loss` that of predicting `labels` from `hidden`, by `function` or else by
+  /// cross-entropy. labels: [batch, length], of whole sequences; negative ones are ignored.
+  void add_to(const NamedLoss& loss, const Tensor& hidden, const Tensor& labels, const Batch& batch,
+              const TokenLoss& function = {});
 
   struct Loss {
     Tensor sum;          ///< fp32 scalar: this rank's part of the sum over the tokens.
-    Tensor grad_hidden;  ///< Of grad_scale * the whole sum.
+    Tensor grad_hidden;  ///< Of grad_scale * the whole sum, and of the z-loss.
   };
 
-  /// Takes the tokens a chunk at a time through the logits, the loss and both gradients, so that the full logits never
-  /// exist. That is why the loss's own gradient, `grad_scale`, is needed in advance. Without it, only the loss is
-  /// taken. labels: one for each token of the whole sequences; negative ones are ignored.
-  /// chunk_tokens: 0 chooses by the vocabulary's size.
+  /// The main loss, which the trainer takes. Without `grad_scale`, it takes no gradient.
+  /// chunk_tokens: 0 follows training.loss_chunk_tokens.
   Loss loss(const Tensor& hidden, const Tensor& labels, const OptionalTensor& grad_scale, int64_t chunk_tokens = 0);
+
+  /// The same for a batch's labels, and it logs the z-loss.
+  Loss loss(const Tensor& hidden, const Batch& batch);
 
   /// fp32 [tokens, vocabulary], for sampling on one rank.
   Tensor logits(const Tensor& hidden) const;
@@ -31,9 +52,19 @@ class Head : public Module {
   double flops_per_token(int64_t length) const override;
 
  private:
-  OptionalTensor whole_log_sum_exp(const Tensor& logits) const;
+  struct Sums {
+    Loss loss;
+    Tensor z;  // With a z-loss: the same sum of the squared log-sum-exp.
+  };
+
+  void add_extras();
+  void with_weights(const std::function<void()>& use) const;
+  Sums walk(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective, int64_t chunk_tokens);
 
   Weight& weight_;
+  Form form_;
+  Weight* bias_ = nullptr;
+  std::optional<NamedLoss> z_loss_;
 };
 
 }  // namespace rhea

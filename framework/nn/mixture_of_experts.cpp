@@ -22,12 +22,14 @@ MixtureOfExperts::MixtureOfExperts(const Scope& scope, int64_t dim, const Mixtur
       dim_(dim),
       options_(options),
       router_(add<Router>("router", dim, options.router, input_init)),
-      experts_(
-          add<Experts>("experts", options.router.num_experts, dim, options.moe_inter_dim, input_init, output_init)),
+      experts_(add<Experts>("experts", options.router.num_experts, dim, options.moe_inter_dim, input_init, output_init,
+                            options.activation, options.expert_biases)),
       dropped_(at::zeros({1}, context().options().dtype(at::kDouble))) {
   if (options.num_shared_experts > 0) {
-    shared_ = &add<GatedMlp>("shared_experts", dim, options.num_shared_experts * options.moe_inter_dim, input_init,
-                             output_init);
+    shared_ = &add<GatedMlp>(
+        "shared_experts", dim,
+        GatedMlp::Form{options.num_shared_experts * options.moe_inter_dim, options.expert_biases, options.activation},
+        input_init, output_init);
   }
 }
 

@@ -9,11 +9,13 @@ namespace rhea {
 struct MixtureOptions {
   RouterOptions router;
   int64_t moe_inter_dim = 256, num_shared_experts = 0;
+  Nonlinearity activation = Nonlinearity::kSilu;  ///< These two are the model's to set, and have no key here.
+  bool expert_biases = false;
 
   void describe(Schema& s);
 };
 
-/// y = experts(x, router(x)) + shared(x), for x of [tokens, dim]: routed SwiGLU experts, and optionally shared ones
+/// y = experts(x, router(x)) + shared(x), for x of [tokens, dim]: routed gated experts, and optionally shared ones
 /// that every token takes. Each TP rank routes its own tokens.
 class MixtureOfExperts : public Module, public StepHook {
  public:

@@ -36,6 +36,14 @@ std::map<std::string, Tensor> Module::buffers() const {
   return all;
 }
 
+std::vector<ModelMetric*> Module::metrics() const {
+  std::vector<ModelMetric*> all;
+  for (const Module* module : modules()) {
+    for (const auto& metric : module->metrics_) all.push_back(metric.get());
+  }
+  return all;
+}
+
 double Module::flops_per_token(int64_t length) const {
   double flops = 0;
   for (const auto& child : children_) flops += child->flops_per_token(length);
@@ -51,6 +59,17 @@ Tensor Module::add_buffer(std::string_view name, Tensor value) {
   const auto [entry, is_new] = buffers_.emplace(scope_.path_of(name), std::move(value));
   if (!is_new) refuse_twin_name(entry->first);
   return entry->second;
+}
+
+const ModelMetric& Module::add_metric(std::string name, ModelMetric::Reduction reduction) {
+  if (context().block_runner != nullptr || context().block_run != Context::BlockRun::kOnly)
+    throw InputError("the metric or loss ", quote(name),
+                     " must be added in a constructor, so that all ranks know of it");
+  return *metrics_.emplace_back(std::make_unique<ModelMetric>(context(), std::move(name), reduction));
+}
+
+NamedLoss Module::add_loss(std::string name, double coefficient) {
+  return {context(), add_metric(std::move(name), ModelMetric::Reduction::kSum), coefficient};
 }
 
 void refuse_twin_name(const std::string& name) {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "rhea/framework/nn/loss/named_loss.h"
 #include "rhea/framework/nn/weight.h"
 
 namespace rhea {
@@ -24,6 +25,7 @@ class Module {
   Weights weights() const;
   Parameters parameters() const;
   std::map<std::string, Tensor> buffers() const;
+  std::vector<ModelMetric*> metrics() const;
 
   /// Of the forward and backward pass together, over all ranks, as MFU counts them. By default, the submodules' sum.
   virtual double flops_per_token(int64_t length) const;
@@ -42,12 +44,18 @@ class Module {
   /// place.
   Tensor add_buffer(std::string_view name, Tensor value);
 
+  /// Both are for the constructor. `name` is the key in the log, and modules that use one name share it; a name that
+  /// holds path() is a module's own.
+  const ModelMetric& add_metric(std::string name, ModelMetric::Reduction reduction);
+  NamedLoss add_loss(std::string name, double coefficient);
+
   const Mesh& tp() const { return context().dims.tp; }
 
  private:
   Scope scope_;
   std::vector<std::unique_ptr<Weight>> weights_;
   std::map<std::string, Tensor> buffers_;
+  std::vector<std::unique_ptr<ModelMetric>> metrics_;
   std::vector<std::unique_ptr<Module>> children_;
 };
 

@@ -7,12 +7,24 @@
 
 namespace rhea {
 
+/// What multiplies a normalised value.
+enum class NormGain : uint8_t {
+  kWeight,         ///< w, which starts at 1.
+  kOnePlusWeight,  ///< 1 + w in fp32, with w starting at 0. Weight decay then pulls the gain to 1.
+  kNone,           ///< Nothing, and there is no parameter.
+};
+
+/// What the kernels add to the weight.
+constexpr float offset_of(NormGain gain) { return gain == NormGain::kOnePlusWeight ? 1 : 0; }
+
 class RmsNorm : public Module {
  public:
-  RmsNorm(const Scope& scope, int64_t dim, double eps);
+  RmsNorm(const Scope& scope, int64_t dim, double eps, NormGain gain = NormGain::kWeight);
 
   /// Also completes the stream's pending addition.
   Tensor operator()(Residual& x);
+
+  /// Over the last axis, of a tensor of any shape.
   Tensor operator()(const Tensor& x);
 
   /// The same, for a result that only a Linear reads. In FP8 the norm's own kernel then quantizes it.
@@ -20,9 +32,11 @@ class RmsNorm : public Module {
 
  private:
   Activation normalise(Residual& x, Float8Scales* float8);
+  const Tensor& weight() const { return weight_ != nullptr ? weight_->value() : ones_; }
 
-  Weight& weight_;
-  double eps_;
+  Weight* weight_ = nullptr;
+  Tensor ones_;  // In place of a weight.
+  double eps_, offset_;
   Float8Scales::Slot slot_;
 };
 

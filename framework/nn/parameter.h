@@ -1,16 +1,29 @@
 #pragma once
 
+#include <cmath>
+
 #include "rhea/framework/distributed/sharded_tensor.h"
 #include "rhea/framework/nn/role.h"
 
 namespace rhea {
 
-/// Normal numbers; a constant when the deviation is zero.
+/// Random numbers, by default normal ones; a constant when the deviation is zero.
 struct Init {
   float mean = 0, deviation = 0;
+  float cutoff = 0;
+  bool is_uniform = false;
 
   static Init normal(double deviation) { return {0, static_cast<float>(deviation)}; }
   static Init constant(float value) { return {value, 0}; }
+
+  /// Normal numbers of this deviation, without those that lie more than `cutoff` deviations from zero.
+  static Init truncated_normal(double deviation, double cutoff = 3) {
+    return {0, static_cast<float>(deviation), static_cast<float>(cutoff)};
+  }
+
+  static Init uniform(double low, double high) {
+    return {static_cast<float>((low + high) / 2), static_cast<float>((high - low) / std::sqrt(12.0)), 0, true};
+  }
 };
 
 /// One logical tensor of a model, such as a query projection: what init, optimizers and checkpoints address.

@@ -32,6 +32,14 @@ Tensor unstretched_share(const Tensor& frequencies, const RopeOptions& options) 
   return 1 - ((at::arange(pairs, at::kDouble) - low) / (high == low ? 0.001 : high - low)).clamp(0, 1);
 }
 
+// In double precision, since a 16-bit or even an fp32 angle is visibly wrong at large positions.
+Tensor table_of(const Context& context, const Tensor& frequencies, double gain) {
+  const at::TensorOptions fp32 = context.options().dtype(at::kFloat);
+  if (context.device.is_meta()) return at::empty({context.max_length, 2 * frequencies.numel()}, fp32);
+  const Tensor angles = at::outer(at::arange(context.max_length, at::kDouble), frequencies.to(at::kDouble));
+  return (gain * at::cat({angles.cos(), angles.sin()}, 1)).to(fp32);
+}
+
 }  // namespace
 
 void RopeOptions::Scaling::describe(Schema& s) {
@@ -70,22 +78,19 @@ void RopeOptions::describe(Schema& s) {
 }
 
 Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& options) {
-  const at::TensorOptions fp32 = context.options().dtype(at::kFloat);
   if (head_size < 0 || head_size % 2 != 0)
     throw Error("rope_table needs an even number of channels, but got ", head_size);
-  if (context.device.is_meta() || head_size == 0) return at::empty({context.max_length, head_size}, fp32);
-
-  // In double precision, since a 16-bit or even an fp32 angle is visibly wrong at large positions.
   const RopeOptions::Scaling& scaling = options.scaling;
-  Tensor frequencies = at::pow(options.theta, at::arange(0, head_size, 2, at::kDouble) / -head_size);
+  Tensor frequencies = at::pow(options.theta, 2 * at::arange(head_size / 2, at::kDouble) / -head_size);
   const Tensor kept = unstretched_share(frequencies, options);
   frequencies *= kept + (1 - kept) / scaling.factor;
-  const Tensor angles = at::outer(at::arange(context.max_length, at::kDouble), frequencies);
   const double gain = options.scaling_type == ScalingType::kYarn
                           ? options.yarn.attention_factor.value_or(1 + 0.1 * std::log(scaling.factor))
                           : 1;
-  return (gain * at::cat({angles.cos(), angles.sin()}, 1)).to(fp32);
+  return table_of(context, frequencies, gain);
 }
+
+Tensor rope_table(const Context& context, const Tensor& frequencies) { return table_of(context, frequencies, 1); }
 
 Tensor rope(const Tensor& x, const Tensor& table, const Tensor& positions, RopePairs pairs) {
   if (x.dim() != 4 || !at::isIntegralType(positions.scalar_type(), /*includeBool=*/false) ||

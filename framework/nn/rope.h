@@ -37,6 +37,9 @@ struct RopeOptions {
 /// A table for a smaller head_size rotates only a head's first channels, and one for 0 rotates none.
 Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& options);
 
+/// The same for any angles: pair j turns by position * frequencies[j]. frequencies: [pairs], on the CPU.
+Tensor rope_table(const Context& context, const Tensor& frequencies);
+
 /// Rotates x, [batch, length, heads, size], by its tokens' angles. Differentiable in x.
 /// positions: integers, [batch, length] or [length], that pick the table's rows. A model passes Batch::positions().
 Tensor rope(const Tensor& x, const Tensor& table, const Tensor& positions, RopePairs pairs = RopePairs::kHalves);

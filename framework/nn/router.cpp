@@ -13,8 +13,8 @@ constexpr double kTiny = 1e-20;
 Tensor normalised(const Tensor& scores) { return scores / (scores.sum(1, true) + kTiny); }
 
 Tensor z_loss(const Tensor& logits) {
-  const Tensor log_sum_exp = (logits - logits.log_softmax(1)).narrow(1, 0, 1);
-  return (log_sum_exp * log_sum_exp).sum();
+  const Tensor log_sum_exp = (logits - logits.log_softmax(1)).select(1, 0);
+  return log_sum_exp * log_sum_exp;
 }
 
 }  // namespace
@@ -38,6 +38,16 @@ void RouterOptions::describe(Schema& s) {
   s.field("load_balance_coeff", load_balance_coeff, "Step of the bias that evens the load without a loss; 0 is off")
       .in_fp32()
       .at_least(0);
+  s.field("num_expert_groups", num_expert_groups,
+          "Groups of consecutive experts, each scored by the sum of its best two")
+      .at_least(1);
+  const int64_t group_size = num_experts / num_expert_groups;
+  s.require(num_expert_groups == 1 || (num_experts % num_expert_groups == 0 && group_size >= 2), "num_expert_groups",
+            "must cut num_experts ", num_experts, " into equal groups of at least 2, but is ", num_expert_groups);
+  s.field("num_limited_groups", num_limited_groups, "A token chooses its experts within this many of the best groups")
+      .between(1, static_cast<double>(num_expert_groups));
+  s.require(num_limited_groups * group_size >= top_k, "num_limited_groups", "leaves ", num_limited_groups * group_size,
+            " experts to choose from, but top_k is ", top_k);
 }
 
 Router::Router(const Scope& scope, int64_t dim, const RouterOptions& options, Init init)
@@ -45,7 +55,12 @@ Router::Router(const Scope& scope, int64_t dim, const RouterOptions& options, In
       options_(options),
       weight_(add_weight({{"gate.weight", {options.num_experts, dim}, Role::kRouter, init}})),
       bias_(add_buffer("expert_bias", at::zeros({options.num_experts}, context().options().dtype(at::kFloat)))),
-      load_(bias_.new_zeros({options.num_experts}, at::kDouble)) {}
+      load_(bias_.new_zeros({options.num_experts}, at::kDouble)) {
+  if (options.logit_bias)
+    logit_bias_ = &add_weight({{"gate.bias", {options.num_experts}, Role::kVector, Init::constant(0)}});
+  if (options.balance_loss_coeff > 0) balance_loss_ = add_loss("balance_loss", options.balance_loss_coeff);
+  if (options.z_loss_coeff > 0) z_loss_ = add_loss("router_z_loss", options.z_loss_coeff);
+}
 
 double Router::flops_per_token(int64_t /*length*/) const {
   return 6.0 * static_cast<double>(weight_.parameters()[0].layout().global_numel());
@@ -63,7 +78,18 @@ Tensor Router::logits_of(const Tensor& x) {
     kernels::matmul_into(buffer, grad.t(), saved[0], accumulate);
     return Tensors{grad.mm(weight_.value())};
   };
-  return differentiable({x}, forward, backward)[0];
+  const Tensor logits = differentiable({x}, forward, backward)[0];
+  return logit_bias_ != nullptr ? logits + logit_bias_->tensor() : logits;
+}
+
+/// DeepSeek-V3's group-limited routing: the scores outside a token's best groups become -infinity.
+Tensor Router::within_best_groups(const Tensor& scores) const {
+  if (options_.num_limited_groups == options_.num_expert_groups) return scores;
+  const Tensor groups = scores.view({scores.size(0), options_.num_expert_groups, -1});
+  const Tensor group_scores = std::get<0>(groups.topk(2, 2, /*largest=*/true, /*sorted=*/false)).sum(2);
+  const Tensor best =
+      std::get<1>(group_scores.topk(options_.num_limited_groups, 1, /*largest=*/true, /*sorted=*/false));
+  return (groups + at::full_like(group_scores, -INFINITY).scatter_(1, best, 0).unsqueeze(2)).flatten(1);
 }
 
 /// Each token's probabilities, weighted by its sequence's loads. It is 1 for each token when the loads are even.
@@ -75,31 +101,28 @@ Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, const Ba
                                 .narrow(0, tp().rank() * scores.size(0), scores.size(0));
   const double even_count =
       static_cast<double>(batch.tokens.size(1) * options_.top_k) / static_cast<double>(options_.num_experts);
-  return ((options_.sigmoid ? normalised(scores) : scores) * own_counts).sum() / even_count;
+  return ((options_.sigmoid ? normalised(scores) : scores) * own_counts).sum(1) / even_count;
 }
 
 Choices Router::operator()(const Tensor& x, const Batch& batch) {
   const Tensor logits = logits_of(x);
   const Tensor scores = options_.sigmoid ? logits.sigmoid() : logits.softmax(1);
-  const Tensor ids = std::get<1>((scores.detach() + bias_).topk(options_.top_k, 1, /*largest=*/true, /*sorted=*/false));
+  const Tensor ids = std::get<1>(
+      within_best_groups(scores.detach() + bias_).topk(options_.top_k, 1, /*largest=*/true, /*sorted=*/false));
   Tensor weights = options_.route_norm ? normalised(scores.gather(1, ids)) : scores.gather(1, ids);
   if (options_.route_scale != 1) weights = weights * options_.route_scale;
   if (!at::GradMode::is_enabled()) return {ids, weights};
 
   const Tensor chosen = bias_.new_zeros(scores.sizes()).scatter_(1, ids, 1);
-  Tensors inputs{weights};
-  if (options_.balance_loss_coeff > 0)
-    inputs.push_back(options_.balance_loss_coeff * balance_loss(scores, chosen, batch));
-  if (options_.z_loss_coeff > 0) inputs.push_back(options_.z_loss_coeff * z_loss(logits));
+  if (balance_loss_) balance_loss_->add(balance_loss(scores, chosen, batch), batch);
+  if (z_loss_) z_loss_->add(z_loss(logits), batch);
   // Counting in the backward pass counts each training token once, whatever is recomputed or merely evaluated.
-  const auto backward = [this, count = inputs.size(), loss_grad = batch.grad_scale](const Tensors& grads,
-                                                                                    const Tensors& saved) {
+  const auto backward = [this](const Tensors& grads, const Tensors& saved) {
     load_.add_(saved[0]);
-    Tensors results(count, loss_grad.squeeze());
-    results[0] = grads[0];
-    return results;
+    return grads;
   };
-  return {ids, differentiable(inputs, [&] { return Forward{{weights}, {chosen.sum(0)}}; }, backward)[0]};
+  weights = carry_losses(context(), {weights})[0];  // A program may run a router outside any pass.
+  return {ids, differentiable({weights}, [&] { return Forward{{weights}, {chosen.sum(0)}}; }, backward)[0]};
 }
 
 Tensor Router::end_step(const Tensor& skip) const {

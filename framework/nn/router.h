@@ -9,6 +9,8 @@ struct RouterOptions {
   bool sigmoid = false, route_norm = true;
   double route_scale = 1;
   double balance_loss_coeff = 0, z_loss_coeff = 0, load_balance_coeff = 1e-3;
+  int64_t num_expert_groups = 1, num_limited_groups = 1;
+  bool logit_bias = false;  ///< A learned one. It is the model's to set, and has no key here.
 
   void describe(Schema& s);
 };
@@ -21,8 +23,8 @@ struct Choices {
 
 /// Picks each token's experts from fp32 scores, and keeps their loads even.
 ///
-/// Its two losses are sums over tokens, which get the main loss's gradient, and the balance is taken within each
-/// sequence. So their weight depends neither on the mesh, nor on accumulation, nor on the loss scale.
+/// Its two losses are NamedLosses, and the balance is taken within each sequence. So their weight depends neither on
+/// the mesh, nor on accumulation, nor on the loss scale.
 class Router : public Module {
  public:
   Router(const Scope& scope, int64_t dim, const RouterOptions& options, Init init);
@@ -39,11 +41,14 @@ class Router : public Module {
 
  private:
   Tensor logits_of(const Tensor& x);
+  Tensor within_best_groups(const Tensor& scores) const;
   Tensor balance_loss(const Tensor& scores, const Tensor& chosen, const Batch& batch) const;
 
   RouterOptions options_;
   Weight& weight_;
+  Weight* logit_bias_ = nullptr;
   Tensor bias_, load_;
+  std::optional<NamedLoss> balance_loss_, z_loss_;
 };
 
 }  // namespace rhea

@@ -5,13 +5,19 @@
 namespace rhea {
 namespace {
 
-using Collective = Tensor (Mesh::*)(const Tensor&) const;
+using Collective = std::function<Tensor(const Mesh&, const Tensor&)>;
 
-Tensor exchange(const Tensor& x, const Mesh& tp, Collective forward, Collective backward) {
+Tensor summed_copy(const Mesh& mesh, const Tensor& x) {
+  Tensor copy = x.clone(at::MemoryFormat::Contiguous);
+  mesh.all_reduce(copy);
+  return copy;
+}
+
+Tensor exchange(const Tensor& x, const Mesh& tp, const Collective& forward, const Collective& backward) {
   if (tp.size() == 1) return x;
   return differentiable(
-      {x}, [&] { return Forward{{(tp.*forward)(x)}}; },
-      [tp, backward](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{(tp.*backward)(grads[0])}; })[0];
+      {x}, [&] { return Forward{{forward(tp, x)}}; },
+      [tp, backward](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{backward(tp, grads[0])}; })[0];
 }
 
 }  // namespace
@@ -23,5 +29,7 @@ Tensor gather_tokens(const Tensor& share, const Mesh& tp) {
 Tensor scatter_tokens(const Tensor& partial, const Mesh& tp) {
   return exchange(partial, tp, &Mesh::reduce_scatter, &Mesh::all_gather);
 }
+
+Tensor sum_over_ranks(const Tensor& x, const Mesh& tp) { return exchange(x, tp, summed_copy, summed_copy); }
 
 }  // namespace rhea

@@ -14,7 +14,7 @@ namespace {
 Layout layout_of(const ParameterSpec& spec, const Context& context) {
   const ParallelDims& dims = context.dims;
   const Placement placement = context.placement_of(spec.name);
-  if (spec.role == Role::kExpert) return {spec.shape, {{0, dims.ep}, {0, dims.efsdp}}, placement};
+  if (spec.role == Role::kExpert || spec.by_expert) return {spec.shape, {{0, dims.ep}, {0, dims.efsdp}}, placement};
   std::vector<Cut> cuts;
   if (spec.tp_axis) cuts.push_back({*spec.tp_axis, dims.tp});
   cuts.push_back({0, dims.dp_shard});
@@ -29,7 +29,7 @@ Shape with_rows(Shape shape, int64_t rows) {
 void initialise(const Parameter& parameter, const Init& init, uint64_t seed) {
   const Layout& layout = parameter.layout();
   kernels::fill_normal(parameter.master.local(), layout.box().offsets, layout.global_shape(),
-                       random_key(seed, parameter.name), init.mean, init.deviation);
+                       random_key(seed, parameter.name), init.mean, init.deviation, init.cutoff, init.is_uniform);
   parameter.refresh();
 }
 
@@ -71,6 +71,11 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
 }
 
 const Tensor& Weight::value() const {
+  ++reads_;
+  return gathered();
+}
+
+const Tensor& Weight::gathered() const {
   if (const Placement& placement = parameters_[0].layout().placement(); !placement.is_here()) {
     throw InputError(parameters_[0].name, " is used in ", Activity::current(), " on pipeline rank ",
                      placement.pp.rank(), ", but lives on rank ", placement.ranks[0],
@@ -80,7 +85,6 @@ const Tensor& Weight::value() const {
     throw Error(parameters_[0].name, " is used while it is not gathered. Use a block's weights only inside that ",
                 "block, and give weights that several blocks share to the model.");
   }
-  ++reads_;
   return value_;
 }
 

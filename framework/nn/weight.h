@@ -15,6 +15,7 @@ struct ParameterSpec {
   Init init;
   std::optional<int64_t> tp_axis;  ///< The axis that tensor parallelism cuts. Without one, each TP rank has a copy.
   Strings interleaved;             ///< See Parameter.
+  bool by_expert = false;          ///< Axis 0 counts experts, and is cut as theirs is. The role `expert` implies it.
 };
 
 /// What a layer computes with: one or more parameters stacked along axis 0, such as q, k and v, so that one matrix
@@ -30,6 +31,12 @@ class Weight {
 
   /// In the compute dtype, and outside autograd.
   const Tensor& value() const;
+
+  /// The same for a use that is over, with its gradient, when the caller returns. It does not count in reads().
+  const Tensor& gathered() const;
+
+  /// Of value(), in this step.
+  int reads() const { return reads_; }
 
   /// The same tensor at any time. Under sharding it has memory only while it is gathered.
   const Tensor& memory() const { return value_; }
@@ -75,7 +82,7 @@ class Weight {
   Tensor whole_, whole_grad_;
   bool gathered_ = false;
 
-  mutable int reads_ = 0;         // Of value(), in this step.
+  mutable int reads_ = 0;
   bool is_being_summed_ = false;  // Over the replicas, which ends this step's gradient.
 };
 

@@ -141,6 +141,7 @@ void HandoverCheck::require_nothing_kept() const {
     if (context.placement_of(name).ranks.size() == 1) may_change.insert(memory_of(buffer));
   }
   for (const Parameter* parameter : model_.parameters()) may_change.insert(memory_of(parameter->grad.padded()));
+  for (const ModelMetric* metric : model_.metrics()) may_change.insert(memory_of(metric->slot()));
   if (context.float8 != nullptr) may_change.insert(memory_of(context.float8->table()));
   for (const auto& [memory, writer] : writers_) {
     if (const auto alive = memory.lock(); alive && !may_change.contains(alive.get()))

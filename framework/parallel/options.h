@@ -26,7 +26,6 @@ struct StageOptions {
   RecomputeOptions recompute;
   ParallelismOptions::Reshard reshard = ParallelismOptions::Reshard::kDefault;
   bool bucket_blocks = true;
-  int64_t loss_chunk_tokens = 0;
 };
 
 }  // namespace parallel

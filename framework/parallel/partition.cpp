@@ -105,7 +105,8 @@ void Partition::place_tensors(SequentialModel& model, const Mesh& pp) {
   }
   // A tied table joins the last stage only if parts() lists its embedding. Otherwise every stage has it anyway.
   const std::string& table = model.head().weight().parameters()[0].name;
-  if (users.contains(table) || !model.head().weights().empty()) use({table}, stages() - 1);
+  if (users.contains(table)) use({table}, stages() - 1);
+  use(tensor_names(model.head()), stages() - 1);
 
   Placement everywhere{pp, std::vector<int>(pp.size())};
   std::iota(everywhere.ranks.begin(), everywhere.ranks.end(), 0);
@@ -129,6 +130,11 @@ void Partition::estimate_costs(SequentialModel& model, const RecomputeOptions& r
       costs_[stage].backward_input += recompute.recomputes_block(i) ? 2 * third : third;
       costs_[stage].backward_weights += third;
     }
+  }
+  for (const Module* module : model.parts().after) {
+    const double third = std::round(module->flops_per_token(length) / 3);
+    for (double* cost : {&costs_.back().forward, &costs_.back().backward_input, &costs_.back().backward_weights})
+      *cost += third;
   }
   costs_.back().forward += model.head().flops_per_token(length);
 }

@@ -20,15 +20,25 @@ template <class T>
   return c10::make_scope_exit([&variable, before = std::exchange(variable, value)] { variable = before; });
 }
 
-/// Calls `hook` when the backward pass has the gradients of the stream and of the side tensors, as they are now.
-void hook_into_backward(Residual& x, std::function<void()> hook) {
+/// Passes the stream and the differentiable side tensors through one autograd function.
+void pass_through(Residual& x, const std::function<Tensors(const Tensors&)>& function) {
   if (!at::GradMode::is_enabled()) return;
   const Strings names = differentiable_names(x.sides());
   Tensors tensors = x.terms();
   std::ranges::copy(tensors_of(x.sides(), names), std::back_inserter(tensors));
-  tensors = on_backward(tensors, std::move(hook));
+  tensors = function(tensors);
   const auto sides = tensors.end() - std::ssize(names);
   x = Residual({tensors.begin(), sides}, with_tensors(x.sides(), names, {sides, tensors.end()}));
+}
+
+/// Calls `hook` when the backward pass has the gradients of the stream and of the side tensors, as they are now.
+void hook_into_backward(Residual& x, std::function<void()> hook) {
+  pass_through(x, [&](const Tensors& tensors) { return on_backward(tensors, std::move(hook)); });
+}
+
+void carry_losses_in(Residual& x, Context& context) {
+  if (!context.pending_losses.empty())
+    pass_through(x, [&](const Tensors& tensors) { return carry_losses(context, tensors); });
 }
 
 /// LibTorch's complaints do not say where they arose. On a later stage, a likely cause is a tensor that an earlier one
@@ -51,7 +61,9 @@ void naming_failures(const std::string& part, const Mesh& pp, const std::functio
 }  // namespace
 
 Pass::Pass(Context& context, Fsdp& fsdp, const StageOptions& options, HandoverCheck* check)
-    : context_(context), fsdp_(fsdp), options_(options), check_(check) {}
+    : context_(context), fsdp_(fsdp), options_(options), check_(check) {
+  context.pending_losses.clear();  // A pass that has failed may have left some.
+}
 
 Residual Pass::start_from(const Boundary& inputs) {
   const Strings names = differentiable_names(inputs);
@@ -88,11 +100,21 @@ void Pass::run_outside_blocks(const std::string& name, const Tensors& inputs, co
 
 void Pass::run(std::span<Block* const> blocks, Residual& x, const Batch& batch) {
   const HandoverCheck::Scope unwatched(nullptr, nullptr);
-  run_blocks(blocks, {}, x, batch, context_.dims.pp.size() == 1 ? &fsdp_.head() : nullptr);
+  const bool has_head = context_.dims.pp.size() == 1;
+  run_blocks(blocks, {}, x, batch, has_head ? &fsdp_.head() : nullptr);
+  if (has_head) fsdp_.gather(fsdp_.head());
   if (check_ != nullptr) check_->give(outside_blocks_, all_tensors(x));
 }
 
+void Pass::with_head(const std::function<void()>& use) {
+  const HandoverCheck::Scope unwatched(nullptr, nullptr);
+  fsdp_.gather(fsdp_.head());
+  use();
+}
+
 void Pass::run_blocks(std::span<Block* const> blocks, Range range, Residual& x, const Batch& batch, Bucket* next) {
+  const auto reachable = set_for_now(context_.block_runner, this);
+  carry_losses_in(x, context_);
   const size_t end = std::min(range.end, blocks.size());
   for (size_t i = range.first; i < end; ++i) {
     Block& block = *blocks[i];
@@ -118,11 +140,17 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
   const bool trains = at::GradMode::is_enabled();
   const bool is_recomputed = trains && options_.recompute.recomputes_block(index);
   const std::string name = "the block " + block.path();
-  const auto run_block = [this, &block, batch, name, is_recomputed](Residual& stream) {
+  const auto run_block = [this, &block, batch, name, is_recomputed, runs = std::make_shared<int>()](Residual& stream) {
+    using Run = Context::BlockRun;
+    const auto told = set_for_now(context_.block_run, !is_recomputed ? Run::kOnly
+                                                      : ++*runs == 1 ? Run::kFirstOfTwo
+                                                                     : Run::kRecomputation);
     const HandoverCheck::Part* part = check_ != nullptr ? check_->add_part({name, is_recomputed}) : nullptr;
     if (part != nullptr) check_->give(part, all_tensors(stream));
     const HandoverCheck::Scope watching(check_, part);
     naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); });
+    block.report_activation_rms(stream);
+    carry_losses_in(stream, context_);
   };
   if (is_recomputed) {
     x = recompute_in_backward(std::move(x), run_block, block.path(), /*checked=*/check_ != nullptr);

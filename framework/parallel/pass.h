@@ -44,9 +44,13 @@ class Pass final : public BlockRunner {
   Tensor loss;         ///< On the last stage: this rank's part of the sum of the tokens' losses.
   Tensor grad_hidden;  ///< On the last stage: where the backward pass starts.
 
+  /// The model has read the head's weight itself, so the backward pass needs it still.
+  bool keeps_head = false;
+
  private:
   /// A model that only has Model::forward arrives here through its Blocks.
   void run(std::span<Block* const> blocks, Residual& x, const Batch& batch) override;
+  void with_head(const std::function<void()>& use) override;
 
   std::shared_ptr<Recomputer> compute(Block& block, size_t index, Residual& x, const Batch& batch);
   void finish_block(const Block& block);

@@ -11,7 +11,7 @@ namespace rhea::parallel {
 class Pipeline {
  public:
   /// Makes micro-batch i when it is needed, so that no more of them exist than are in flight.
-  using MicroBatches = std::function<MicroBatch(int index)>;
+  using MicroBatches = std::function<Batch(int index)>;
 
   Pipeline(Model& model, const Partition& partition, StageOptions options);
 

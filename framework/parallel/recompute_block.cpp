@@ -6,8 +6,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <unordered_set>
-
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/parallel/boundary.h"
@@ -15,23 +13,6 @@
 
 namespace rhea::parallel {
 namespace {
-
-/// Frees what the graph behind `outputs` has saved, from the node numbered `first_node` on. The graph itself may live
-/// on, in a tensor that the model keeps to look at.
-void release_saved_tensors(const Tensors& outputs, uint64_t first_node) {
-  std::vector<torch::autograd::Node*> open;
-  std::unordered_set<torch::autograd::Node*> seen;
-  const auto visit = [&](torch::autograd::Node* node) {
-    if (node != nullptr && node->sequence_nr() >= first_node && seen.insert(node).second) open.push_back(node);
-  };
-  for (const Tensor& output : outputs) visit(output.grad_fn().get());
-  while (!open.empty()) {
-    torch::autograd::Node* node = open.back();
-    open.pop_back();
-    node->release_variables();
-    for (const torch::autograd::Edge& edge : node->next_edges()) visit(edge.function.get());
-  }
-}
 
 /// Runs a block, and later runs it again in the same way: on the same inputs and random numbers, and with gradients on.
 class Rerun {
@@ -108,7 +89,9 @@ Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>&
   const uint64_t first_node = at::sequence_number::peek();
   Boundary outputs = rerun->run(as_leaves(saved_inputs));
   const Strings output_names = differentiable_names(outputs);
-  release_saved_tensors(tensors_of(outputs, output_names), first_node);
+  // The graph itself may live on, in a tensor that the model keeps to look at, so what it has saved is freed here.
+  visit_graph(tensors_of(outputs, output_names), first_node,
+              [](torch::autograd::Node& node) { node.release_variables(); });
   const auto first_outputs = std::make_shared<Boundary>(checked ? detached(outputs) : Boundary());
 
   const auto forward = [&] {

@@ -1,7 +1,6 @@
 #include "rhea/framework/parallel/stage.h"
 
 #include "rhea/framework/nn/attention/context_parallel.h"
-#include "rhea/framework/nn/autograd.h"
 
 namespace rhea::parallel {
 
@@ -22,12 +21,14 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
   if (is_last_) buckets_.push_back(&fsdp.head());
 }
 
-std::unique_ptr<Pass> Stage::forward(const MicroBatch& micro_batch, const Boundary& inputs, HandoverCheck* check) {
+std::unique_ptr<Pass> Stage::forward(const Batch& batch, const Boundary& inputs, HandoverCheck* check) {
   auto pass = std::make_unique<Pass>(model_.context(), fsdp_, options_, check);
   fsdp_.gather(fsdp_.root());
   const int64_t shared_before = shared_attention_count();
-  const Tensor hidden = run_model(*pass, micro_batch.batch, inputs);
-  const int cp = micro_batch.batch.cp.size();
+  const int head_reads_before = head_reads();
+  const Tensor hidden = run_model(*pass, batch, inputs);
+  pass->keeps_head = head_reads() > head_reads_before;
+  const int cp = batch.cp.size();
   if (cp > 1 && blocks_.end > blocks_.first && shared_attention_count() == shared_before) {
     throw InputError("parallelism.context_parallel_degree ", cp,
                      " gives a rank only a part of each sequence, and no block has looked at the other parts. The "
@@ -41,28 +42,36 @@ std::unique_ptr<Pass> Stage::forward(const MicroBatch& micro_batch, const Bounda
   // The head is outside autograd: it takes each chunk of tokens through its logits, the loss and both gradients at
   // once.
   fsdp_.gather(fsdp_.head());
-  const Head::Loss loss = model_.head().loss(hidden, micro_batch.labels, if_defined(micro_batch.batch.grad_scale),
-                                             options_.loss_chunk_tokens);
-  if (options_.reshard == ParallelismOptions::Reshard::kAlways) fsdp_.head().release();
+  const Head::Loss loss = model_.head().loss(hidden, batch);
+  if (options_.reshard == ParallelismOptions::Reshard::kAlways && !pass->keeps_head) fsdp_.head().release();
   pass->loss = loss.sum;
   pass->grad_hidden = loss.grad_hidden;
   pass->end_at({{kStream, hidden}});
   return pass;
 }
 
+int Stage::head_reads() const {
+  int reads = 0;
+  for (const Weight* weight : model_.head().weights()) reads += weight->reads();
+  return reads;
+}
+
 /// Returns the hidden states on the last stage. Any other leaves its outputs in the pass.
 Tensor Stage::run_model(Pass& pass, const Batch& batch, const Boundary& inputs) {
   Tensor hidden;
+  const auto with_losses = [&](const Tensor& x) { return carry_losses(model_.context(), {x})[0]; };
   auto* sequential = dynamic_cast<SequentialModel*>(&model_);
   if (sequential == nullptr) {
-    pass.run_outside_blocks("the model's forward()", {}, [&] { hidden = model_.forward(batch); });
+    pass.run_outside_blocks("the model's forward()", {}, [&] { hidden = with_losses(model_.forward(batch)); });
     return hidden;
   }
   Residual x = is_first_ ? Residual(Tensor()) : pass.start_from(inputs);
   if (is_first_) pass.run_outside_blocks("before_blocks()", {}, [&] { x = sequential->before_blocks(batch); });
   pass.run_blocks(sequential->parts().blocks.all(), blocks_, x, batch, is_last_ ? &fsdp_.head() : nullptr);
   if (is_last_) {
-    pass.run_outside_blocks("after_blocks()", all_tensors(x), [&] { hidden = sequential->after_blocks(x, batch); });
+    fsdp_.gather(fsdp_.head());
+    pass.run_outside_blocks("after_blocks()", all_tensors(x),
+                            [&] { hidden = with_losses(sequential->after_blocks(x, batch)); });
   } else {
     const Boundary outputs = boundary_of(std::move(x));
     pass.end_at(outputs);
@@ -87,7 +96,8 @@ Boundary Stage::run_backward(Pass& pass, Boundary output_grads, bool defers) con
 void Stage::backward_weights(Pass& pass) { pass.run_deferred(); }
 
 void Stage::reduce_during(Pass& pass, bool is_last_in_step) {
-  if (is_last_) fsdp_.reduce(fsdp_.head(), is_last_in_step);  // Its gradient is complete since the forward pass.
+  // The head's gradient is complete since the forward pass.
+  if (is_last_ && !pass.keeps_head) fsdp_.reduce(fsdp_.head(), is_last_in_step);
   pass.reduce_block_by_block(is_last_in_step);
 }
 

@@ -5,6 +5,8 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <unordered_set>
+
 namespace rhea {
 namespace {
 
@@ -68,6 +70,29 @@ void backpropagate(const Tensors& outputs, const Tensors& grads) {
   }
   const SingleThreadedAutograd this_thread;
   if (!roots.empty()) torch::autograd::backward(roots, root_grads);
+}
+
+bool visit_graph(const Tensors& outputs, uint64_t first_node,
+                 const std::function<void(torch::autograd::Node&)>& visit) {
+  std::vector<torch::autograd::Node*> open;
+  std::unordered_set<torch::autograd::Node*> seen;
+  bool goes_on = false;
+  const auto reach = [&](torch::autograd::Node* node) {
+    if (node == nullptr) return;
+    if (node->sequence_nr() < first_node) {
+      goes_on = true;
+    } else if (seen.insert(node).second) {
+      open.push_back(node);
+    }
+  };
+  for (const Tensor& output : outputs) reach(output.grad_fn().get());
+  while (!open.empty()) {
+    torch::autograd::Node* node = open.back();
+    open.pop_back();
+    visit(*node);
+    for (const torch::autograd::Edge& edge : node->next_edges()) reach(edge.function.get());
+  }
+  return goes_on;
 }
 
 void free_storage(const Tensor& tensor) { tensor.storage().set_data_ptr_noswap({nullptr, tensor.device()}); }

@@ -5,6 +5,10 @@
 
 #include "rhea/kernels/common/tensor.h"
 
+namespace torch::autograd {
+struct Node;
+}
+
 namespace rhea {
 
 struct Forward {
@@ -21,6 +25,10 @@ Tensors record_derivative(const Tensors& inputs, const std::function<Forward()>&
 
 /// Runs the backward pass on this thread. Outputs whose gradient is undefined are passed over.
 void backpropagate(const Tensors& outputs, const Tensors& grads);
+
+/// Calls `visit` on each node of the graph behind `outputs` whose sequence number is at least `first_node`. Returns
+/// whether the graph goes on into older nodes.
+bool visit_graph(const Tensors& outputs, uint64_t first_node, const std::function<void(torch::autograd::Node&)>& visit);
 
 /// Frees a tensor's memory, and later gives it new memory, while saved references to it and its views stay valid.
 void free_storage(const Tensor& tensor);

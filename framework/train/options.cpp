@@ -92,6 +92,9 @@ void TrainingOptions::describe(Schema& s) {
   s.field("loss_chunk_tokens", loss_chunk_tokens,
           "Tokens whose logits exist at one time; 0 chooses by the vocabulary's size")
       .between(0, kMost);
+  s.field("z_loss", z_loss, "Weight of the squared log-sum-exp of the logits, which is logged as `z_loss`")
+      .in_fp32()
+      .at_least(0);
 }
 
 BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
@@ -115,6 +118,7 @@ void MetricsOptions::describe(Schema& s) {
   s.field("log_freq", log_freq, "Log every this many steps, and the first and last").at_least(1);
   s.field("enable_tensorboard", enable_tensorboard, "Also write TensorBoard events");
   s.field("save_tb_folder", save_tb_folder, "Where they go, inside job.dump_folder unless the path is absolute");
+  s.field("activation_rms", activation_rms, "Log the root mean square of each block's output");
   norms.describe(s);
 }
 
@@ -171,7 +175,10 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
                   .dtype = dtype,
                   .seed = static_cast<uint64_t>(debug.seed),
                   .max_length = std::max(training.seq_len, validation.seq_len.value_or(0)),
-                  .expert_dispatch = parallelism.dispatch};
+                  .expert_dispatch = parallelism.dispatch,
+                  .z_loss = training.z_loss,
+                  .loss_chunk_tokens = training.loss_chunk_tokens,
+                  .logs_activation_rms = metrics.activation_rms};
   if (context.expert_dispatch.mode == Dispatch::kAuto && compile.cuda_graph == Toggle::kOn)
     context.expert_dispatch.mode = Dispatch::kFixed;  // Only that can be captured.
   const bool is_summed = dims.world.size() > 1 || batch_plan(dims).micro_batches > 1;

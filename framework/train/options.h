@@ -35,6 +35,7 @@ struct TrainingOptions {
   std::optional<at::ScalarType> precision;
   bool float8 = false, float32_gradients = false;
   int64_t loss_chunk_tokens = 0;
+  double z_loss = 0;
 
   void describe(Schema& s);
 
@@ -49,6 +50,7 @@ struct MetricsOptions {
   bool enable_tensorboard = false;
   std::string save_tb_folder = "tb";
   NormOptions norms;
+  bool activation_rms = false;
 
   void describe(Schema& s);
 };

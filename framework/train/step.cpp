@@ -47,9 +47,10 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       partition_(options.model, options.parallelism.pipeline, options.activation_checkpoint, context_,
                  plan_.micro_batches),
       model_(build_model(options.model)),
-      pipeline_(*model_, partition_,
-                {options.activation_checkpoint, options.parallelism.reshard_after_forward,
-                 options.compile.buckets_blocks(), options.training.loss_chunk_tokens}),
+      metrics_(*model_),
+      pipeline_(
+          *model_, partition_,
+          {options.activation_checkpoint, options.parallelism.reshard_after_forward, options.compile.buckets_blocks()}),
       optimizer_(model_->parameters(), options.optimizer, dims),
       scaler_(options.grad_scaler, dtype, device),
       inputs_(device),
@@ -62,6 +63,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
     if (const auto* hook = dynamic_cast<const StepHook*>(module))
       results += hooks_.emplace_back(hook)->statistics_size();
   }
+  if (metrics_.statistics_size() > 0) results += hooks_.emplace_back(&metrics_)->statistics_size();
   results_ = batch_.new_empty({results}, at::kDouble);
   options.metrics.norms.mark_tracked(model_->parameters());
 }
@@ -83,8 +85,8 @@ std::map<std::string, Tensor> TrainStep::scaling_state() const {
   return state;
 }
 
-Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& grad_scale) const {
-  Batch batch{.tokens = tokens, .grad_scale = grad_scale, .cp = context_.dims.cp};
+Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& labels) const {
+  Batch batch{.tokens = tokens, .cp = context_.dims.cp, .labels = labels};
   if (documents_.separator) {
     const Tensor numbers = documents_.number(tokens);
     const Tensor before = at::cat({numbers.slice(1, 0, 1), numbers.slice(1, 0, -1)}, 1);
@@ -99,7 +101,7 @@ Tensor TrainStep::evaluate(const Tensor& tokens, const Tensor& labels) {
   const int64_t size = partition_.stages() > 1 ? plan_.size : tokens.size(0);
   const auto micro_batch = [&](int i) {
     const auto rows = [&](const Tensor& all) { return all.slice(0, i * size, (i + 1) * size); };
-    return parallel::MicroBatch{batch_of(rows(tokens), {}), rows(labels.reshape_as(tokens))};
+    return batch_of(rows(tokens), rows(labels.reshape_as(tokens)));
   };
   return pipeline_.evaluate(micro_batch, static_cast<int>(ceil_div(tokens.size(0), size)));
 }
@@ -116,8 +118,13 @@ Tensor TrainStep::compute_gradients() {
   const Tensor grad_scale = scaler_.scale() * per_token;
 
   for (Weight* weight : model_->weights()) weight->forget_gradient();
-  return per_token *
-         pipeline_.train([&](int i) { return parallel::MicroBatch{batch_of(tokens[i], grad_scale), labels[i]}; });
+  metrics_.start_step();
+  return per_token * pipeline_.train([&](int i) {
+    Batch batch = batch_of(tokens[i], labels[i]);
+    batch.grad_scale = grad_scale;
+    batch.token_weight = per_token;
+    return batch;
+  });
 }
 
 /// Every copy of a shard is read, so that a non-finite value on any rank is seen, and each counts for its fraction.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/float8_scales.h"
-#include "rhea/framework/nn/step_hook.h"
+#include "rhea/framework/nn/metric_table.h"
 #include "rhea/framework/optim/optimizer.h"
 #include "rhea/framework/parallel/pipeline.h"
 #include "rhea/framework/train/options.h"
@@ -47,7 +47,7 @@ class TrainStep {
 
  private:
   std::unique_ptr<Model> build_model(const ModelOptions& options);
-  Batch batch_of(const Tensor& tokens, const Tensor& grad_scale) const;
+  Batch batch_of(const Tensor& tokens, const Tensor& labels) const;
   Tensor share_of_squared_norm(const Tensor& inverse_scale);
 
   std::string model_name_;
@@ -58,6 +58,7 @@ class TrainStep {
   Context context_;
   parallel::Partition partition_;
   std::unique_ptr<Model> model_;
+  MetricTable metrics_;
   parallel::Pipeline pipeline_;
   Optimizer optimizer_;
   GradScaler scaler_;

@@ -77,8 +77,9 @@ void RunFolder::on_metrics(const StepMetrics& m) {
                  {"dropped_choices", m.dropped_choices},
                  {"expert_load", m.expert_load}});
   }
+  for (const auto& [key, value] : m.from_model) line[key] = value;
   for (const auto& [key, value] : m.extra) line[key] = value;
-  file_ << line.dump() << '\n' << std::flush;
+  file_ << line.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n' << std::flush;
   if (!file_) throw Error("cannot write to ", quote(path_.string()), ": ", std::strerror(errno));
 }
 

@@ -66,6 +66,7 @@ void TensorBoardWriter::on_metrics(const StepMetrics& m) {
     scalars.emplace_back("moe/expert_imbalance", m.expert_imbalance);
     scalars.emplace_back("moe/dropped_choices", m.dropped_choices);
   }
+  for (const auto& [key, value] : m.from_model) scalars.emplace_back(key, value);
   for (const auto& [key, value] : m.extra)
     scalars.emplace_back(key == "val_loss" ? "validation_metrics/loss" : key, value);
   std::string summary;

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "rhea/framework/nn/module.h"
+#include "rhea/framework/nn/step_hook.h"
+
+namespace rhea {
+
+/// Holds a step's totals of all the model's metrics and named losses on the device, and reduces them over the ranks.
+/// Every rank builds the whole model, so all have the same table, whichever modules they run.
+class MetricTable final : public StepHook {
+ public:
+  /// Throws InputError for a name that rhea logs itself, or that has two reductions.
+  explicit MetricTable(const Module& model);
+
+  void start_step() const;
+
+  Tensor end_step(const Tensor& skip) const override;
+  int64_t statistics_size() const override { return slots_.numel(); }
+  void add_to_metrics(std::span<const double> statistics, StepMetrics& metrics) const override;
+
+ private:
+  const Mesh& world_;
+  std::vector<const ModelMetric*> entries_;  // One for each name. Those with a maximum come first.
+  int64_t maxima_ = 0;
+  Tensor slots_;  // Doubles, [entries, 2].
+};
+
+}  // namespace rhea
