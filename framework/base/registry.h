@@ -28,8 +28,7 @@ class Registry {
   bool add(std::string_view name, Factory factory, Registrant registrant = Registrant::kUser) {
     const std::string key = lowercase(name);
     const bool is_users = registrant == Registrant::kUser;
-    const bool is_reserved = is_users && std::ranges::count(reserved_, key) > 0;
-    if (is_reserved || !(is_users ? users_ : built_in_).emplace(key, std::move(factory)).second)
+    if ((is_users && is_reserved(key)) || !(is_users ? users_ : built_in_).emplace(key, std::move(factory)).second)
       refuse_registration(str("the ", kind_, " name ", quote(name), " is already in use"));
     return true;
   }
@@ -51,6 +50,8 @@ class Registry {
 
   /// Whether make() gives a user's component.
   bool is_users(std::string_view name) const { return users_.contains(lowercase(name)); }
+
+  bool is_reserved(std::string_view name) const { return std::ranges::count(reserved_, lowercase(name)) > 0; }
 
   /// For the log: a sentence for each built-in that a user's component hides.
   Strings replacements() const {

@@ -7,13 +7,14 @@
 namespace rhea {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, at::ScalarType>, 8> kDtypes{{{"F32", at::kFloat},
+constexpr std::array<std::pair<std::string_view, at::ScalarType>, 9> kDtypes{{{"F32", at::kFloat},
                                                                               {"BF16", at::kBFloat16},
                                                                               {"F16", at::kHalf},
                                                                               {"F64", at::kDouble},
                                                                               {"I32", at::kInt},
                                                                               {"I64", at::kLong},
                                                                               {"U8", at::kByte},
+                                                                              {"F8_E4M3", at::kFloat8_e4m3fn},
                                                                               {"BOOL", at::kBool}}};
 
 }  // namespace

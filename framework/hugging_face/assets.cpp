@@ -62,7 +62,8 @@ void pin_tokenizer(const HfTokenizer& tokenizer, const fs::path& folder, const J
 
 Json rope_factor(const Json& config) {
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
-    if (config.value(key, Json()).is_object()) return config[key].value("factor", Json(1));
+    if (config.value(key, Json()).is_object())
+      return config[key].value("full_attention", config[key]).value("factor", Json(1));
   }
   return 1;
 }
@@ -90,7 +91,8 @@ void adopt_tokenizer(const fs::path& assets, const fs::path& folder, Json& confi
 
 void adopt_context_length(const fs::path& source, int64_t trained, Json& config) {
   constexpr const char* kKey = "max_position_embeddings";
-  const Json original = source.empty() ? Json::object() : read_json_object(source / "config.json");
+  Json original = source.empty() ? Json::object() : read_json_object(source / "config.json");
+  if (original.value("text_config", Json()).is_object()) original = Json(original["text_config"]);
   Json& length = config[kKey];
   if (original.value(kKey, Json()).is_number()) {
     // The converter works the length out from RoPE's scaling, which holds only if this run has changed that.

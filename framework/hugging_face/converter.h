@@ -5,6 +5,7 @@
 #include "rhea/framework/base/json.h"
 #include "rhea/framework/base/registry.h"
 #include "rhea/framework/config/value.h"
+#include "rhea/kernels/common/tensor.h"
 
 namespace rhea {
 
@@ -30,6 +31,21 @@ class HfConverter {
 
   /// For a parameter or buffer whose axis 0 has `rows`. One with no counterpart must be zero.
   virtual std::vector<Counterpart> counterparts(const std::string& name, int64_t rows) const = 0;
+
+  /// The name that counterparts() uses for a tensor of a folder, or nothing for one that is passed over.
+  virtual std::optional<std::string> usual_name(const std::string& stored) const { return stored; }
+
+  /// Corrects the `model` section where config.json promises tensors that the folder need not have.
+  virtual void fit_to_weights(Json& /*model*/, const std::function<bool(const std::string& name)>& /*has*/) const {}
+
+  /// What is unusual about a tensor of theirs.
+  struct Storage {
+    /// If its elements are in another order than ours. Both take any run of whole indices of their axis 0.
+    std::function<Tensor(const Tensor&)> to_theirs, to_ours;
+    bool stays_fp32 = false;  ///< In an export to 16 bits.
+    Strings copies;           ///< Further names under which an export stores it.
+  };
+  virtual Storage storage(const std::string& /*their_name*/, const Json& /*config*/) const { return {}; }
 };
 
 /// By the name of rhea's model.

@@ -27,6 +27,7 @@ std::string source_of(const CheckpointReader& checkpoint, const ExportOptions& o
 struct Part {
   std::string source;
   Box box;
+  std::function<Tensor(const Tensor&)> rearrange;  // May be empty.
 };
 
 /// One safetensors file.
@@ -39,12 +40,19 @@ struct Volume {
 Tensor read_part(CheckpointReader& checkpoint, const Part& part) {
   Tensor tensor = at::empty(part.box.sizes, at::kFloat);
   checkpoint.read(part.source, part.box, tensor);
-  return tensor;
+  return part.rearrange ? part.rearrange(tensor) : tensor;
 }
 
-std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter& converter,
+std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter& converter, const Json& config,
                                  const ExportOptions& options) {
   std::vector<Volume> volumes(1);
+  const auto add = [&](const std::string& name, const TensorType& type, const Part& part) {
+    if (volumes.back().bytes > 0 && volumes.back().bytes + type.bytes() > options.most_bytes_per_file)
+      volumes.emplace_back();
+    volumes.back().types.emplace_back(name, type);
+    volumes.back().parts.push_back(part);
+    volumes.back().bytes += type.bytes();
+  };
   for (const auto& [source, entry] : checkpoint.manifest().tensors) {
     if (!source.starts_with(kModelPrefix)) continue;
     const Part whole{source, Box::whole(entry.type.shape)};
@@ -54,12 +62,13 @@ std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter
     for (const auto& [name, index] : counterparts) {
       Part part = whole;
       if (index) std::tie(part.box.offsets[0], part.box.sizes[0]) = std::pair(*index, 1);
-      const TensorType type = type_of(options.dtype, {part.box.sizes.begin() + (index ? 1 : 0), part.box.sizes.end()});
-      if (volumes.back().bytes > 0 && volumes.back().bytes + type.bytes() > options.most_bytes_per_file)
-        volumes.emplace_back();
-      volumes.back().types.emplace_back(name, type);
-      volumes.back().parts.push_back(part);
-      volumes.back().bytes += type.bytes();
+      const HfConverter::Storage storage = converter.storage(name, config);
+      Shape shape(part.box.sizes.begin() + (index ? 1 : 0), part.box.sizes.end());
+      part.rearrange = storage.to_theirs;
+      if (part.rearrange) shape = part.rearrange(at::empty(shape, at::kMeta)).sizes().vec();
+      const TensorType type = type_of(storage.stays_fp32 ? at::kFloat : options.dtype, shape);
+      add(name, type, part);
+      for (const std::string& copy : storage.copies) add(copy, type, part);
     }
   }
   return volumes;
@@ -74,8 +83,8 @@ void write_weights(CheckpointReader& checkpoint, const std::vector<Volume>& volu
     const std::string file = str("model", volumes.size() > 1 ? number : "", ".safetensors");
     write_safetensors(folder / file, volume.types, [&](size_t t) {
       const TensorType& type = volume.types[t].second;
-      const Tensor values = read_part(checkpoint, volume.parts[t]).view(type.shape);
-      Tensor narrowed = values.to(dtype_of(type));
+      const Tensor values = read_part(checkpoint, volume.parts[t]).contiguous();
+      Tensor narrowed = values.to(dtype_of(type)).view(type.shape);
       if (!narrowed.isfinite().all().item<bool>()) {
         throw InputError(volume.parts[t].source, " has the value ", values.abs().max().item<float>(), ", which ",
                          c10::getDtypeNames(dtype_of(type)).first, " cannot hold (see checkpoint.export_dtype)");
@@ -134,7 +143,7 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   adopt_context_length(fs::is_directory(imported) ? imported : assets,
                        std::stoll(run.at("training").at("seq_len").text), config);
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
-  const std::vector<Volume> volumes = plan_volumes(checkpoint, *converter, options);
+  const std::vector<Volume> volumes = plan_volumes(checkpoint, *converter, config, options);
 
   remove_unfinished_exports(folder);
   const fs::path unfinished = str(folder.string(), kUnfinished, getpid());

@@ -15,10 +15,9 @@ std::vector<T> tail(const std::vector<T>& values) {
 }
 
 void require_shape(const Source& source, const Shape& shape) {
-  const TensorType& type = source.file->entry(source.name).type;
-  if (source.shape == shape && at::isFloatingType(dtype_of(type))) return;
-  throw InputError(source.file->path().string(), ": ", source.name, " is ", type.dtype, " ",
-                   at::IntArrayRef(source.shape), ", but the model needs floating point ", at::IntArrayRef(shape),
+  if (source.shape == shape && std::ranges::count(Strings{"F64", "F32", "F16", "BF16"}, source.dtype) > 0) return;
+  throw InputError(source.label, " is ", source.dtype, " ", at::IntArrayRef(source.shape),
+                   ", but the model needs floating point ", at::IntArrayRef(shape),
                    ". Its sizes come from config.json (hidden_size and so on), unless the section `model` sets them.");
 }
 
@@ -43,11 +42,29 @@ void load_table(const Source& source, const ShardedTensor& target) {
   target.local().slice(0, old.sizes[0]).copy_((sum / source.shape[0]).narrow(0, box.offsets[1], box.sizes[1]));
 }
 
+/// One index of their axis 0 at a time, of which each holds several of ours.
+void load_rearranged(const Source& source, const HfConverter::Storage& storage, const ShardedTensor& target) {
+  require_shape(source, storage.to_theirs(at::empty(target.global_shape(), at::kMeta)).sizes().vec());
+  const Box& box = target.layout().box();
+  Box theirs = Box::whole(source.shape);
+  Box ours = Box::whole(target.global_shape());
+  ours.sizes[0] /= std::exchange(theirs.sizes[0], 1);
+  for (; theirs.offsets[0] < source.shape[0]; ++theirs.offsets[0], ours.offsets[0] += ours.sizes[0]) {
+    const Box both = box.intersection(ours);
+    if (both.numel() > 0)
+      both.relative_to(box).of(target.local()).copy_(both.relative_to(ours).of(storage.to_ours(source.read(theirs))));
+  }
+}
+
 void load(HfWeights& weights, const HfConverter& converter, const Parameter& parameter) {
   const ShardedTensor& target = parameter.master;
   const Box& box = target.layout().box();
   for (const auto& [theirs, index] : converter.counterparts(parameter.name, target.global_shape()[0])) {
     const Source source = weights.take(theirs);
+    if (const HfConverter::Storage storage = weights.storage_of(theirs); storage.to_ours) {
+      load_rearranged(source, storage, target);
+      continue;
+    }
     if (!index && box.sizes.size() == 2 && (parameter.role == Role::kEmbedding || parameter.role == Role::kHead)) {
       load_table(source, target);
       continue;
@@ -75,9 +92,8 @@ void load_tied_table(HfWeights& weights, const HfConverter& converter, const Par
 }
 
 /// transformers leaves them untied then, whatever config.json says. The first rows tell; loading compares the rest.
-bool stores_another_head(const fs::path& folder) {
+bool stores_another_head(const HfWeights& weights) {
   constexpr int64_t kRows = 256;
-  const HfWeights weights(folder);
   const Source* embedding = weights.find(HfWeights::kEmbedding);
   const Source* head = weights.find(HfWeights::kHead);
   if (embedding == nullptr || head == nullptr || head->shape != embedding->shape || head->shape.size() != 2)
@@ -114,14 +130,23 @@ Value hf_model_options(const fs::path& folder) {
     const Json config = read_json_file(path);
     const std::string type = config.at("model_type");
     Strings known;
-    for (const std::string& name : convertible_models()) {
+    // A built-in that came later must not take a model_type from a plugin that reads it.
+    Strings names = convertible_models();
+    std::ranges::stable_partition(names, [](const std::string& name) {
+      return hf_converters().is_users(name) || hf_converters().is_reserved(name);
+    });
+    for (const std::string& name : names) {
       const auto converter = hf_converters().make(name);
       std::ranges::copy(converter->model_types(), std::back_inserter(known));
       if (std::ranges::count(known, type) == 0) continue;
       Json options = converter->read_config(config);
       options["name"] = name;
-      if (options.value("tie_embeddings", Json()) == true && has_weights(folder) && stores_another_head(folder))
-        options["tie_embeddings"] = false;
+      if (has_weights(folder)) {
+        const HfWeights weights(folder, *converter);
+        if (options.value("tie_embeddings", Json()) == true && stores_another_head(weights))
+          options["tie_embeddings"] = false;
+        converter->fit_to_weights(options, [&](const std::string& tensor) { return weights.find(tensor) != nullptr; });
+      }
       Value section = parse_yaml(options.dump(), path);
       section.items.push_back({.kind = Value::Kind::kScalar, .key = "hf_assets_path", .text = folder});
       return section;
@@ -132,7 +157,7 @@ Value hf_model_options(const fs::path& folder) {
 
 void load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
   const auto converter = hf_converter_for(model_name);
-  HfWeights weights(folder);
+  HfWeights weights(folder, *converter);
   const Parameters parameters = model.parameters();
   const bool has_own_head = std::ranges::count(parameters, Role::kHead, &Parameter::role) > 0;
   for (const Parameter* parameter : parameters) {
@@ -142,6 +167,15 @@ void load_hf_weights(const fs::path& folder, const std::string& model_name, cons
       load(weights, *converter, *parameter);
     }
     parameter->refresh();
+  }
+  for (const auto& [name, buffer] : model.buffers()) {
+    for (const auto& [theirs, index] : converter->counterparts(name, buffer.dim() > 0 ? buffer.size(0) : 0)) {
+      if (weights.find(theirs) == nullptr) continue;  // It keeps its initial value.
+      const Source source = weights.take(theirs);
+      const Tensor target = index ? buffer[*index] : buffer;
+      require_shape(source, target.sizes().vec());
+      target.copy_(source.read(Box::whole(source.shape)));
+    }
   }
   weights.require_all_taken();
 }

@@ -5,12 +5,13 @@
 #include <set>
 
 #include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/quantized.h"
 
 namespace rhea {
 namespace {
 
-std::set<fs::path> weight_files(const fs::path& folder) {
-  const Json named = read_json_file(folder / "config.json").value("transformers_weights", Json());
+std::set<fs::path> weight_files(const fs::path& folder, const Json& config) {
+  const Json named = config.value("transformers_weights", Json());
   fs::path first = folder / (named.is_string() ? named.get<std::string>() : "model.safetensors");
   if (!fs::exists(first)) first += ".index.json";
   if (!fs::exists(first)) {
@@ -28,35 +29,41 @@ std::set<fs::path> weight_files(const fs::path& folder) {
 
 }  // namespace
 
-HfWeights::HfWeights(const fs::path& folder) : folder_(folder) {
-  for (const fs::path& path : weight_files(folder)) {
+HfWeights::HfWeights(const fs::path& folder, const HfConverter& converter)
+    : folder_(folder), converter_(converter), config_(read_json_file(folder / "config.json")) {
+  std::map<std::string, Source> stored;
+  for (const fs::path& path : weight_files(folder, config_)) {
     const auto file = std::make_shared<SafetensorsReader>(path);
-    for (const auto& entry : file->entries()) add(file, entry.first);
-  }
-}
-
-void HfWeights::add(const std::shared_ptr<SafetensorsReader>& file, const std::string& name) {
-  if (name.ends_with("rotary_emb.inv_freq")) return;
-  const Shape& shape = file->entry(name).type.shape;
-  sources_[name] = {file, name, shape};
-
-  // gate_up_proj is [experts, 2 x hidden, dim] with the gate's rows first, and down_proj [experts, dim, hidden].
-  const bool is_gate_up = name.ends_with(".experts.gate_up_proj");
-  if (shape.size() != 3 || (!is_gate_up && !name.ends_with(".experts.down_proj"))) return;
-  sources_.erase(name);
-  const Strings matrices = is_gate_up ? Strings{"gate", "up"} : Strings{"down"};
-  const int64_t rows = shape[1] / std::ssize(matrices);
-  for (int64_t expert = 0; expert < shape[0]; ++expert) {
-    for (int64_t i = 0; i < std::ssize(matrices); ++i) {
-      sources_[str(name.substr(0, name.rfind('.') + 1), expert, ".", matrices[i], "_proj.weight")] = {
-          file, name, {rows, shape[2]}, expert, i * rows};
+    for (const auto& [name, entry] : file->entries()) {
+      stored[name] = {str(path.string(), ": ", name), entry.type.dtype, entry.type.shape,
+                      [file, own = name](const Box& box) { return file->read(own, box); }};
     }
   }
+  naming_source(folder, [&] { widen_quantized(stored, config_); });
+  for (auto& [name, source] : stored) {
+    if (!name.ends_with("rotary_emb.inv_freq")) add(name, std::move(source));
+  }
 }
 
-Tensor HfWeights::Source::read(const Box& box) const {
-  if (!expert) return file->read(name, box);
-  return file->read(name, {{*expert, first_row + box.offsets[0], box.offsets[1]}, {1, box.sizes[0], box.sizes[1]}})[0];
+// Stacked experts are shown one by one, unless the converter knows the stack. gate_up_proj is
+// [experts, 2 x hidden, dim] with the gate's rows first, and down_proj [experts, dim, hidden].
+void HfWeights::add(const std::string& name, Source source) {
+  const bool is_gate_up = name.ends_with(".experts.gate_up_proj");
+  if (source.shape.size() != 3 || (!is_gate_up && !name.ends_with(".experts.down_proj")) || storage_of(name).to_ours) {
+    if (const auto usual = converter_.usual_name(name)) sources_[*usual] = std::move(source);
+    return;
+  }
+  const Strings matrices = is_gate_up ? Strings{"gate", "up"} : Strings{"down"};
+  const int64_t rows = source.shape[1] / std::ssize(matrices);
+  for (int64_t expert = 0; expert < source.shape[0]; ++expert) {
+    for (int64_t i = 0; i < std::ssize(matrices); ++i) {
+      const auto read = [stack = source.read, expert, first = i * rows](const Box& box) {
+        return stack({{expert, first + box.offsets[0], box.offsets[1]}, {1, box.sizes[0], box.sizes[1]}})[0];
+      };
+      add(str(name.substr(0, name.rfind('.') + 1), expert, ".", matrices[i], "_proj.weight"),
+          {source.label, source.dtype, {rows, source.shape[2]}, read});
+    }
+  }
 }
 
 const HfWeights::Source* HfWeights::find(const std::string& name) const {

@@ -1,28 +1,26 @@
 #pragma once
 
 #include "rhea/framework/checkpoint/safetensors.h"
+#include "rhea/framework/hugging_face/converter.h"
 
 namespace rhea {
 
 /// The tensors in a Hugging Face folder. Several layouts on disk mean the same to transformers, and this shows them all
-/// in the one that it saves by default. All failures are InputErrors.
+/// in the one that it saves by default, with quantized ones widened. All failures are InputErrors.
 class HfWeights {
  public:
   static constexpr const char* kEmbedding = "model.embed_tokens.weight";
   static constexpr const char* kHead = "lm_head.weight";
 
-  /// A tensor of a file or, where experts are stored stacked, some rows of one expert's matrix.
+  /// A tensor of a file, or one that is worked out from some.
   struct Source {
-    std::shared_ptr<SafetensorsReader> file;
-    std::string name;
+    std::string label;  ///< Its file and name.
+    std::string dtype;  ///< As safetensors names it.
     Shape shape;
-    std::optional<int64_t> expert;
-    int64_t first_row = 0;
-
-    Tensor read(const Box& box) const;
+    std::function<Tensor(const Box&)> read;
   };
 
-  explicit HfWeights(const fs::path& folder);
+  HfWeights(const fs::path& folder, const HfConverter& converter);
 
   /// Null if there is none, or if it has been taken.
   const Source* find(const std::string& name) const;
@@ -32,10 +30,14 @@ class HfWeights {
 
   void require_all_taken() const;
 
+  HfConverter::Storage storage_of(const std::string& name) const { return converter_.storage(name, config_); }
+
  private:
-  void add(const std::shared_ptr<SafetensorsReader>& file, const std::string& name);
+  void add(const std::string& name, Source source);
 
   fs::path folder_;
+  const HfConverter& converter_;
+  Json config_;
   std::map<std::string, Source> sources_;
 };
 
