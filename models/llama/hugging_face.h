@@ -20,7 +20,7 @@ class Converter : public HfConverter {
   /// Adds the sizes that transformers assumes where a config.json has none.
   static Json with_defaults(const Json& config);
 
-  /// All but the architecture's name.
+  /// The whole config of a dense model.
   static Json sizes_of(const Options& options);
 };
 

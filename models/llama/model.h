@@ -11,6 +11,9 @@ namespace rhea::llama {
 
 constexpr Init kInit{.deviation = 0.02F};
 
+/// For the matrices that write to the residual stream.
+inline Init deep_init(int64_t layer) { return Init::normal(0.02 / std::sqrt(2 * (layer + 1))); }
+
 /// Attention, and then any feed-forward layer that is built from (dim, its shape, two inits).
 template <class FeedForward>
 class TransformerBlock final : public Block {
@@ -49,26 +52,42 @@ class Transformer : public SequentialModel {
   Head& head() override { return head_; }
 
  protected:
-  Transformer(const Scope& scope, const Options& o);
+  Transformer(const Scope& scope, const Options& o, NormGain gain = NormGain::kWeight);
+
+  /// Appends a B(scope, args...).
+  template <class B, class... Args>
+  void append(Args&&... args) {
+    layers_.append<B>(std::forward<Args>(args)...);
+  }
 
   template <class FeedForward, class FeedForwardShape>
   void append_block(std::string_view name, const FeedForwardShape& shape) {
-    const Init deep_init = Init::normal(0.02 / std::sqrt(2 * ++depth_));
-    layers_.append<TransformerBlock<FeedForward>>(options_, rope_, deep_init, name, shape, depth_ - 1);
+    const int64_t layer = std::ssize(layers_.all());
+    append<TransformerBlock<FeedForward>>(options_, rope_, deep_init(layer), name, shape, layer);
   }
 
-  void append_dense_block() {
-    append_block<GatedMlp>("feed_forward", GatedMlp::Form{options_.hidden_dim(), options_.mlp_bias});
-  }
+  void append_dense_block() { append_block<GatedMlp>("feed_forward", options_.mlp()); }
+
+  const Tensor& main_rope() const { return rope_; }
+  Embedding& embedding() const { return embedding_; }
 
  private:
   Options options_;
   Tensor rope_;
-  int64_t depth_ = 0;
   Embedding& embedding_;
   Blocks& layers_;
   RmsNorm& norm_;
   Head& head_;
+};
+
+/// A Llama. A family with the same mathematics adds only its flavors.
+class DenseTransformer : public Transformer {
+ public:
+  using Options = llama::Options;
+
+  DenseTransformer(const Scope& scope, const Options& o) : Transformer(scope, o) {
+    for (int64_t layer = 0; layer < o.n_layers; ++layer) append_dense_block();
+  }
 };
 
 }  // namespace rhea::llama

@@ -40,16 +40,13 @@ Schema::Choices<Options> flavors() {
   };
 }
 
-void Options::describe(Schema& s) {
+void Options::describe_stream(Schema& s) {
   constexpr int kMostLayers = 4096;
   constexpr int kMostHeads = 4096;
   constexpr int kWidest = 1 << 24;
   s.field("dim", dim, "Width of the residual stream").between(1, kernels::kMaxNormWidth);
   s.field("n_layers", n_layers, "Transformer blocks").between(1, kMostLayers);
   s.field("n_heads", n_heads, "Query heads").between(1, kMostHeads);
-  s.field("n_kv_heads", n_kv_heads, "Key/value heads; null means n_heads").at_least(1);
-  s.field("head_dim", head_dim, "Size of a head, an even number; null means dim / n_heads")
-      .between(2, kernels::kMaxHeadSize);
   s.field("vocab_size", vocab_size, "Token ids").between(2, kWidest);
   s.field("ffn_dim", ffn_dim, "Hidden units of the MLP; null means 8/3 dim x ffn_dim_multiplier, rounded up")
       .between(1, kWidest);
@@ -58,13 +55,25 @@ void Options::describe(Schema& s) {
   s.field("norm_eps", norm_eps, "Added to the mean square in every RMS norm").in_fp32().above(0);
   rope.describe(s);
   s.field("tie_embeddings", tie_embeddings, "Use the embedding as the head");
-  s.field("qkv_bias", qkv_bias, "Biases on the query, key and value projections, as in Qwen2");
-  s.field("qk_norm", qk_norm, "An RMS norm on each query and key head, as in Qwen3");
-  s.field("attention_output_bias", attention_output_bias, "A bias on attention's output projection");
-  s.field("mlp_bias", mlp_bias, "Biases in the dense MLPs, whose SwiGLU is then not fused with the products");
+  s.choice("activation", activation,
+           {{"silu", Nonlinearity::kSilu},
+            {"gelu", Nonlinearity::kGelu},
+            {"gelu_tanh", Nonlinearity::kGeluTanh},
+            {"relu", Nonlinearity::kRelu},
+            {"relu_squared", Nonlinearity::kReluSquared},
+            {"clamped_silu", Nonlinearity::kClampedSilu}},
+           "Of the MLPs' gates. Only `silu` is fused with their products.");
+  s.field("logit_softcap", logit_softcap, "A logit z becomes this x tanh(z / this); null is off").in_fp32().above(0);
+}
+
+void Options::describe_heads(Schema& s) {
+  s.field("n_kv_heads", n_kv_heads, "Key/value heads; null means n_heads").at_least(1);
+  s.field("head_dim", head_dim, "Size of a head, an even number; null means dim / n_heads")
+      .between(2, kernels::kMaxHeadSize);
   s.field("sliding_window", sliding_window, "A token attends to this many, itself included; null means all before it")
       .between(1, INT32_MAX);
   s.field("full_attention_layers", full_attention_layers, "The layers, counted from 0, that have no sliding_window");
+  s.field("full_attention_interval", full_attention_interval, "Nor has the last of every this many layers").at_least(1);
   for (const int64_t layer : full_attention_layers) {
     s.require(layer >= 0 && layer < n_layers, "full_attention_layers", "holds ", layer, ", but the layers are 0 to ",
               n_layers - 1);
@@ -79,6 +88,15 @@ void Options::describe(Schema& s) {
   s.require(n_heads % shape.kv_heads == 0, "n_kv_heads", "must divide n_heads ", n_heads, ", but is ", shape.kv_heads);
 }
 
+void Options::describe(Schema& s) {
+  describe_stream(s);
+  describe_heads(s);
+  s.field("qkv_bias", qkv_bias, "Biases on the query, key and value projections, as in Qwen2");
+  s.field("qk_norm", qk_norm, "An RMS norm on each query and key head, as in Qwen3");
+  s.field("attention_output_bias", attention_output_bias, "A bias on attention's output projection");
+  s.field("mlp_bias", mlp_bias, "Biases in the dense MLPs, whose SwiGLU is then not fused with the products");
+}
+
 AttentionShape Options::attention() const {
   return {dim,     n_heads,  n_kv_heads.value_or(n_heads), head_dim.value_or(dim / n_heads), qkv_bias,
           qk_norm, norm_eps, attention_output_bias};
@@ -86,7 +104,8 @@ AttentionShape Options::attention() const {
 
 AttentionShape Options::attention(int64_t layer) const {
   AttentionShape shape = attention();
-  if (std::ranges::count(full_attention_layers, layer) == 0) shape.window = sliding_window;
+  const bool is_regular = full_attention_interval && (layer + 1) % *full_attention_interval == 0;
+  if (!is_regular && std::ranges::count(full_attention_layers, layer) == 0) shape.window = sliding_window;
   return shape;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/attention.h"
+#include "rhea/framework/nn/gated_mlp.h"
 #include "rhea/framework/nn/rope.h"
 
 namespace rhea::llama {
@@ -15,12 +16,19 @@ struct Options {
   bool tie_embeddings = false, qkv_bias = false, qk_norm = false, attention_output_bias = false, mlp_bias = false;
   std::optional<int64_t> sliding_window;
   std::vector<int64_t> full_attention_layers;
+  std::optional<int64_t> full_attention_interval;
+  std::optional<double> logit_softcap;
+  Nonlinearity activation = Nonlinearity::kSilu;
 
+  /// Other families take the first part or the first two, and leave out Llama's flags.
+  void describe_stream(Schema& s);
+  void describe_heads(Schema& s);
   void describe(Schema& s);
 
   AttentionShape attention() const;
   AttentionShape attention(int64_t layer) const;  ///< With that layer's window.
   int64_t hidden_dim() const;
+  GatedMlp::Form mlp() const { return {hidden_dim(), mlp_bias, activation}; }
 };
 
 Schema::Choices<Options> flavors();

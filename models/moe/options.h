@@ -15,6 +15,7 @@ struct Options {
   void describe(Schema& s) {
     transformer.describe(s);
     mixture.describe(s);
+    mixture.activation = transformer.activation;
     s.field("dense_layers", dense_layers, "Layers, counted from 0, that have an MLP of ffn_dim in place of experts")
         .in_half_open(0, static_cast<double>(transformer.n_layers));
   }

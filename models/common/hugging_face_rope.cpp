@@ -1,0 +1,116 @@
+// RoPE's keys in config.json.
+#include "rhea/models/common/hugging_face.h"
+
+namespace rhea::hf {
+namespace {
+
+using ScalingType = RopeOptions::ScalingType;
+
+constexpr const char* kOriginalLength = "original_max_position_embeddings";
+
+Json read_rope_scaling(const Json& config, Json rope) {
+  for (const Json given = rope; const auto& [key, value] : given.items()) {
+    if (value.is_null() && key != "truncate") rope.erase(key);
+  }
+  const std::string type = rope.value("rope_type", rope.value("type", "default"));
+  if (type == "default") return {{"factor", 1}};
+  if (type == "linear") return {{"rope_type", type}, {"factor", rope.at("factor")}};
+  const Json& length = config.at("max_position_embeddings");
+  Json scaling{{"rope_type", type},
+               {kOriginalLength, config.value(kOriginalLength, rope.value(kOriginalLength, length))}};
+  if (type == "llama3") {
+    for (const char* key : {"factor", "low_freq_factor", "high_freq_factor"}) scaling[key] = rope.at(key);
+    return scaling;
+  }
+  if (type != "yarn")
+    throw InputError("its RoPE scaling is ", quote(type), "; rhea has default, linear, llama3 and yarn");
+  const double factor = rope.value("factor", length.get<double>() / scaling[kOriginalLength].get<double>());
+  const auto gain = [&](const char* key) { return 1 + 0.1 * rope.at(key).get<double>() * std::log(factor); };
+  scaling.update({{"factor", factor}, {"truncate", rope.value("truncate", Json(true)) == true}});
+  if (rope.value("mscale", 0.0) != 0 && rope.value("mscale_all_dim", 0.0) != 0)
+    scaling["attention_factor"] = gain("mscale") / gain("mscale_all_dim");
+  for (const char* key : {"beta_fast", "beta_slow", "attention_factor"}) {
+    if (rope.contains(key)) scaling[key] = rope[key];
+  }
+  return scaling;
+}
+
+Json write_rope_scaling(const RopeOptions& o) {
+  const RopeOptions::Scaling& s = o.scaling;
+  if (o.scaling_type == ScalingType::kYarn) {
+    Json rope{{"rope_type", "yarn"},
+              {"factor", s.factor},
+              {kOriginalLength, s.original_max_position_embeddings},
+              {"beta_fast", o.yarn.beta_fast},
+              {"beta_slow", o.yarn.beta_slow},
+              {"truncate", o.yarn.truncate}};
+    if (o.yarn.attention_factor) rope["attention_factor"] = *o.yarn.attention_factor;
+    return rope;
+  }
+  if (s.factor == 1) return {{"rope_type", "default"}};
+  if (o.scaling_type == ScalingType::kLinear) return {{"rope_type", "linear"}, {"factor", s.factor}};
+  return {{"rope_type", "llama3"},
+          {"factor", s.factor},
+          {kOriginalLength, s.original_max_position_embeddings},
+          {"low_freq_factor", s.low_freq_factor},
+          {"high_freq_factor", s.high_freq_factor}};
+}
+
+Json read_rope_map(const Json& config, const Json& rope, const Json& default_theta) {
+  for (const Json& map : {config, rope}) refuse_other_values(map, {{"partial_rotary_factor", 1}});
+  return {{"rope_theta", value_or(rope, "rope_theta", default_theta)},
+          {"rope_scaling", read_rope_scaling(config, rope)}};
+}
+
+Json write_rope_map(const RopeOptions& o) {
+  Json rope = write_rope_scaling(o);
+  rope["rope_theta"] = o.theta;
+  return rope;
+}
+
+}  // namespace
+
+Json rope_map_of(const Json& config) {
+  const Json old = value_or(config, "rope_scaling", Json::object());
+  return old.empty() ? value_or(config, "rope_parameters", Json::object()) : old;
+}
+
+Json read_rope(const Json& config) {
+  return read_rope_map(config, rope_map_of(config), value_or(config, "rope_theta", 10'000));
+}
+
+// Old readers know only rope_theta and rope_scaling; new ones let rope_scaling replace rope_parameters.
+Json write_rope(const RopeOptions& rope) {
+  Json config{{"rope_theta", rope.theta}, {"rope_parameters", write_rope_map(rope)}};
+  if (config["rope_parameters"]["rope_type"] == "default") return config;
+  config["rope_scaling"] = config["rope_parameters"];
+  config["max_position_embeddings"] =
+      std::llround(rope.scaling.factor * static_cast<double>(rope.scaling.original_max_position_embeddings));
+  return config;
+}
+
+Json read_two_ropes(const Json& config, const Json& sliding_theta) {
+  const Json maps = value_or(config, "rope_parameters", Json::object());
+  Json full = value_or(maps, "full_attention", Json::object());
+  Json sliding = value_or(maps, "sliding_attention", Json::object());
+  if (const Json old = value_or(config, "rope_scaling", Json::object()); !old.empty()) {
+    full.erase("rope_type");
+    full.update(old);
+  }
+  for (Json* map : {&full, &sliding}) map->erase("truncate");  // transformers does not read it here.
+  Json options = read_rope_map(config, full, config.at("rope_theta"));
+  options["sliding_rope"] = read_rope_map(config, sliding, sliding_theta);
+  return options;
+}
+
+Json write_two_ropes(const RopeOptions& full, const RopeOptions& sliding) {
+  require_for_export("a model with two RoPEs",
+                     {{full.yarn.truncate, "model.rope_scaling.truncate=true"},
+                      {sliding.yarn.truncate, "model.sliding_rope.rope_scaling.truncate=true"}});
+  Json config = write_rope(full);
+  config["rope_parameters"] = {{"full_attention", write_rope_map(full)},
+                               {"sliding_attention", write_rope_map(sliding)}};
+  return config;
+}
+
+}  // namespace rhea::hf
