@@ -16,7 +16,7 @@ set_source_files_properties(pipeline/schedule_test.cpp PROPERTIES COMPILE_OPTION
 target_link_libraries(rhea_tests PRIVATE GTest::gtest_main)
 rhea_add_plugin(faulty plugins/faulty.cpp)
 rhea_add_plugin(clash plugins/clash.cu)
-add_dependencies(rhea_tests rhea_cli model_plugin optimizer_plugin faulty clash)
+add_dependencies(rhea_tests rhea_cli model_plugin nanochat optimizer_plugin tutorial faulty clash)
 
 # Programs of the last release. They get no precompiled header, which would hide an include that rhea.h has lost.
 set(released released/0.1.0)
