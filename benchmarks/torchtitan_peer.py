@@ -5,6 +5,7 @@ pinned memory, so that it pays nothing for data.
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import itertools
 import json
@@ -12,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -24,7 +26,11 @@ MODELS: dict[str, dict[str, Any]] = {
     "1b": {**LLAMA_3, "dim": 2048, "n_layers": 16, "ffn_dim_multiplier": 1.5},
     "8b-slice": {**LLAMA_3, "dim": 4096, "n_layers": 8, "ffn_dim_multiplier": 1.3, "multiple_of": 1024},
     "moe": {"dim": 1024, "n_layers": 12, "n_heads": 8, "n_kv_heads": 4, "vocab_size": 50_304, "moe_inter_dim": 512},
+    "gpt-oss-slice": {"n_layers": 2, "vocab_size": 201_088},
+    "deepseek-slice": {"n_layers": 4, "vocab_size": 102_400, "attn_type": "sdpa", "attn_mask_type": "causal"},
 }
+# torchtitan's model and flavor, for the workloads that change a few sizes of one.
+FLAVORS = {"gpt-oss-slice": ("gpt_oss", "20b"), "deepseek-slice": ("deepseek_v3", "16B")}
 UNTIMED_STEPS, WINDOW, WINDOWS = 7, 4, 5
 
 
@@ -52,9 +58,10 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
             "moe_enabled": True,
             "moe_args": MoEArgs(num_experts=32, num_shared_experts=0, top_k=4, **routing),
         }
-    spec = get_train_spec("qwen3" if args.workload == "moe" else "llama3")
-    arguments_type = type(spec.model_args["debugmodel"])
-    spec.model_args = {"workload": arguments_type(**arguments)}
+    name, flavor = FLAVORS.get(args.workload, ("qwen3" if args.workload == "moe" else "llama3", None))
+    spec = get_train_spec(name)
+    defaults = spec.model_args[flavor] if flavor else type(spec.model_args["debugmodel"])()
+    spec.model_args = {"workload": dataclasses.replace(defaults, **arguments)}
     spec.build_dataloader_fn = None
     spec.build_tokenizer_fn = None
     register_train_spec("benchmark", spec)
@@ -74,6 +81,17 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
         return Trainer(ConfigManager().parse_args(flags))
 
 
+def report_steps(step: Callable[[], None]) -> None:
+    marks = []
+    for steps in [UNTIMED_STEPS] + [WINDOW] * WINDOWS:
+        for _ in range(steps):
+            step()
+        torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+    step_ms = statistics.median(1000 * (end - start) / WINDOW for start, end in itertools.pairwise(marks))
+    print(json.dumps({"step_ms": step_ms, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=MODELS)
@@ -88,15 +106,14 @@ def main() -> None:
     batches = (({"input": inputs[i]}, labels[i]) for i in itertools.cycle(range(len(rows))))
     with tempfile.TemporaryDirectory() as folder:
         trainer = build_trainer(args, folder)
-        numbers = itertools.count(2)  # Step 1 would log, and that needs torchtitan's own data loader.
-        marks = []
-        for steps in [UNTIMED_STEPS] + [WINDOW] * WINDOWS:
-            for trainer.step in itertools.islice(numbers, steps):
-                trainer.train_step(batches)
-            torch.cuda.synchronize()
-            marks.append(time.perf_counter())
-    step_ms = statistics.median(1000 * (end - start) / WINDOW for start, end in itertools.pairwise(marks))
-    print(json.dumps({"step_ms": step_ms, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}), flush=True)
+        trainer.tokenizer = mock.MagicMock()  # FlexAttention's causal masks demand one, and do not use it.
+        trainer.step = 1  # Step 1 would log, and that needs torchtitan's own data loader.
+
+        def step() -> None:
+            trainer.step += 1
+            trainer.train_step(batches)
+
+        report_steps(step)
     torch.distributed.destroy_process_group()
 
 

@@ -23,7 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # Steps enough for seconds of load, since a GPU runs faster until its power limit takes hold.
 STEPS = {"debug": 407, "160m": 67, "1b": 27, "8b-slice": 27, "moe": 67}
-UNTIMED_STEPS, WINDOW = 7, 4
+UNTIMED_STEPS, WINDOW, FEWEST_STEPS = 7, 4, 27
 # Tokens per second in bf16 and FP8, as IST-DASLab/llmq publishes them for one H100.
 LLMQ = {"qwen-0.5b": (149_000, 164_000), "qwen-1.5b": (59_000, 73_000)}
 LLMQ_TOKENS_PER_STEP = 512 * 1024
@@ -41,7 +41,9 @@ def config_of(workload: str) -> Path:
 
 
 def time_rhea(program: Path, workload: str, overrides: list[str]) -> Timing:
-    total, untimed, window = (4, 2, 2) if workload in LLMQ else (STEPS[workload], UNTIMED_STEPS, WINDOW)
+    total, untimed, window = (
+        (4, 2, 2) if workload in LLMQ else (STEPS.get(workload, FEWEST_STEPS), UNTIMED_STEPS, WINDOW)
+    )
     with tempfile.TemporaryDirectory() as folder:
         command = [str(program), "train", f"--job.config_file={config_of(workload)}", f"--job.dump_folder={folder}"]
         command += [f"--training.steps={total}", *overrides]
@@ -60,18 +62,22 @@ def time_rhea(program: Path, workload: str, overrides: list[str]) -> Timing:
     return Timing(step_ms, steps[-1]["peak_gib"], f"{first_step:.1f}")
 
 
-def time_torchtitan(workload: str, mode: str, float8: bool) -> Timing:
+def time_peer(script: str, workload: str, flags: list[str], note: str = "") -> Timing:
     config = dict(re.findall(r"(\w+): (\d+)$", config_of(workload).read_text(), re.MULTILINE))
-    command = [sys.executable, str(ROOT / "benchmarks" / "torchtitan_peer.py"), workload]
-    command += [config["local_batch_size"], config["seq_len"], *(["--compile"] if mode == "compiled" else [])]
-    command += ["--float8"] if float8 else []
+    command = [sys.executable, str(ROOT / "benchmarks" / script), workload]
+    command += [config["local_batch_size"], config["seq_len"], *flags]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     result = subprocess.run(command, env=os.environ | alone, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        sys.exit(f"torchtitan failed on {workload}:\n{result.stderr[-3000:]}")
-    return Timing(**json.loads(re.findall(r'^\{"step_ms.*', result.stdout, re.MULTILINE)[-1]), note=mode)
+        sys.exit(f"{script} failed on {workload}:\n{result.stderr[-3000:]}")
+    return Timing(**json.loads(re.findall(r'^\{"step_ms.*', result.stdout, re.MULTILINE)[-1]), note=note)
+
+
+def time_torchtitan(workload: str, mode: str, float8: bool) -> Timing:
+    flags = (["--compile"] if mode == "compiled" else []) + (["--float8"] if float8 else [])
+    return time_peer("torchtitan_peer.py", workload, flags, mode)
 
 
 def main() -> None:
