@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import IDS, edit_config, load
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -27,7 +28,6 @@ FAMILIES = {
     "qwen3": {"head_dim": 16},
     "qwen3_moe": {"head_dim": 16, "norm_topk_prob": True, **EXPERTS},
 }
-IDS = [(7 * i * i + 3) % 259 for i in range(64)]
 BRIEFLY = ["--training.dataset=random", "--training.seq_len=64", "--training.steps=2", "--checkpoint.enable"]
 
 
@@ -39,29 +39,6 @@ def save_random_model(folder, family, **changes):
         torch.nn.init.normal_(weight, mean=float(weight.dim() == 1), std=0.25)
     model.save_pretrained(folder, max_shard_size="100KB" if family == "qwen3_moe" else "1GB")
     return [f"--checkpoint.initial_load_path={folder}", "--checkpoint.initial_load_in_hf"]
-
-
-def load(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not any(report.values()), report
-    return model.requires_grad_(False)
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != "drop"}))
-
-
-@pytest.fixture
-def assert_same_logits(rhea, tmp_path):
-    def check(folder, *arguments):
-        file = tmp_path / "logits.safetensors"
-        file.unlink(missing_ok=True)
-        rhea("generate", "--ids", *map(str, IDS), f"--logits={file}", *arguments)
-        expected = load(folder)(torch.tensor([IDS])).logits[0]
-        torch.testing.assert_close(load_file(file)["logits"], expected, rtol=0, atol=1e-4 * expected.abs().max())
-
-    return check
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,124 @@
+// tests/interop compares these models with transformers and with plain PyTorch. Here each is compared with itself.
+#include "rhea/framework/train/plan.h"
+#include "support/parity.h"
+#include "support/process.h"
+
+namespace rhea::test {
+namespace {
+
+struct Family {
+  std::string name;
+  Strings sizes;
+  bool has_experts = false;
+};
+
+std::vector<Family> small_families() {
+  const Strings stream{"model.dim=32", "model.n_layers=2", "model.vocab_size=67", "model.ffn_dim=24"};
+  const Strings dense = stream + Strings{"model.head_dim=8"};
+  const Strings windowed = dense + Strings{"model.sliding_window=5", "model.full_attention_interval=2"};
+  return {{"qwen3", dense},
+          {"mistral", windowed},
+          {"mixtral", dense, true},
+          {"gemma3", windowed + Strings{"model.logit_softcap=2"}},
+          {"olmo2", dense},
+          {"olmo3", windowed},
+          {"smollm3", dense + Strings{"model.no_rope_interval=2"}},
+          {"gpt_oss", windowed, true},
+          {"deepseek_v3", stream + Strings{"model.moe_inter_dim=16", "model.n_mtp_layers=2"}, true},
+          {"modded_nanogpt", {"model.dim=32", "model.n_layers=2", "model.vocab_size=67"}},
+          {"tutorial",
+           {"model.dim=64", "model.n_layers=2", "model.vocab_size=67",
+            "job.plugins=" + (build_dir() / "tutorial.so").string()}},
+          {"nanochat",
+           {"model.depth=3", "model.head_size=32", "model.vocab_size=67", "model.window=5",
+            "job.plugins=" + (build_dir() / "nanochat.so").string()}}};
+}
+
+// AdamW's eps keeps rounding from deciding the step of a weight whose gradient is zero, such as a key's bias.
+Config family_config(const std::string& device, const Strings& overrides) {
+  return config_for(
+      "", device,
+      Strings{"training.document_separator=5", "metrics.activation_rms=true", "optimizer.eps=1e-4"} + overrides);
+}
+
+Strings options_of(const Family& family) { return family.sizes + Strings{"model.name=" + family.name}; }
+
+void check_family(const WorldPtr& world, const std::string& device, const Family& family, const Strings& mesh) {
+  check_parity(world, device, family_config, options_of(family), mesh, nullptr, /*noise=*/0.05F);
+}
+
+ON_EACH_DEVICE(Families);
+
+TEST_P(Families, GiveTheSameUnderShardingTpAndEp) {
+  on_ranks(4, [&](const WorldPtr& world) {
+    for (const Family& family : small_families()) {
+      const Strings experts{str("parallelism.expert_parallel_degree=", family.has_experts ? 2 : 1)};
+      check_family(world, device_name(), family,
+                   Degrees{1, 2, 2}.overrides(24, 2) + experts +
+                       Strings{"activation_checkpoint.mode=selective", "activation_checkpoint.selective_ac_option=op"});
+    }
+  });
+}
+
+TEST_P(Families, GiveTheSameInAPipelineWithContextParallelismAndRecomputation) {
+  const Strings mesh = Degrees{1, 1, 1}.overrides(24, 1) + Strings{"parallelism.pipeline_parallel_degree=2",
+                                                                   "parallelism.pipeline_parallel_microbatch_size=12",
+                                                                   "parallelism.context_parallel_degree=2",
+                                                                   "activation_checkpoint.mode=full"};
+  on_ranks(4, [&](const WorldPtr& world) {
+    for (const Family& family : small_families()) check_family(world, device_name(), family, mesh);
+  });
+}
+
+TEST_P(Families, InBf16FollowFp32AndTakeNoSlowPath) {
+  for (const Family& family : small_families()) {
+    SCOPED_TRACE(family.name);
+    // With all experts chosen, rounding cannot send a token elsewhere.
+    Strings model = options_of(family) + Strings{"training.seq_len=64", "optimizer.lr=1e-3"};
+    if (family.has_experts)
+      model = model + Strings{"model.num_experts=4", "model.top_k=4", "model.num_expert_groups=1",
+                              "model.num_limited_groups=1"};
+    TestRun exact(family_config(device_name(), model));
+    TestRun run(family_config(device_name(), model + Strings{"training.mixed_precision_param=bfloat16"}));
+    const auto flat = [](const Named& gradients) {
+      Tensors all;
+      for (const auto& entry : gradients) all.push_back(entry.second.flatten());
+      return at::cat(all);
+    };
+    EXPECT_TRUE(is_close(flat(run.steps(4).gradients()), flat(exact.steps(4).gradients()), 5e-2));
+    EXPECT_EQ(run.trainer->is_captured(), on_gpu());
+    EXPECT_FALSE(mentions(run.log->text, {"slow path"})) << run.log->text;
+    EXPECT_FALSE(mentions(run.log->text, {"fused"})) << run.log->text;
+  }
+}
+
+TEST(FamilyFlavors, HaveThePublishedNumberOfParametersAndCanBePlanned) {
+  for (const auto& [name, flavor, parameters] :
+       std::initializer_list<std::tuple<const char*, const char*, int64_t>>{{"qwen3", "0.6b", 596'049'920},
+                                                                            {"qwen3", "8b", 8'190'735'360},
+                                                                            {"qwen3", "32b", 32'762'123'264},
+                                                                            {"mistral", "7b", 7'248'023'552},
+                                                                            {"mistral", "nemo-12b", 12'247'782'400},
+                                                                            {"mixtral", "8x7b", 46'702'792'704},
+                                                                            {"gemma3", "270m", 268'098'176},
+                                                                            {"gemma3", "1b", 999'885'952},
+                                                                            {"gemma3", "4b", 3'880'263'168},
+                                                                            {"olmo2", "1b", 1'484'916'736},
+                                                                            {"olmo2", "7b", 7'298'617'344},
+                                                                            {"olmo3", "7b", 7'298'011'136},
+                                                                            {"smollm3", "3b", 3'075'098'624},
+                                                                            {"gpt_oss", "20b", 20'914'757'184},
+                                                                            {"gpt_oss", "120b", 116'829'156'672},
+                                                                            {"deepseek_v3", "16b", 15'706'484'224}}) {
+    const Plan plan =
+        make_plan(Options(Config().set("model.name", name).set("model.flavor", flavor)), 8, at::kBFloat16);
+    EXPECT_EQ(plan.parameters, parameters) << name << " " << flavor;
+    EXPECT_EQ(plan.obstacle, "") << name << " " << flavor;
+  }
+  for (const Family& family : small_families())
+    EXPECT_EQ(make_plan(Options(family_config("cpu", options_of(family))), 2, at::kBFloat16).obstacle, "")
+        << family.name;
+}
+
+}  // namespace
+}  // namespace rhea::test
