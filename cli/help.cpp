@@ -25,20 +25,28 @@ Commands:
 constexpr std::string_view kPreface = R"(# Options
 
 `build/rhea options` generates this page. [Configuration](configuration.md) explains files and overrides.
-A model's defaults are those of its first flavor.
+A model's defaults are those of its first flavor. A key that several models share is described once, and
+`build/rhea train --help --model.name=NAME` shows its default for each.
 )";
 
 std::string section_of(const OptionDoc& doc) { return split(doc.key, '.')[0]; }
 std::string values_of(const OptionDoc& doc) { return doc.type + (doc.range.empty() ? "" : "; " + doc.range); }
 
-std::string table(const std::string& title, const std::string& section, const Config& config) {
+/// The keys that `listed` has already, with the same meaning, are only named.
+std::string table(const std::string& title, const std::string& section, const Config& config,
+                  std::set<std::string>* listed = nullptr) {
   std::string text = str("\n## ", title, "\n\n| Key | Values | Default | Meaning |\n|---|---|---|---|\n");
+  Strings known;
   for (const OptionDoc& doc : Options(config).docs) {
     if (section_of(doc) != section) continue;
-    text += str("| `", doc.key.substr(section.size() + 1), "` | ", values_of(doc), " | `", doc.default_value, "` | ",
-                doc.help, " |\n");
+    const std::string key = doc.key.substr(section.size() + 1);
+    if (listed == nullptr || listed->insert(key + doc.help).second || key == "flavor") {
+      text += str("| `", key, "` | ", values_of(doc), " | `", doc.default_value, "` | ", doc.help, " |\n");
+    } else if (const std::string group = str("`", split(key, '.')[0], "`"); std::ranges::count(known, group) == 0) {
+      known.push_back(group);
+    }
   }
-  return text;
+  return known.empty() ? text : str(text, "\nAs above: ", join(known), ".\n");
 }
 
 }  // namespace
@@ -62,8 +70,12 @@ std::string reference_page() {
       page += table(section, section, {});
       continue;
     }
-    for (const std::string& name : section == "model" ? model_registry().names() : optimizer_registry().names()) {
-      page += table(str(section, ": ", name), section, Config().set(section + ".name", name));
+    Strings names = section == "model" ? model_registry().names() : optimizer_registry().names();
+    std::ranges::stable_partition(names, [](const std::string& name) { return model_registry().is_reserved(name); });
+    std::set<std::string> listed;
+    for (const std::string& name : names) {
+      page += table(str(section, ": ", name), section, Config().set(section + ".name", name),
+                    section == "model" ? &listed : nullptr);
     }
   }
   return page;
