@@ -37,6 +37,8 @@ class Timing:
 
 
 def config_of(workload: str) -> Path:
+    if workload == "nanochat":
+        return ROOT / "examples" / "nanochat" / "d20.yaml"
     return ROOT / "train_configs" / "bench" / f"{workload}.yaml"
 
 

@@ -38,6 +38,8 @@ struct Context {
   int64_t loss_chunk_tokens = 0;
   bool logs_activation_rms = false;
 
+  Tensor token_weight;  ///< In a step: 1 / the number of its tokens that have a label, on all ranks.
+
   /// A block that is recomputed runs twice.
   enum class BlockRun : uint8_t { kOnly, kFirstOfTwo, kRecomputation };
   BlockRun block_run = BlockRun::kOnly;
@@ -83,7 +85,6 @@ struct Batch {
   Mesh cp;  ///< The ranks that share these sequences. See own_tokens().
 
   Tensor labels;  ///< What each token should predict, shaped like them; negative if nothing. Undefined in sampling.
-  Tensor token_weight;  ///< In training: 1 / the number of the step's tokens that have a label, on all ranks.
 
   int64_t size() const { return tokens.size(0); }
 

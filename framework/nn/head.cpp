@@ -72,7 +72,7 @@ Head::Loss Head::loss(const Tensor& hidden, const Tensor& labels, const Optional
 Head::Loss Head::loss(const Tensor& hidden, const Batch& batch) {
   const Sums sums =
       walk(hidden, batch.labels, {form_.loss, form_.cap, context().z_loss, if_defined(batch.grad_scale)}, 0);
-  if (z_loss_) z_loss_->log(sums.z, batch);
+  if (z_loss_) z_loss_->log(sums.z);
   return sums.loss;
 }
 
@@ -80,7 +80,7 @@ void Head::add_to(const NamedLoss& loss, const Tensor& hidden, const Tensor& lab
                   const TokenLoss& function) {
   if (!NamedLoss::is_wanted(batch)) return;
   const Loss taken = walk(hidden, labels, {function, form_.cap, 0, loss.coefficient_ * batch.grad_scale}, 0).loss;
-  loss.log(taken.sum, batch);
+  loss.log(taken.sum);
   context().pending_losses.push_back({hidden, taken.grad_hidden});
 }
 

@@ -23,8 +23,7 @@ void ModelOptions::describe(Schema& s) {
 
 std::unique_ptr<Model> ModelOptions::build(Context& context) const {
   std::unique_ptr<Model> model = factory->build(context);
-  Strings names = names_of(model->parameters());
-  for (const auto& buffer : model->buffers()) names.push_back(buffer.first);
+  Strings names = tensor_names(*model);
   std::ranges::sort(names);
   if (const auto twin = std::ranges::adjacent_find(names); twin != names.end()) refuse_twin_name(*twin);
   return model;

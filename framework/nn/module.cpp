@@ -72,6 +72,12 @@ NamedLoss Module::add_loss(std::string name, double coefficient) {
   return {context(), add_metric(std::move(name), ModelMetric::Reduction::kSum), coefficient};
 }
 
+Strings tensor_names(const Module& module) {
+  Strings names = names_of(module.parameters());
+  for (const auto& buffer : module.buffers()) names.push_back(buffer.first);
+  return names;
+}
+
 void refuse_twin_name(const std::string& name) {
   throw InputError("the model uses the name ", name, " twice, so a checkpoint could keep only one of the two tensors. ",
                    "A fused Linear's projections are named beside it, so those of two in one module must differ.");

@@ -59,6 +59,9 @@ class Module {
   std::vector<std::unique_ptr<Module>> children_;
 };
 
+/// Of its parameters and buffers.
+Strings tensor_names(const Module& module);
+
 /// Throws the InputError for a name that two of a model's tensors have.
 [[noreturn]] void refuse_twin_name(const std::string& name);
 

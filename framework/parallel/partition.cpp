@@ -53,12 +53,6 @@ std::vector<Range> deal_out_blocks(const PipelineOptions& o, int64_t layers, int
   return ranges;
 }
 
-Strings tensor_names(const Module& module) {
-  Strings names = names_of(module.parameters());
-  for (const auto& buffer : module.buffers()) names.push_back(buffer.first);
-  return names;
-}
-
 }  // namespace
 
 Partition::Partition(const ModelOptions& model, const PipelineOptions& pipeline, const RecomputeOptions& recompute,

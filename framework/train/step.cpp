@@ -119,10 +119,11 @@ Tensor TrainStep::compute_gradients() {
 
   for (Weight* weight : model_->weights()) weight->forget_gradient();
   metrics_.start_step();
+  context_.token_weight = per_token;
+  const auto forget = c10::make_scope_exit([&] { context_.token_weight.reset(); });
   return per_token * pipeline_.train([&](int i) {
     Batch batch = batch_of(tokens[i], labels[i]);
     batch.grad_scale = grad_scale;
-    batch.token_weight = per_token;
     return batch;
   });
 }

@@ -15,7 +15,7 @@
 
 namespace rhea::kernels {
 
-/// Throws std::invalid_argument, as in "swiglu_backward: grad has shape [8, 512]; expected [8, 1024]".
+/// Throws std::invalid_argument, as in "activate_backward: grad has shape [8, 512]; expected [8, 1024]".
 class ArgCheck {
  public:
   class Arg {

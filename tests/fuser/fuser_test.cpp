@@ -277,7 +277,7 @@ TEST_P(Fuser, LibraryCallsSplitTheRegionAndOtherOpsDrawOneWarning) {
   const Tensor x = normal({4, 16});
   EXPECT_TRUE(is_close(compile([](T a) { return kernels::swiglu(a * 2) + 1; })(x), kernels::swiglu(x * 2) + 1, 1e-6));
   EXPECT_TRUE(
-      mentions(join(dumped(".trace")), {"linear: library call", "attention: library call", "swiglu: library call"}));
+      mentions(join(dumped(".trace")), {"linear: library call", "attention: library call", "activate: library call"}));
   EXPECT_EQ(log->text, "");
 
   const Function scans = [](const Tensors& t) { return Tensors{(t[0] * 2).cumsum(1).tanh()}; };

@@ -224,7 +224,7 @@ TEST_P(Kernels, NormalNumbersDependOnlyOnKeyAndGlobalIndex) {
 
 TEST(KernelChecks, NameTheOpAndTheArgument) {
   EXPECT_TRUE(throws<std::invalid_argument>([] { kernels::swiglu_backward(at::ones({8, 3}), at::ones({8, 8})); },
-                                            {"swiglu_backward: grad has shape [8, 3]; expected [8, 4]"}));
+                                            {"activate_backward: grad has shape [8, 3]; expected [8, 4]"}));
   EXPECT_TRUE(
       throws<std::invalid_argument>([] { kernels::add_rms_norm(at::ones({2, 4}), {}, at::ones({4}, at::kHalf), 1); },
                                     {"add_rms_norm: weight has dtype Half"}));

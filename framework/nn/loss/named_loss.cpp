@@ -25,12 +25,12 @@ void NamedLoss::add(const Tensor& values, const Batch& batch) const {
                                           : batch.tokens.new_zeros({tokens}, at::kBool);
   if (is_share) ignored = ignored.narrow(0, tp.rank() * rows, rows);
   const Tensor sum = values.to(at::kFloat).expand_as(ignored).masked_fill(ignored, 0).sum();
-  log(sum, batch);
+  log(sum);
   if (coefficient_ != 0) context_->pending_losses.push_back({sum, (coefficient_ * batch.grad_scale).squeeze()});
 }
 
-void NamedLoss::log(const Tensor& sum, const Batch& batch) const {
-  if (metric_->is_wanted()) metric_->report(sum.detach() * batch.token_weight);
+void NamedLoss::log(const Tensor& sum) const {
+  if (metric_->is_wanted() && context_->token_weight.defined()) metric_->report(sum.detach() * context_->token_weight);
 }
 
 Tensors carry_losses(Context& context, const Tensors& carriers) {

@@ -24,7 +24,7 @@ class NamedLoss {
   friend class Head;
 
   /// Logs this rank's part of a sum over tokens.
-  void log(const Tensor& sum, const Batch& batch) const;
+  void log(const Tensor& sum) const;
 
   Context* context_;
   const ModelMetric* metric_;

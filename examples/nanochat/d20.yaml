@@ -1,4 +1,4 @@
-# The nanochat workload of benchmarks/families.py.
+# The nanochat workload of benchmarks/families.py. Add --job.plugins=build/nanochat.so.
 job:
   dump_folder: outputs/bench/nanochat
 
