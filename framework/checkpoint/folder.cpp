@@ -29,6 +29,7 @@ std::vector<int64_t> steps_named(const fs::path& folder, std::string_view suffix
 
 fs::path CheckpointFolder::of_step(int64_t step) const { return path_ / str(kStep, step); }
 fs::path CheckpointFolder::unfinished(int64_t step) const { return path_ / str(kStep, step, kUnfinished); }
+fs::path CheckpointFolder::wound_back_to(int64_t step) const { return path_ / str("wound-back-to-", step); }
 std::vector<int64_t> CheckpointFolder::steps() const { return steps_named(path_, ""); }
 
 std::optional<fs::path> CheckpointFolder::find(int64_t step) const {

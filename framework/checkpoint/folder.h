@@ -30,6 +30,9 @@ class CheckpointFolder {
   /// resumed nor lost.
   void supersede_after(int64_t step) const;
 
+  /// A file whose presence says that the run has been wound back to this step, and has saved since.
+  fs::path wound_back_to(int64_t step) const;
+
   /// Names a written checkpoint. Any of that step or later are superseded.
   void publish(int64_t step) const;
 

@@ -2,8 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <ranges>
-
 #include "rhea/framework/hugging_face/import.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 
@@ -53,29 +51,17 @@ Shape Checkpoints::own_candidates() {
     }
     folder_.remove_unfinished();
     steps = folder_.steps();
-    if (options.load_step < 0 || (!steps.empty() && has_wound_back(steps.back()))) return;
+    if (options.load_step < 0) return;
+    if (const fs::path mark = folder_.wound_back_to(options.load_step); !steps.empty() && fs::exists(mark)) {
+      logger_.warn("the run has already been wound back to checkpoint.load_step ", options.load_step,
+                   ", so it goes on from its newest checkpoint, of step ", steps.back(),
+                   ". To wind it back once more, remove ", mark.string(), ".");
+      return;
+    }
     folder_.find(options.load_step);  // Throws if there is none.
     std::erase_if(steps, [&](int64_t step) { return step > options.load_step; });
   });
   return Json::parse(world_.decide("", [&](const Strings& /*texts*/) { return Json(steps).dump(); }));
-}
-
-/// Whether the newest checkpoint that can be read comes from a job with this same load_step, which is then spent.
-bool Checkpoints::has_wound_back(int64_t newest) const {
-  for (const int64_t step : folder_.steps() | std::views::reverse) {
-    try {
-      const Value saved = open(folder_.of_step(step)).config();
-      if (saved.at("checkpoint").at("load_step").text != str(options_.checkpoint.load_step)) return false;
-      logger_.warn("the run has already been wound back to checkpoint.load_step ", options_.checkpoint.load_step,
-                   ", so it goes on from its newest checkpoint, of step ", newest,
-                   ". To start from that step once more, ",
-                   "name its folder in checkpoint.initial_load_path, with another job.dump_folder.");
-      return true;
-    } catch (const InputError& error) {
-      logger_.warn(error.what());
-    }
-  }
-  return false;
 }
 
 /// A rank reads only its own part, so any one of them may be alone in finding damage.
@@ -172,7 +158,8 @@ Progress Checkpoints::start_from_initial() {
   const CheckpointOptions& options = options_.checkpoint;
   if (options.initial_load_path.empty()) return {};
   if (options.initial_load_in_hf) {
-    load_hf_weights(options.initial_load_path, options_.model.name, model_);
+    for (const std::string& warning : load_hf_weights(options.initial_load_path, options_.model.name, model_))
+      logger_.warn(warning);
   } else if (options.initial_load_model_only) {
     CheckpointReader reader = open(options.initial_checkpoint());
     reader.load_model(model_);
@@ -206,20 +193,31 @@ void Checkpoints::require_finite_state(int64_t step) const {
   }
 }
 
-void Checkpoints::save(const Progress& progress) {
+/// At a resumed run's first save, it parts from what had come after that step.
+void Checkpoints::leave_resumed_step() {
+  const std::optional<int64_t> resumed = std::exchange(resumed_step_, std::nullopt);
+  if (!resumed) return;
+  world_.on_rank_0([&] {
+    folder_.supersede_after(*resumed);
+    const int64_t load_step = options_.checkpoint.load_step;
+    if (load_step >= 0 && !fs::exists(folder_.wound_back_to(load_step)))
+      write_durably(folder_.wound_back_to(load_step), "");
+  });
+}
+
+void Checkpoints::save(const Progress& progress, bool was_skipped) {
   if (!writer_ || progress.step == saved_step_) return;
   const auto started = std::chrono::steady_clock::now();
   wait();  // Only one thread at a time may talk to the other ranks.
   world_.agree([&] { require_finite_state(progress.step); });
-  if (const auto resumed = std::exchange(resumed_step_, std::nullopt))
-    world_.on_rank_0([&] { folder_.supersede_after(*resumed); });
+  leave_resumed_step();
   Manifest run{progress, options_.resolved};
   data_.record(run);
   if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only) {
     // No run can go on from it, so it takes no other checkpoint's place.
     CheckpointWriter(state_of(model_), folder_, world_, /*in_background=*/false).save(run, 0);
   } else {
-    writer_->save(run, options_.checkpoint.keep_latest_k);
+    writer_->save(run, was_skipped ? 0 : options_.checkpoint.keep_latest_k);
   }
   saved_step_ = progress.step;
   const std::chrono::duration<double> stall = std::chrono::steady_clock::now() - started;

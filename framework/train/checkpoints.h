@@ -19,7 +19,8 @@ class Checkpoints {
   Progress restore();
 
   /// Does nothing if this step is already saved. Throws, and saves nothing, if the state is not finite.
-  void save(const Progress& progress);
+  /// After a skipped step the run may have diverged, so such a save takes no other checkpoint's place.
+  void save(const Progress& progress, bool was_skipped);
 
   /// Notices the failure of a save in the background; wait() first lets it end.
   void poll();
@@ -30,7 +31,7 @@ class Checkpoints {
 
  private:
   Shape own_candidates();
-  bool has_wound_back(int64_t newest) const;
+  void leave_resumed_step();
   Progress resume_own(const Shape& candidates);
   Strings changes_since(const CheckpointReader& checkpoint) const;
   Strings parts_to_exclude(const CheckpointReader& checkpoint) const;

@@ -86,6 +86,7 @@ struct Trainer::Loop {
   Progress progress;
   int64_t resumed_at = 0;
   bool has_writers = false;
+  bool was_skipped = false;                         // The newest step whose metrics have come.
   std::optional<StepMetrics::Values> late_reports;  // While callbacks run: what they report after one has flushed.
 };
 
@@ -184,7 +185,7 @@ void Trainer::Loop::save_and_throw_if_failed() {
       logger->warn("step ", progress.step, " is the last, because of this error: ", error.what());
     }
     errors.take();  // An earlier save's failure no longer matters, but this one's does.
-    checkpoints->save(progress);
+    checkpoints->save(progress, was_skipped);
     checkpoints->wait();
     if (const std::exception_ptr unsaved = errors.take()) failure = unsaved;
   };
@@ -282,6 +283,7 @@ void Trainer::Loop::deliver_oldest() {
   stall_guard.check();
   stop_vote.count(m);
   meter.count(m);
+  was_skipped = m.consecutive_skips > 0;
   const bool hopeless = m.consecutive_skips >= options.grad_scaler.max_consecutive_skips;
   const bool is_last = m.step == std::min(options.training.steps, stop_vote.last_step());
   if (m.step == 1 || m.step % options.metrics.log_freq == 0 || is_last || !m.extra.empty() || hopeless) {
@@ -290,7 +292,9 @@ void Trainer::Loop::deliver_oldest() {
   }
   if (hopeless) {
     throw Error("the loss or gradient was not finite in ", m.consecutive_skips, " steps in a row, up to step ", m.step,
-                " (grad_scaler.max_consecutive_skips). Try a lower optimizer.lr or a longer warm-up",
+                " (grad_scaler.max_consecutive_skips). The weights are still those of step ",
+                m.step - m.consecutive_skips,
+                ". Start from earlier ones (checkpoint.load_step), with a lower optimizer.lr or a longer warm-up",
                 dtype == at::kHalf ? ", or bfloat16." : ".");
   }
 }
@@ -304,7 +308,7 @@ void Trainer::flush() {
 void Trainer::save() {
   if (!options().checkpoint.enable) throw InputError("saving needs checkpoint.enable");
   flush();
-  loop_->guarded([&] { loop_->checkpoints->save(loop_->progress); }, Wait::kForDisk);
+  loop_->guarded([&] { loop_->checkpoints->save(loop_->progress, loop_->was_skipped); }, Wait::kForDisk);
 }
 
 void Trainer::finish() {

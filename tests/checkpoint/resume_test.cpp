@@ -166,6 +166,11 @@ TEST(ResumeOptions, WindingBackAndExclusionsActOnce) {
   train_and_save(tiny_config("cpu", job + retuned), 1);
   EXPECT_EQ(CheckpointReader(dir.path() / "step-9").manifest().progress.samples, 7 * 4);
   EXPECT_EQ(TestRun(tiny_config("cpu", job + Strings{"checkpoint.load_step=4"})).trainer->steps_taken(), 4);
+
+  train_and_save(tiny_config("cpu", saving), 1);  // A job without the key does not make it act again.
+  EXPECT_EQ(TestRun(tiny_config("cpu", job)).trainer->steps_taken(), 10);
+  fs::remove(dir.path() / "wound-back-to-2");
+  EXPECT_EQ(TestRun(tiny_config("cpu", job)).trainer->steps_taken(), 2);
 }
 
 TEST(ResumeOptions, AStoredConfigMayBeLargerThanAConfigFile) {

@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "rhea/framework/checkpoint/folder.h"
 #include "support/process.h"
 #include "support/vectors.h"
 
@@ -60,6 +61,17 @@ TEST_P(Scaler, EndlessOverflowStopsAtTheFloorAndThenFails) {
     EXPECT_EQ(run.metrics.back().loss_scale, dtype == "float16" ? 4 : 1);
     EXPECT_TRUE(mentions(run.log->text, {"skipped 6"}));
   }
+}
+
+TEST_P(Scaler, ADivergedRunKeepsItsLastGoodCheckpoints) {
+  const Tensor poison = at::ones({1}, device());
+  const ProbeHook hook([&](const Tensor& hidden, Weight& /*spare*/) { return scale_gradient(hidden, poison); });
+  TestRun run(probe_config(device_name(), {"checkpoint.enable=true", "checkpoint.interval=2", "training.steps=20",
+                                           "checkpoint.keep_latest_k=2", "grad_scaler.max_consecutive_skips=6"}));
+  run.steps(7);
+  poison.fill_(NAN);
+  EXPECT_TRUE(throws<Error>([&] { run.trainer->train(); }, {"still those of step 7", "checkpoint.load_step"}));
+  EXPECT_EQ(CheckpointFolder(run.folder.path() / "checkpoint").steps(), (Shape{4, 6, 8, 10, 12}));
 }
 
 /// The learning rate, weight decay, bias correction, loss scale and count of valid tokens all change as it runs.
