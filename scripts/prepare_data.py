@@ -305,9 +305,9 @@ def list_files(inputs: list[Path]) -> list[Path]:
         ]
         if not found:
             raise InputError(f"{path}: there is no such file, or the folder is empty")
-        # A data set's folder holds its records, and a README that is no part of them.
+        # A data set's folder holds its records, and a description that is no part of them.
         if any(suffix_of(file) in FORMATS for file in found) and path.is_dir():
-            for card in [file for file in found if file.name == "README.md"]:
+            for card in [file for file in found if file.name in {"README.md", "dataset_info.json"}]:
                 print(
                     f"{card} describes the data, and is left out. Name it as an input to include it.", file=sys.stderr
                 )

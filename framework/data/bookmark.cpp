@@ -63,6 +63,7 @@ CarriedOver carry_over(std::vector<DataBookmark> saved, std::vector<DataBookmark
   for (const DataBookmark& bookmark : saved) free_salt = std::max(free_salt, bookmark.salt + 1);
 
   std::vector<bool> is_found(present.size());
+  std::vector<size_t> changed;
   for (const auto matches : {is_same_entry, has_same_contents, shares_a_path}) {
     for (size_t i = 0; i < present.size(); ++i) {
       if (is_found[i]) continue;
@@ -71,6 +72,14 @@ CarriedOver carry_over(std::vector<DataBookmark> saved, std::vector<DataBookmark
       go_on_from(*match, present[i], logger);
       saved.erase(match);
       is_found[i] = true;
+      if (matches == shares_a_path) changed.push_back(i);
+    }
+  }
+  for (const size_t i : changed) {
+    for (const DataBookmark& merged : saved) {
+      if (!shares_a_path(merged, present[i])) continue;
+      logger.warn(entry_name(merged.paths), " has become part of another entry, so the ", with_commas(merged.next),
+                  " samples that it has given may repeat too");
     }
   }
   for (size_t i = 0; i < present.size(); ++i) {

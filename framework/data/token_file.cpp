@@ -56,6 +56,8 @@ TokenFile::TokenFile(const std::string& path, TokenFormat format, int64_t vocab_
                        with_commas(size()), " tokens");
     }
     mask_.emplace(std::move(mask), size());
+  } else if (const std::string stem = path.substr(0, path.rfind('.')); is_there(stem + ".mask") && !is_there(stem)) {
+    throw InputError(stem, ".mask belongs to no file. As the mask of ", path, " it must be named ", mask_path, ".");
   }
 
   const auto first_tokens = [&](int64_t count) {

@@ -17,6 +17,7 @@ class TokenFile {
   const std::string& path() const { return data_->path(); }
   int64_t size() const { return layout_.count; }
   bool is_text() const { return layout_.is_text; }
+  bool has_mask() const { return mask_ || layout_.mask_offset != 0; }
 
   /// Refuses an id outside the vocabulary.
   void read(int64_t first, std::span<int64_t> tokens) const;

@@ -25,14 +25,16 @@ TokenLayout checked(int64_t size, const TokenLayout& layout) {
   return layout;
 }
 
-/// No vocabulary reaches 2^19, so the upper halves of 32-bit ids are tiny, while the lower halves take many values.
-bool looks_like_uint32(const FileStart& file) {
+/// Whether the ids have the type `Wide`, of twice the declared width. No vocabulary reaches 2^19, so their upper halves
+/// are tiny then, while the lower halves take many values.
+template <class Wide>
+bool looks_like(const FileStart& file) {
   constexpr size_t kInspected = 1 << 14;
   constexpr size_t kManyValues = 32;
-  if (file.size % 4 != 0) return false;
-  std::set<uint32_t> values;
-  for (size_t at = 0; at + 4 <= std::min(file.bytes.size(), kInspected); at += 4) {
-    const auto id = read_at<uint32_t>(file.bytes, at);
+  if (file.size % sizeof(Wide) != 0) return false;
+  std::set<Wide> values;
+  for (size_t at = 0; at + sizeof(Wide) <= std::min(file.bytes.size(), kInspected); at += sizeof(Wide)) {
+    const auto id = read_at<Wide>(file.bytes, at);
     if (id >= 1U << 19) return false;
     values.insert(id & UINT16_MAX);
   }
@@ -47,14 +49,20 @@ bool looks_like_text(std::string_view bytes) {
          });
 }
 
-TokenLayout raw_layout(const FileStart& file, int width) {
-  if (looks_like_text(file.bytes))
-    throw InputError("it is text, and not token ids. Select the token files alone with a glob, such as *.bin.");
+TokenLayout raw_layout(const FileStart& file, std::string_view extension, int width) {
+  // Any bytes would pass for bare ids, those of the files that lie beside a corpus too.
+  constexpr std::array kOtherKinds{".pkl", ".pickle", ".pt",      ".pth", ".safetensors", ".npz", ".model", ".json",
+                                   ".md",  ".arrow",  ".parquet", ".h5",  ".gz",          ".zst", ".zip",   ".tar"};
+  constexpr std::string_view kAdvice = ", and not token ids. Select the token files alone with a glob, such as *.bin.";
+  if (looks_like_text(file.bytes)) throw InputError("it is text", kAdvice);
+  if (std::ranges::count(kOtherKinds, extension) > 0) throw InputError("it is a ", extension, " file", kAdvice);
   if (file.size % width != 0) {
     throw InputError("its ", with_commas(file.size), " bytes are not a whole number of ", width,
                      "-byte tokens. It is cut short, or dataset_format is wrong.");
   }
-  if (width == 2 && looks_like_uint32(file))
+  if (looks_like<uint64_t>(file))
+    throw InputError("its ids are padded with zeros to 64 bits. Save them as uint32, or with numpy.save().");
+  if (width == 2 && looks_like<uint32_t>(file))
     throw InputError("every second id is nearly 0, as in a file of 32-bit ids. Set dataset_format to uint32.");
   return {0, file.size / width, width};
 }
@@ -172,7 +180,7 @@ TokenLayout locate_tokens(const FileStart& file, std::string_view extension, Tok
   if (format_by_magic(file.bytes) != TokenFormat::kAuto)
     throw InputError("it has a header, so dataset_format should be auto");
   if (format == TokenFormat::kText) return {.offset = 0, .count = file.size, .width = 1, .is_text = true};
-  return raw_layout(file, format == TokenFormat::kUint32 ? 4 : 2);
+  return raw_layout(file, lowercase(extension), format == TokenFormat::kUint32 ? 4 : 2);
 }
 
 TokenLayout locate_indexed_tokens(const ReadBytes& read_index, int64_t index_size, int64_t size) {

@@ -1,5 +1,7 @@
 #include "rhea/framework/train/data_checks.h"
 
+#include <unordered_set>
+
 #include "rhea/framework/checkpoint/folder.h"
 #include "rhea/framework/data/corpus.h"
 #include "rhea/framework/data/tokenizer_record.h"
@@ -14,6 +16,24 @@ void warn_of_skipped_folders(const CorpusSource& corpus, Logger& logger) {
   if (corpus.skipped_folders().empty()) return;
   logger.warn("these folders are not read: ", entry_name(corpus.skipped_folders()),
               ". To include them, end the path in /** or in /**/*.EXTENSION.");
+}
+
+void report_files(const Corpora& corpora, Logger& logger) {
+  std::unordered_set<std::string_view> seen;
+  Strings repeated;
+  int64_t masked = 0;
+  for (const CorpusSource* corpus : corpora) {
+    for (const TokenFile& file : corpus->stream().files()) {
+      if (!seen.insert(file.path()).second) {
+        repeated.push_back(file.path());
+      } else if (file.has_mask()) {
+        ++masked;
+      }
+    }
+  }
+  if (masked > 0) logger.info("Loss masks: for ", with_commas(masked), " of ", with_commas(std::ssize(seen)), " files");
+  if (!repeated.empty())
+    logger.warn("more than one path of the training and validation data leads to ", entry_name(repeated));
 }
 
 void check_text(const CorpusSource& corpus, const Options& options, Logger& logger) {
@@ -81,7 +101,13 @@ void check_data(const Corpora& corpora, const Options& options, int64_t vocab_si
     if (has_tokenizer) check_text(*corpus, options, logger);
   }
 
+  report_files(corpora, logger);
+
   const std::vector<TokenizerRecord> records = records_of(corpora);
+  if (records.empty() && has_tokenizer && !corpora.empty() && !corpora[0]->stream().files()[0].is_text()) {
+    logger.info("The data has no ", TokenizerRecord::kFileName,
+                " from scripts/prepare_data.py, so nothing shows that it was made with the model's tokenizer");
+  }
   if (records.empty()) return;
   const std::optional<HfTokenizer> tokenizer = has_tokenizer ? std::optional(HfTokenizer(assets)) : std::nullopt;
   const std::set<int64_t> end_ids = tokenizer ? tokenizer->end_ids() : std::set<int64_t>();

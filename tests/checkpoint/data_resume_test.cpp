@@ -130,6 +130,13 @@ TEST_F(DataResume, EveryChangeThatMakesSamplesRepeatIsNamed) {
   EXPECT_FALSE(mentions(log_after([&] { fs::rename(file('b'), dir.path() / "data/c"); }), {"repeat"}));
 }
 
+TEST_F(DataResume, EntriesThatMergeAndFilesThatAreReadTwiceAreNamed) {
+  train(2, {mixture({{'a', 1}, {'b', 1}})});
+  EXPECT_TRUE(mentions(train(1, {str("training.dataset_path=[", file('a'), ", ", file('b'), ", ", file('a'), "]")}),
+                       {"any of the 4 samples", "data/b has become part of another entry, so the 4 samples",
+                        "more than one path", "leads to " + file('a')}));
+}
+
 TEST_F(DataResume, SamplesInOrderGoOnAtTheSameTokenWhateverTheirLength) {
   const Strings in_order{mixture({{'a', 1}}), "training.shuffle=false"};
   train(3, in_order + Strings{"training.seq_len=2"});

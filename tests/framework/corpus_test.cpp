@@ -75,6 +75,11 @@ TEST(Corpus, IdsOfAnotherWidthAndSideFilesAreNotTakenForTokens) {
   std::vector<uint32_t> ids(100);
   std::iota(ids.begin(), ids.end(), 500);
   EXPECT_TRUE(throws([&] { open_narrow(dir.write("wide", bytes_of(ids))); }, {"wide", "uint32"}));
+  const fs::path widest = dir.write("widest", bytes_of(Shape(ids.begin(), ids.end())));
+  EXPECT_TRUE(
+      throws([&] { open_data({.parts = {{{widest}, TokenFormat::kUint32}}}, 4, 1000, 0); }, {"widest", "64 bits"}));
+  EXPECT_TRUE(throws([&] { open_narrow(dir.write("meta.pkl", bytes_of<uint16_t>({128, 4, 9, 0, 7, 46}))); },
+                     {"meta.pkl", "*.bin"}));
   std::vector<uint16_t> few_symbols;  // Every pair of eight.
   for (uint16_t pair = 0; pair < 64; ++pair)
     few_symbols.insert(few_symbols.end(), {static_cast<uint16_t>(pair / 8), static_cast<uint16_t>(pair % 8)});
@@ -101,6 +106,8 @@ TEST(Corpus, MasksKeepTargetsOutOfTheLoss) {
   EXPECT_EQ(labels_of(*open_paths(dir.path() / "chat", 4), 0, 4), (Shape{kOut, 'c', kOut, 'e'}));
   dir.write("chat/a.txt.mask", "1");
   EXPECT_TRUE(throws([&] { open_paths(dir.path() / "chat", 4); }, {"a.txt.mask", "5 tokens"}));
+  fs::rename(dir.path() / "chat/a.txt.mask", dir.path() / "chat/a.mask");
+  EXPECT_TRUE(throws([&] { open_paths(dir.path() / "chat", 4); }, {"a.mask belongs to no file", "a.txt.mask"}));
 }
 
 TEST(Corpus, SharesFollowTheWeightsAndASpentSourceWrapsVisibly) {
