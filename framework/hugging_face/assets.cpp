@@ -70,10 +70,9 @@ Json rope_factor(const Json& config) {
 
 }  // namespace
 
-void adopt_tokenizer(const fs::path& assets, const fs::path& folder, Json& config) {
+void adopt_tokenizer(const fs::path& assets, const Json& original, const fs::path& folder, Json& config) {
   copy_assets(assets, folder);
   const HfTokenizer tokenizer(assets);
-  const Json original = read_json_object(assets / "config.json");
   for (const char* role : kRoles) {
     const std::string key = str(role, "_id");
     if (!original.value(key, Json()).is_null()) {
@@ -89,10 +88,8 @@ void adopt_tokenizer(const fs::path& assets, const fs::path& folder, Json& confi
   }
 }
 
-void adopt_context_length(const fs::path& source, int64_t trained, Json& config) {
+void adopt_context_length(const Json& original, int64_t trained, Json& config) {
   constexpr const char* kKey = "max_position_embeddings";
-  Json original = source.empty() ? Json::object() : read_json_object(source / "config.json");
-  if (original.value("text_config", Json()).is_object()) original = Json(original["text_config"]);
   Json& length = config[kKey];
   if (original.value(kKey, Json()).is_number()) {
     // The converter works the length out from RoPE's scaling, which holds only if this run has changed that.

@@ -7,10 +7,10 @@
 namespace rhea {
 
 /// Copies the tokenizer, chat templates and generation settings from `assets` to `folder`, and puts the special ids
-/// into `config`, which is the export's config.json.
-void adopt_tokenizer(const fs::path& assets, const fs::path& folder, Json& config);
+/// into `config`, which is the export's config.json. `original` is that of `assets`.
+void adopt_tokenizer(const fs::path& assets, const Json& original, const fs::path& folder, Json& config);
 
-/// Gives `config` the context length of the config.json in `source`, if there is one, or `trained` if that is longer.
-void adopt_context_length(const fs::path& source, int64_t trained, Json& config);
+/// Gives `config` the context length of `original`, if that has one, or `trained` if that is longer.
+void adopt_context_length(const Json& original, int64_t trained, Json& config);
 
 }  // namespace rhea

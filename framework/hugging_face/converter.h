@@ -38,6 +38,16 @@ class HfConverter {
   /// Corrects the `model` section where config.json promises tensors that the folder need not have.
   virtual void fit_to_weights(Json& /*model*/, const std::function<bool(const std::string& name)>& /*has*/) const {}
 
+  /// Whether the folder may hold this tensor though the model lacks it, or the reverse. The log says so.
+  virtual bool is_optional(const std::string& /*their_name*/, const Json& /*config*/) const { return false; }
+
+  /// The keys of config.json that change training in transformers, and that read_config() passes over. The log names
+  /// them.
+  virtual Strings ignored_keys(const Json& /*config*/) const { return {}; }
+
+  /// The language model's keys, with transformers' defaults for its context length and special ids.
+  virtual Json text_config(const Json& config) const { return config; }
+
   /// What is unusual about a tensor of theirs.
   struct Storage {
     /// If its elements are in another order than ours. Both take any run of whole indices of their axis 0.

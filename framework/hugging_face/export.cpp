@@ -97,6 +97,14 @@ void write_weights(CheckpointReader& checkpoint, const std::vector<Volume>& volu
   if (volumes.size() > 1) write_durably(folder / "model.safetensors.index.json", index.dump(2) + '\n');
 }
 
+/// The config.json of a folder that the export descends from. It is empty if there is none.
+Json config_in(const fs::path& source, const HfConverter& converter) {
+  const Json config = source.empty() ? Json::object() : read_json_object(source / "config.json");
+  const Json known = converter.model_types();
+  return std::count(known.begin(), known.end(), config.value("model_type", Json())) > 0 ? converter.text_config(config)
+                                                                                        : config;
+}
+
 void require_assets(const fs::path& assets) {
   if (!assets.empty() && !fs::is_directory(assets))
     throw InputError("model.hf_assets_path ", quote(assets.string()), " is not a folder");
@@ -140,7 +148,7 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   config.update(converter->write_config(run.at("model")));
   const Value& start = run.at("checkpoint");
   const fs::path imported = start.at("initial_load_in_hf").text == "true" ? start.at("initial_load_path").text : "";
-  adopt_context_length(fs::is_directory(imported) ? imported : assets,
+  adopt_context_length(config_in(fs::is_directory(imported) ? imported : assets, *converter),
                        std::stoll(run.at("training").at("seq_len").text), config);
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
   const std::vector<Volume> volumes = plan_volumes(checkpoint, *converter, config, options);
@@ -150,7 +158,7 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   try {
     const File in_use = File::lock(unfinished);
     write_durably(unfinished / kSourceFile, source_of(checkpoint, options));
-    if (!assets.empty()) adopt_tokenizer(assets, unfinished, config);
+    if (!assets.empty()) adopt_tokenizer(assets, config_in(assets, *converter), unfinished, config);
     write_durably(unfinished / "config.json", config.dump(2) + '\n');
     write_weights(checkpoint, volumes, unfinished);
     make_way();
@@ -161,8 +169,12 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
     fs::remove_all(unfinished, ignored);
     throw;
   }
-  return str("Exported ", checkpoint.folder().string(), " to ", folder.string(),
-             HfTokenizer::is_in(folder) ? "" : ", without a tokenizer (see model.hf_assets_path)");
+  const std::string done = str("Exported ", checkpoint.folder().string(), " to ", folder.string());
+  if (!assets.empty() && !fs::is_directory(assets)) {
+    return str(done, ", without a tokenizer, special ids or context length from ", assets.string(),
+               ", which is gone. Name its new place in model.hf_assets_path, and export again.");
+  }
+  return done + (HfTokenizer::is_in(folder) ? "" : ", without a tokenizer (see model.hf_assets_path)");
 }
 
 }  // namespace rhea

@@ -56,10 +56,15 @@ void load_rearranged(const Source& source, const HfConverter::Storage& storage, 
   }
 }
 
-void load(HfWeights& weights, const HfConverter& converter, const Parameter& parameter) {
+/// Adds to `missing` the optional tensors that the folder lacks.
+void load(HfWeights& weights, const HfConverter& converter, const Parameter& parameter, Strings& missing) {
   const ShardedTensor& target = parameter.master;
   const Box& box = target.layout().box();
   for (const auto& [theirs, index] : converter.counterparts(parameter.name, target.global_shape()[0])) {
+    if (weights.find(theirs) == nullptr && converter.is_optional(theirs, weights.config())) {
+      missing.push_back(theirs);
+      continue;
+    }
     const Source source = weights.take(theirs);
     if (const HfConverter::Storage storage = weights.storage_of(theirs); storage.to_ours) {
       load_rearranged(source, storage, target);
@@ -155,16 +160,17 @@ Value hf_model_options(const fs::path& folder) {
   });
 }
 
-void load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
+Strings load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
   const auto converter = hf_converter_for(model_name);
   HfWeights weights(folder, *converter);
   const Parameters parameters = model.parameters();
   const bool has_own_head = std::ranges::count(parameters, Role::kHead, &Parameter::role) > 0;
+  Strings missing;
   for (const Parameter* parameter : parameters) {
     if (parameter->role == Role::kEmbedding && !has_own_head && weights.find(HfWeights::kHead) != nullptr) {
       load_tied_table(weights, *converter, *parameter);
     } else {
-      load(weights, *converter, *parameter);
+      load(weights, *converter, *parameter, missing);
     }
     parameter->refresh();
   }
@@ -177,7 +183,15 @@ void load_hf_weights(const fs::path& folder, const std::string& model_name, cons
       target.copy_(source.read(Box::whole(source.shape)));
     }
   }
-  weights.require_all_taken();
+  Strings warnings;
+  const auto warn_of = [&](const Strings& names, const char* fate) {
+    if (!names.empty()) warnings.push_back(str(names.size(), " tensors, such as ", names[0], ", ", fate));
+  };
+  warn_of(weights.left_over(), "are in the folder but not in the model, and are left out");
+  warn_of(missing, "are in the model but not in the folder, and keep their initial values");
+  for (const std::string& key : converter->ignored_keys(weights.config()))
+    warnings.push_back(str("rhea trains without the ", key, " of ", (folder / "config.json").string()));
+  return warnings;
 }
 
 }  // namespace rhea

@@ -16,7 +16,7 @@ Json read_json_object(const fs::path& path);
 Value hf_model_options(const fs::path& folder);
 
 /// Reads this rank's parts of the weights. Throws InputError for a tensor that is missing, misshapen or left over.
-/// The vocabulary may be larger than the folder's.
-void load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model);
+/// The vocabulary may be larger than the folder's. Returns warnings for the log.
+Strings load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model);
 
 }  // namespace rhea

@@ -79,9 +79,14 @@ HfWeights::Source HfWeights::take(const std::string& name) {
   return sources_.extract(sources_.contains(name) ? name : name.substr(name.find('.') + 1)).mapped();
 }
 
-void HfWeights::require_all_taken() const {
-  if (!sources_.empty())
-    throw InputError(folder_.string(), " holds the tensor ", sources_.begin()->first, ", which the model lacks");
+Strings HfWeights::left_over() const {
+  Strings names;
+  for (const auto& [name, source] : sources_) {
+    if (!converter_.is_optional(name, config_))
+      throw InputError(folder_.string(), " holds the tensor ", name, ", which the model lacks");
+    names.push_back(name);
+  }
+  return names;
 }
 
 }  // namespace rhea

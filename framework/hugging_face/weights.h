@@ -28,7 +28,10 @@ class HfWeights {
   /// Marks the tensor as used.
   Source take(const std::string& name);
 
-  void require_all_taken() const;
+  /// Throws if a tensor has not been taken, unless it is optional. Returns the names of those.
+  Strings left_over() const;
+
+  const Json& config() const { return config_; }
 
   HfConverter::Storage storage_of(const std::string& name) const { return converter_.storage(name, config_); }
 

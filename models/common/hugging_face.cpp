@@ -106,6 +106,8 @@ Json write_sizes(const llama::Options& o, const std::string& model_type, const s
 
 Json read_windows(const Json& config, const std::function<bool(int64_t layer)>& is_full) {
   const Json types = config.value("layer_types", Json());
+  if (types.is_array() && std::ssize(types) < layers_of(config))
+    throw InputError("layer_types has ", types.size(), " entries, but num_hidden_layers is ", layers_of(config));
   Shape full;
   for (int64_t layer = 0; layer < layers_of(config); ++layer) {
     const Json type =

@@ -58,6 +58,7 @@ Json write_rope_scaling(const RopeOptions& o) {
 
 Json read_rope_map(const Json& config, const Json& rope, const Json& default_theta) {
   for (const Json& map : {config, rope}) refuse_other_values(map, {{"partial_rotary_factor", 1}});
+  refuse_other_values(rope, {{"llama_4_scaling_beta", 0}});
   return {{"rope_theta", value_or(rope, "rope_theta", default_theta)},
           {"rope_scaling", read_rope_scaling(config, rope)}};
 }
@@ -91,6 +92,8 @@ Json write_rope(const RopeOptions& rope) {
 
 Json read_two_ropes(const Json& config, const Json& sliding_theta) {
   const Json maps = value_or(config, "rope_parameters", Json::object());
+  if (!maps.empty() && !maps.contains("full_attention") && !maps.contains("sliding_attention"))
+    throw InputError("this family's rope_parameters must be given under full_attention and sliding_attention");
   Json full = value_or(maps, "full_attention", Json::object());
   Json sliding = value_or(maps, "sliding_attention", Json::object());
   if (const Json old = value_or(config, "rope_scaling", Json::object()); !old.empty()) {

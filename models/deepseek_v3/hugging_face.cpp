@@ -1,5 +1,7 @@
 #include "rhea/models/common/hugging_face.h"
 
+#include <charconv>
+
 #include "rhea/models/deepseek_v3/options.h"
 
 namespace rhea::deepseek_v3 {
@@ -65,6 +67,14 @@ struct Converter final : HfConverter {
   /// transformers neither makes nor saves the layers of multi-token prediction.
   void fit_to_weights(Json& model, const std::function<bool(const std::string&)>& has) const override {
     if (!has(str("model.layers.", model.at("n_layers").dump(), ".eh_proj.weight"))) model["n_mtp_layers"] = 0;
+  }
+
+  /// Those layers come after the others, and a run may drop them or add some.
+  bool is_optional(const std::string& name, const Json& config) const override {
+    constexpr std::string_view kLayers = "model.layers.";
+    int64_t layer = 0;
+    if (name.starts_with(kLayers)) std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), layer);
+    return layer >= hf::value_or(config, "num_hidden_layers", 61);
   }
 
   Json write_config(const Value& model) const override {

@@ -9,17 +9,27 @@ namespace {
 struct Converter final : HfConverter {
   Strings model_types() const override { return {"gemma3_text", "gemma3"}; }
 
-  Json read_config(const Json& given) const override {
+  Json text_config(const Json& given) const override {
     const bool has_images = given.at("model_type") == "gemma3";
-    const Json config = hf::with_defaults(has_images ? hf::value_or(given, "text_config", Json::object()) : given,
-                                          {262'208, 2304, 9216, 26, 8},
-                                          {{"num_key_value_heads", 4},
-                                           {"head_dim", 256},
-                                           {"hidden_activation", "gelu_pytorch_tanh"},
-                                           {"max_position_embeddings", 131'072},
-                                           {"tie_word_embeddings", true},
-                                           {"sliding_window", 4096},
-                                           {"rope_theta", 1e6}});
+    Json config = hf::with_defaults(has_images ? hf::value_or(given, "text_config", Json::object()) : given,
+                                    {262'208, 2304, 9216, 26, 8},
+                                    {{"num_key_value_heads", 4},
+                                     {"head_dim", 256},
+                                     {"hidden_activation", "gelu_pytorch_tanh"},
+                                     {"max_position_embeddings", 131'072},
+                                     {"tie_word_embeddings", true},
+                                     {"sliding_window", 4096},
+                                     {"rope_theta", 1e6},
+                                     {"pad_token_id", 0},
+                                     {"eos_token_id", 1},
+                                     {"bos_token_id", 2}});
+    for (const char* key : {"model_type", "pad_token_id", "eos_token_id", "bos_token_id"})
+      config[key] = hf::value_or(given, key, config.value(key, Json()));
+    return config;
+  }
+
+  Json read_config(const Json& given) const override {
+    const Json config = text_config(given);
     hf::refuse_other_values(config, {{"use_bidirectional_attention", false}, {"attention_dropout", 0}});
     const int64_t pattern = std::max(hf::value_or(config, "sliding_window_pattern", 6).get<int>(), 1);
     return hf::merged({hf::read_stream(config, "hidden_activation"),

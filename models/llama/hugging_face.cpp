@@ -50,6 +50,10 @@ Json Converter::read_config(const Json& given) const {
                       {"qk_norm", type.starts_with("qwen3")}}});
 }
 
+Strings Converter::ignored_keys(const Json& config) const {
+  return value_or(config, "attention_dropout", 0) == 0 ? Strings{} : Strings{"attention_dropout"};
+}
+
 Json Converter::sizes_of(const Options& o) {
   // Llama and Qwen3 have biases on all four of attention's projections or on none. Qwen2 has them on q, k and v.
   if (o.qkv_bias && o.qk_norm && !o.attention_output_bias)

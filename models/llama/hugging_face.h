@@ -10,6 +10,7 @@ class Converter : public HfConverter {
  public:
   Strings model_types() const override { return {"llama", "qwen2", "qwen3"}; }
   Json read_config(const Json& config) const override;
+  Strings ignored_keys(const Json& config) const override;
   Json write_config(const Value& model) const override;
   std::vector<Counterpart> counterparts(const std::string& name, int64_t rows) const override;
 

@@ -12,7 +12,7 @@ struct Converter : HfConverter {
   }
 
   static Json with_defaults(const Json& config, Json others) {
-    hf::refuse_other_values(config, {{"attention_dropout", 0}});
+    hf::refuse_other_values(config, {{"attention_dropout", 0}, {"clip_qkv", nullptr}});
     others.update({{"rms_norm_eps", 1e-5}, {"attention_bias", false}});
     return hf::with_defaults(config, {50'304, 4096, 11'008, 32, 32}, others);
   }

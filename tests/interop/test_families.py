@@ -134,6 +134,24 @@ def test_gemma_with_images_gives_its_text_model(assert_same_logits, tmp_path, pr
     assert_same_logits(tmp_path / "text", *source)
 
 
+def test_gemma_with_images_keeps_its_default_length_and_ids_in_an_export(rhea, tmp_path):
+    source = save_model(tmp_path / "source", "gemma3_text")
+    edit_config(tmp_path / "source", max_position_embeddings="drop", bos_token_id="drop")
+    text = json.loads((tmp_path / "source/config.json").read_text())
+    whole = {"model_type": "gemma3", "text_config": text, "eos_token_id": [1, 106]}
+    (tmp_path / "source/config.json").write_text(json.dumps(whole))
+    expected = AutoConfig.from_pretrained(tmp_path / "source").text_config
+    rhea("train", *source, *gradient_step(tmp_path), "--checkpoint.last_save_in_hf")
+    exported = AutoConfig.from_pretrained(tmp_path / "run/hf")
+    assert exported.max_position_embeddings == expected.max_position_embeddings
+    assert (exported.bos_token_id, exported.eos_token_id) == (expected.bos_token_id, [1, 106])
+
+
+def test_qwens_dropout_is_passed_over_with_a_warning(rhea, tmp_path):
+    source = save_model(tmp_path / "source", "qwen3", attention_dropout=0.1)
+    assert "without the attention_dropout" in rhea("train", *source, *gradient_step(tmp_path))
+
+
 def test_mxfp4_experts_are_widened(assert_same_logits, tmp_path):
     source = save_model(tmp_path / "source", "gpt_oss")
     save_model(tmp_path / "wide", "gpt_oss")
@@ -173,6 +191,9 @@ def test_fp8_tiles_are_widened_on_a_mesh(rhea, tmp_path):
         ("gemma3_text", "use_bidirectional_attention", True),
         ("gemma3_text", "hidden_activation", "mish"),
         ("olmo3", "layer_types", ["linear_attention"] * 4),
+        ("olmo3", "layer_types", ["full_attention"]),
+        ("olmo3", "rope_parameters", YARN),
+        ("olmo2", "clip_qkv", 8.0),
         ("smollm3", "partial_rotary_factor", 0.5),
         ("gpt_oss", "swiglu_limit", 9),
         ("deepseek_v3", "scoring_func", "softmax"),

@@ -128,3 +128,8 @@ def test_multi_token_prediction(train_and_differentiate, rhea, tmp_path):
     again = [f"--job.dump_folder={tmp_path / 'again'}", f"--checkpoint.initial_load_path={tmp_path / 'first/hf'}"]
     rhea("train", *gradient_step(tmp_path), *again, "--checkpoint.initial_load_in_hf")
     assert json.loads((tmp_path / "again/metrics.jsonl").read_text())["mtp_loss"] == pytest.approx(logged["mtp_loss"])
+
+    for count, warning in [(0, "are left out"), (3, "keep their initial values")]:
+        other = [again[1], f"--job.dump_folder={tmp_path / str(count)}", f"--model.n_mtp_layers={count}"]
+        assert warning in rhea("train", *gradient_step(tmp_path), *other, "--checkpoint.initial_load_in_hf")
+        assert json.loads((tmp_path / f"{count}/metrics.jsonl").read_text())["loss"] == pytest.approx(logged["loss"])
