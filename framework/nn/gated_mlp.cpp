@@ -5,7 +5,6 @@
 #include "rhea/framework/nn/sequence_parallel.h"
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 #include "rhea/kernels/matmul/matmul.h"
-#include "rhea/kernels/swiglu/swiglu.h"
 
 namespace rhea {
 
@@ -32,23 +31,24 @@ GatedMlp::GatedMlp(const Scope& scope, int64_t dim, Form form, Init gate_init, I
       down_(add<Linear>("w2", form.hidden, dim, up_and_down_init, Linear::Split::kRows, form.bias)) {}
 
 Tensor GatedMlp::operator()(const Activation& x) {
-  // The kernels that join the hidden units to a product know only SiLU, and add no bias.
-  if (form_.bias || form_.activation != Nonlinearity::kSilu)
+  // The kernels that join the hidden units to a product add no bias, and those for FP8 know only SiLU.
+  if (form_.bias || (down_.float8() != nullptr && form_.activation != Nonlinearity::kSilu))
     return down_(hidden_units(context(), gate_up_(x), form_.activation, /*gated=*/true));
   const Activation all = x.float8 ? x : gather_tokens(x.value, tp());
   return scatter_tokens(down_.float8() != nullptr ? in_float8(all) : in_compute_dtype(all.value), tp());
 }
 
-// gate_up = x [W1; W3]^T: [tokens, 2 * hidden]    hidden = silu(gate) * up: [tokens, hidden]    y = hidden W2^T
+// gate_up = x [W1; W3]^T: [tokens, 2 * hidden]    hidden = f(gate) * up: [tokens, hidden]    y = hidden W2^T
 Tensor GatedMlp::in_compute_dtype(const Tensor& x) {
   const auto forward = [&] {
-    const auto [gate_up, hidden] = kernels::gated_matmul(x.contiguous(), gate_up_.weight().value());
-    offer_to_recompute(context(), hidden, [input = gate_up] { return kernels::swiglu(input); });
+    const auto [gate_up, hidden] = kernels::gated_matmul(x.contiguous(), gate_up_.weight().value(), form_.activation);
+    offer_to_recompute(context(), hidden,
+                       [input = gate_up, f = form_.activation] { return kernels::activate(input, {.function = f}); });
     return Forward{{kernels::matmul(hidden, down_.weight().value().t())}, {x, gate_up, hidden}};
   };
   const auto backward = [this](const Tensors& grads, const Tensors& saved) {
     down_.add_weight_gradient(grads[0], saved[2]);
-    const Tensor grad = kernels::gated_matmul_backward(grads[0], down_.weight().value(), saved[1]);
+    const Tensor grad = kernels::gated_matmul_backward(grads[0], down_.weight().value(), saved[1], form_.activation);
     gate_up_.add_weight_gradient(grad, saved[0]);
     return Tensors{kernels::matmul(grad, gate_up_.weight().value())};
   };

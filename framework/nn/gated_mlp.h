@@ -24,7 +24,7 @@ class GatedMlp : public Module {
   Tensor operator()(const Activation& x);
 
  private:
-  // Each is one autograd function, so that SwiGLU can join the kernels on either side of it.
+  // Each is one autograd function, so that the hidden units can join the kernels on either side of them.
   Tensor in_compute_dtype(const Tensor& x);
   Tensor in_float8(const Activation& x);
 

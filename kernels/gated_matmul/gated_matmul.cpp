@@ -1,17 +1,19 @@
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 
+#include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/gated_matmul/launch.h"
 #include "rhea/kernels/matmul/matmul.h"
-#include "rhea/kernels/swiglu/swiglu.h"
 
 namespace rhea::kernels {
 namespace {
 
 /// Returns false, having done nothing, for tensors that the fused kernel does not take.
-bool run_fused(const Tensor& x, const Tensor& weight, const Tensor& gate_up, const Tensor& out, bool backward) {
+bool run_fused(const Tensor& x, const Tensor& weight, const Tensor& gate_up, const Tensor& out, Nonlinearity f,
+               bool backward) {
   constexpr int64_t kSmallest = 128;  // Below half a tile, most of the kernel's work would be padding.
   const int64_t width = gate_up.size(1) / 2;
+  if (f != Nonlinearity::kSilu && f != Nonlinearity::kGeluTanh) return false;
   if (RHEA_WITH_HOPPER == 0 || !is_hopper(x) || x.element_size() != 2 || width % 8 != 0 ||
       std::min({x.size(0), x.size(1), width}) < kSmallest ||
       !std::ranges::all_of(Tensors{x, weight, gate_up}, is_aligned)) {
@@ -25,47 +27,52 @@ bool run_fused(const Tensor& x, const Tensor& weight, const Tensor& gate_up, con
                                               .dim = static_cast<int>(x.size(1)),
                                               .width = static_cast<int>(width),
                                               .backward = backward,
-                                              .dtype = dtype_of(x)};
+                                              .dtype = dtype_of(x),
+                                              .function = f};
 #if RHEA_WITH_HOPPER
   RHEA_LAUNCH(x, launch_gated_matmul, args);
 #endif
   return true;
 }
 
-std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& weight) {
+std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& weight, int64_t function) {
+  const auto f = static_cast<Nonlinearity>(function);
   const ArgCheck check("gated_matmul");
   check("x", x).floating().dims(2).contiguous();
   check("weight", weight).like(x).dims(2).shape({weight.size(0) / 2 * 2, x.size(1)}).contiguous();
   const Tensor gate_up = x.new_empty({x.size(0), weight.size(0)});
-  if (const Tensor hidden = x.new_empty({x.size(0), weight.size(0) / 2}); run_fused(x, weight, gate_up, hidden, false))
+  if (const Tensor hidden = x.new_empty({x.size(0), weight.size(0) / 2});
+      run_fused(x, weight, gate_up, hidden, f, false))
     return {gate_up, hidden};
   matmul_into(gate_up, x, weight.t());
-  return {gate_up, swiglu(gate_up)};
+  return {gate_up, activate(gate_up, {.function = f})};
 }
 
-Tensor backward(const Tensor& grad, const Tensor& down, const Tensor& gate_up) {
+Tensor backward(const Tensor& grad, const Tensor& down, const Tensor& gate_up, int64_t function) {
+  const auto f = static_cast<Nonlinearity>(function);
   const ArgCheck check("gated_matmul_backward");
   check("grad", grad).floating().dims(2).contiguous();
   check("down", down).like(grad).dims(2).shape({grad.size(1), down.size(1)}).contiguous();
   check("gate_up", gate_up).like(grad).shape({grad.size(0), 2 * down.size(1)}).contiguous();
-  if (Tensor out = at::empty_like(gate_up); run_fused(grad, down, gate_up, out, true)) return out;
-  return swiglu_backward(kernels::matmul(grad, down), gate_up);
+  if (Tensor out = at::empty_like(gate_up); run_fused(grad, down, gate_up, out, f, true)) return out;
+  return activate_backward(kernels::matmul(grad, down), gate_up, {.function = f}).x;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
-  define<forward>(library, "gated_matmul(Tensor x, Tensor weight) -> (Tensor, Tensor)");
-  define<backward>(library, "gated_matmul_backward(Tensor grad, Tensor down, Tensor gate_up) -> Tensor");
+  define<forward>(library, "gated_matmul(Tensor x, Tensor weight, int function=0) -> (Tensor, Tensor)");
+  define<backward>(library,
+                   "gated_matmul_backward(Tensor grad, Tensor down, Tensor gate_up, int function=0) -> Tensor");
 }
 
-GatedProduct gated_matmul(const Tensor& x, const Tensor& weight) {
-  const auto [gate_up, hidden] = call<forward>("rhea::gated_matmul", x, weight);
+GatedProduct gated_matmul(const Tensor& x, const Tensor& weight, Nonlinearity f) {
+  const auto [gate_up, hidden] = call<forward>("rhea::gated_matmul", x, weight, static_cast<int64_t>(f));
   return {gate_up, hidden};
 }
 
-Tensor gated_matmul_backward(const Tensor& grad, const Tensor& down, const Tensor& gate_up) {
-  return call<backward>("rhea::gated_matmul_backward", grad, down, gate_up);
+Tensor gated_matmul_backward(const Tensor& grad, const Tensor& down, const Tensor& gate_up, Nonlinearity f) {
+  return call<backward>("rhea::gated_matmul_backward", grad, down, gate_up, static_cast<int64_t>(f));
 }
 
 }  // namespace rhea::kernels

@@ -1,20 +1,23 @@
-// The two products of a gated MLP that meet SwiGLU. On Hopper each is one kernel; elsewhere, a product and then SwiGLU.
-// Either way the product is rounded before SwiGLU reads it. All tensors are contiguous and share a dtype.
+// The two products of a gated MLP that meet its hidden units f(gate) * up. On Hopper each is one kernel, where f is
+// SiLU or GELU by tanh; otherwise it is a product and then activate(). Either way the product is rounded before f reads
+// it. All tensors are contiguous and share a dtype.
 #pragma once
 
+#include "rhea/kernels/activation/nonlinearity.h"
 #include "rhea/kernels/common/tensor.h"
 
 namespace rhea::kernels {
 
 struct GatedProduct {
   Tensor gate_up;  ///< x @ weight^T.
-  Tensor hidden;   ///< swiglu(gate_up).
+  Tensor hidden;   ///< f(gate) * up.
 };
 
 /// x: [rows, dim]; weight: [2 * width, dim], the gates first.
-GatedProduct gated_matmul(const Tensor& x, const Tensor& weight);
+GatedProduct gated_matmul(const Tensor& x, const Tensor& weight, Nonlinearity f = Nonlinearity::kSilu);
 
-/// swiglu_backward(grad @ down, gate_up). grad: [rows, dim]; down: [dim, width].
-Tensor gated_matmul_backward(const Tensor& grad, const Tensor& down, const Tensor& gate_up);
+/// The gradient of gate_up, where the hidden units' is grad @ down. grad: [rows, dim]; down: [dim, width].
+Tensor gated_matmul_backward(const Tensor& grad, const Tensor& down, const Tensor& gate_up,
+                             Nonlinearity f = Nonlinearity::kSilu);
 
 }  // namespace rhea::kernels

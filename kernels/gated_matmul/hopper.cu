@@ -1,8 +1,8 @@
-// The two products of an MLP that meet SwiGLU, with SwiGLU as their epilogue. It runs in short phases between the next
-// tile's steps, so that its arithmetic and its memory traffic hide behind the tensor cores.
+// The two products of an MLP that meet its gated units U, with the units as their epilogue. That runs in short phases
+// between the next tile's steps, so that its arithmetic and its memory traffic hide behind the tensor cores.
+#include "rhea/kernels/activation/unit.cuh"
 #include "rhea/kernels/common/product_pipeline.cuh"
 #include "rhea/kernels/gated_matmul/launch.h"
-#include "rhea/kernels/swiglu/formula.cuh"
 
 namespace rhea::kernels {
 namespace {
@@ -16,7 +16,7 @@ struct Maps {
 };
 
 /// A tile is 128 units' gates and then their ups. It sends out three boxes for every two of its own.
-template <class T>
+template <class T, class U>
 struct Forward {
   static constexpr int kUnits = kTile / 2, kPhases = 8;
   static constexpr bool kWeightIsKMajor = true;
@@ -37,7 +37,7 @@ struct Forward {
     for (int w = 0; w < 4; ++w) {
       const Pack<T, 2> gate{gates[w]};
       const Pack<T, 2> up{ups[w]};
-      gates[w] = Pack<T, 2>::rounded({Swiglu(gate[0], up[0]).value(), Swiglu(gate[1], up[1]).value()}).words[0];
+      gates[w] = Pack<T, 2>::rounded({U(gate[0], up[0]).value(), U(gate[1], up[1]).value()}).words[0];
     }
   }
 
@@ -57,7 +57,7 @@ struct Forward {
 
 /// A tile is the gradient of 256 units. For each of its boxes, the gates and ups arrive and their gradients replace
 /// them.
-template <class T>
+template <class T, class U>
 struct Backward {
   static constexpr int kUnits = kTile, kPhases = 16;
   static constexpr bool kWeightIsKMajor = false;
@@ -84,8 +84,8 @@ struct Backward {
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
       const Pack<T, 2> grad{grads[w]};
-      const Swiglu first(Pack<T, 2>{gates[w]}[0], Pack<T, 2>{ups[w]}[0]);
-      const Swiglu second(Pack<T, 2>{gates[w]}[1], Pack<T, 2>{ups[w]}[1]);
+      const U first(Pack<T, 2>{gates[w]}[0], Pack<T, 2>{ups[w]}[0]);
+      const U second(Pack<T, 2>{gates[w]}[1], Pack<T, 2>{ups[w]}[1]);
       gates[w] = Pack<T, 2>::rounded({first.grad_gate(grad[0]), second.grad_gate(grad[1])}).words[0];
       ups[w] = Pack<T, 2>::rounded({first.grad_up(grad[0]), second.grad_up(grad[1])}).words[0];
     }
@@ -177,7 +177,7 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
                [&](Stage stage, Outboxes out) { consume<T, Pass>(a, maps, stage, out); });
 }
 
-template <class T>
+template <class T, class U>
 void launch_as(const Args& a, Stream stream) {
   const auto half = [&](void* data, int which) {
     return tensor_map(static_cast<T*>(data) + which * a.width, 1, a.rows, a.width, /*gap=*/a.width);
@@ -186,18 +186,24 @@ void launch_as(const Args& a, Stream stream) {
   if (a.backward) {
     maps.weight = tensor_map(a.weight, 1, a.dim, a.width);
     for (const int which : {0, 1}) maps.out[which] = half(a.out, which);
-    launch_pipeline(gated_matmul_kernel<T, Backward<T>>, tile_count<Backward<T>>(a), stream, maps, a);
+    launch_pipeline(gated_matmul_kernel<T, Backward<T, U>>, tile_count<Backward<T, U>>(a), stream, maps, a);
   } else {
     maps.weight = tensor_map(a.weight, 2, a.width, a.dim);
     maps.out[0] = tensor_map(a.out, 1, a.rows, a.width);
-    launch_pipeline(gated_matmul_kernel<T, Forward<T>>, tile_count<Forward<T>>(a), stream, maps, a);
+    launch_pipeline(gated_matmul_kernel<T, Forward<T, U>>, tile_count<Forward<T, U>>(a), stream, maps, a);
   }
+}
+
+template <class U>
+void launch_with(const Args& a, Stream stream) {
+  a.dtype == Dtype::kFloat16 ? launch_as<__half, U>(a, stream) : launch_as<__nv_bfloat16, U>(a, stream);
 }
 
 }  // namespace
 
 void launch_gated_matmul(const Args& a, Stream stream) {
-  a.dtype == Dtype::kFloat16 ? launch_as<__half>(a, stream) : launch_as<__nv_bfloat16>(a, stream);
+  a.function == Nonlinearity::kSilu ? launch_with<Swiglu>(a, stream)
+                                    : launch_with<Unit<Nonlinearity::kGeluTanh>>(a, stream);
 }
 
 }  // namespace rhea::kernels

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/kernels/activation/nonlinearity.h"
 #include "rhea/kernels/common/types.h"
 
 namespace rhea::kernels {
@@ -13,6 +14,7 @@ struct GatedMatmulArgs {
   int rows, dim, width;
   bool backward;
   Dtype dtype;
+  Nonlinearity function = Nonlinearity::kSilu;  ///< Or kGeluTanh.
 };
 
 /// Only for a Hopper GPU, in a build for one.

@@ -1,9 +1,9 @@
-// Products with SwiGLU as their epilogue, products through cuBLASLt, and FP8.
+// Products with gated units as their epilogue, products through cuBLASLt, and FP8.
+#include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 #include "rhea/kernels/matmul/matmul.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
-#include "rhea/kernels/swiglu/swiglu.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
 
@@ -12,7 +12,10 @@ namespace {
 
 using formula::leaf;
 
-Tensor gated(const Tensor& gate_up) { return at::silu(gate_up.chunk(2, 1)[0]) * gate_up.chunk(2, 1)[1]; }
+Tensor gated(const Tensor& gate_up, Nonlinearity f = Nonlinearity::kSilu) {
+  const Tensors halves = gate_up.chunk(2, 1);
+  return (f == Nonlinearity::kSilu ? at::silu(halves[0]) : at::gelu(halves[0], "tanh")) * halves[1];
+}
 
 ON_EACH_DEVICE(ProductKernels);
 
@@ -20,9 +23,11 @@ TEST_P(ProductKernels, GatedMatmulAndItsDerivative) {
   // The last has more tiles than a GPU has clusters, in a band that is not full.
   std::vector<Shape> shapes{{5, 7, 9}, {128, 128, 128}, {300, 136, 200}, {131, 1096, 392}};
   if (on_gpu()) shapes.push_back({2600, 192, 2056});
-  for (const auto dtype : {at::kHalf, at::kBFloat16}) {
+  using enum Nonlinearity;
+  for (const auto& [dtype, f] :
+       {std::pair{at::kHalf, kSilu}, {at::kBFloat16, kSilu}, {at::kHalf, kGeluTanh}, {at::kBFloat16, kGeluTanh}}) {
     for (const Shape& s : shapes) {
-      SCOPED_TRACE(str(dtype, " ", at::IntArrayRef(s)));
+      SCOPED_TRACE(str(dtype, f == kSilu ? " SiLU " : " GELU ", at::IntArrayRef(s)));
       const auto weight = [&](int64_t rows, int64_t columns) {
         return random({rows, columns}, dtype) / std::sqrt(s[1]);
       };
@@ -30,13 +35,13 @@ TEST_P(ProductKernels, GatedMatmulAndItsDerivative) {
                        random({s[0], 2 * s[2]}, dtype)};
       const Tensor product = leaf(in[0]).mm(leaf(in[1]).t());
       const Tensor saved = leaf(in[3]);
-      gated(saved).backward(leaf(in[0]).mm(leaf(in[2])).detach());
+      gated(saved, f).backward(leaf(in[0]).mm(leaf(in[2])).detach());
       const auto on_device = [&](int i) { return in[i].to(device()); };
-      const auto [gate_up, hidden] = kernels::gated_matmul(on_device(0), on_device(1));
+      const auto [gate_up, hidden] = kernels::gated_matmul(on_device(0), on_device(1), f);
       EXPECT_TRUE(is_close(gate_up, product, tolerance(dtype)));
-      EXPECT_TRUE(is_close(hidden, gated(product), tolerance(dtype)));
-      EXPECT_TRUE(at::equal(hidden, kernels::swiglu(gate_up))) << "recomputation relies on this";
-      EXPECT_TRUE(is_close(kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3)), saved.grad(),
+      EXPECT_TRUE(is_close(hidden, gated(product, f), tolerance(dtype)));
+      EXPECT_TRUE(at::equal(hidden, kernels::activate(gate_up, {.function = f}))) << "recomputation relies on this";
+      EXPECT_TRUE(is_close(kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3), f), saved.grad(),
                            tolerance(dtype)));
     }
   }
