@@ -5,6 +5,7 @@
 
 #include "commands.h"
 #include "job.h"
+#include "rhea/framework/base/json.h"
 #include "rhea/framework/checkpoint/reader.h"
 #include "rhea/framework/train/plan.h"
 
@@ -34,7 +35,10 @@ Value with_fp32_state(Value config) {
 class Checker {
  public:
   explicit Checker(const Options& options)
-      : options_(options), scratch_(next_numbered(fs::path(options.job.dump_folder) / "check")) {
+      : options_(options),
+        scratch_(next_numbered(fs::path(options.job.dump_folder) / "check")),
+        context_{.device = at::kMeta, .max_length = options.training.seq_len},
+        outline_(options.model.build(context_)) {
     fs::create_directories(scratch_);
     write_durably(scratch_ / "config.yaml", options.resolved);
     write_durably(scratch_ / "fp32.yaml", to_yaml(with_fp32_state(parse_yaml(options.resolved, "config"))));
@@ -98,7 +102,7 @@ class Checker {
             " --training.global_batch_size=2 --lr_scheduler.warmup_steps=2"
             " --debug.deterministic --compile.cuda_graph=false --validation.enable=false "
             "--profiling.enable_profiling=false"
-            " --metrics.enable_tensorboard=false --metrics.save_tb_folder=tb"
+            " --metrics.log_freq=1 --metrics.enable_tensorboard=false --metrics.save_tb_folder=tb"
             " --checkpoint.enable --checkpoint.folder=checkpoint --checkpoint.keep_latest_k=0 --checkpoint.load_step=-1"
             " --checkpoint.initial_load_model_only --checkpoint.last_save_model_only=false "
             "--checkpoint.last_save_in_hf=false"
@@ -136,9 +140,7 @@ class Checker {
     train(run, 1, overrides);
     CheckpointReader earlier(step_of(run, kHalfway));
     CheckpointReader later(step_of(run, kSteps));
-    Context context{.device = at::kMeta, .max_length = options_.training.seq_len};
-    const auto model = options_.model.build(context);
-    for (const Parameter* parameter : model->parameters()) {  // A buffer may change by itself.
+    for (const Parameter* parameter : outline_->parameters()) {  // A buffer may change by itself.
       const std::string name = kModelPrefix + parameter->name;
       if (!at::equal(read_whole(earlier, name), read_whole(later, name))) return;
     }
@@ -163,12 +165,40 @@ class Checker {
     return "";
   }
 
+  Json logged_at(const std::string& run, int step) const {
+    for (const std::string& line : split(read_text(scratch_ / run / "metrics.jsonl", INT32_MAX), '\n')) {
+      if (Json values = Json::parse(line, nullptr, false); values.is_object() && values["step"] == step) return values;
+    }
+    throw Error("the run logged no step ", step);
+  }
+
+  /// The first of the model's losses and metrics that differs. Runs that may drift apart are compared at step 1.
+  std::string logged_difference(const std::string& reference, const std::string& run, double tolerance) const {
+    const int step = tolerance > 0 ? 1 : kSteps;
+    const Json expected = logged_at(reference, step);
+    const Json actual = logged_at(run, step);
+    Strings names{"loss"};
+    for (const ModelMetric* metric : outline_->metrics()) names.push_back(metric->name());
+    for (const std::string& name : names) {
+      const Json wanted = expected.value(name, Json());
+      const Json found = actual.value(name, Json());
+      if (found == wanted) continue;
+      constexpr double kNoise = 1e-6;  // For a mean that is near zero.
+      if (found.is_number() && wanted.is_number() &&
+          std::abs(found.get<double>() - wanted.get<double>()) <= tolerance * (std::abs(wanted.get<double>()) + kNoise))
+        continue;
+      return str("the logged ", name, " of step ", step, " is ", found.dump(), " in place of ", wanted.dump());
+    }
+    return "";
+  }
+
   void judge(const std::string& title, const std::string& reference, const std::string& run, int ranks,
              const Strings& overrides, double tolerance) {
     std::string problem;
     try {
       train(run, ranks, overrides);
       problem = difference(reference, run, tolerance);
+      if (problem.empty()) problem = logged_difference(reference, run, tolerance);
     } catch (const Error& error) {
       problem = error.what();
       // A model may be written for whole sequences, unless its own config shares them.
@@ -180,6 +210,8 @@ class Checker {
 
   const Options& options_;
   fs::path scratch_;
+  Context context_;
+  std::unique_ptr<Model> outline_;  // It has the names, and no values.
   bool passed_ = true;
 };
 

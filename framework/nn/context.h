@@ -33,8 +33,8 @@ struct Context {
   /// In a pipeline: the ranks that hold each parameter and buffer, by its name.
   std::shared_ptr<const std::map<std::string, Placement>> placements;
 
-  double z_loss =
-      0;  ///< These three are the config's training.z_loss, training.loss_chunk_tokens and metrics.activation_rms.
+  /// These three are the config's training.z_loss, training.loss_chunk_tokens and metrics.activation_rms.
+  double z_loss = 0;
   int64_t loss_chunk_tokens = 0;
   bool logs_activation_rms = false;
 

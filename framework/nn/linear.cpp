@@ -34,7 +34,10 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
   }
   weight_ = &add_weight(matrices);
   if (bias) bias_ = &add_weight(biases);
-  if (context().float8 != nullptr) float8_.emplace(*context().float8, *weight_);
+  // A matrix that is narrower than one FP8 tile, such as a gate's, has nothing to gain.
+  const int64_t outputs = std::ranges::max(projections, {}, &Projection::outputs).outputs;
+  if (context().float8 != nullptr && std::min(inputs, outputs) >= kernels::kFloat8Multiple)
+    float8_.emplace(*context().float8, *weight_);
 }
 
 Tensor Linear::operator()(const Activation& x) {

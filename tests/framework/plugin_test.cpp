@@ -171,11 +171,12 @@ TEST(Check, CatchesStateThatNoCheckpointHas) {
                {"FAILED   resumed as unbroken: model/"}));
 }
 
-TEST(Check, CatchesAModelThatHandsOnATensorInAMember) {
+TEST(Check, CatchesATensorThatIsHandedOnInAMemberAndAMetricOfAShard) {
   const TempDir folder;
   Process process({rhea_program(), "check", "--job.dump_folder", folder.path(), "--job.plugins", plugin("faulty"),
-                   "--job.device=cpu", "--model.name=smuggler", "--training.dataset=random", "--training.seq_len=7"});
+                   "--job.device=cpu", "--model.name=smuggler", "--training.dataset=random", "--training.seq_len=8"});
   EXPECT_EQ(process.wait(), 1);
+  EXPECT_TRUE(mentions(process.output(), {"(tensor_parallel_degree 2): the logged norm of step 1 is"}));
   EXPECT_TRUE(mentions(process.output(), {"ok       sharded", "FAILED   pipelined", "layers.0 keeps a tensor",
                                           "FAILED   recomputed as kept (whole blocks): the block layers.1 reads"}));
 }

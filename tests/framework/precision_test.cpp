@@ -84,6 +84,18 @@ TEST_P(PrecisionMesh, Float8UnderShardingAndTp) {
   });
 }
 
+TEST(PrecisionOptions, ANarrowMatrixStaysInBf16) {
+  const Strings gated{"job.plugins=" + plugin("nanochat"), "training.seq_len=16",
+                      "training.mixed_precision_param=bfloat16"};
+  const auto gradients = [&](const std::string& float8) {
+    return TestRun(config_for("model: {name: nanochat}", "cpu", gated + Strings{float8})).steps(1).gradients();
+  };
+  const Named narrow = gradients("training.float8=true");
+  const Named wide = gradients("training.float8=false");
+  EXPECT_FALSE(all_close(narrow, wide, 0));
+  EXPECT_TRUE(all_close(narrow, wide, kFloat8Noise));
+}
+
 TEST(PrecisionOptions, WhatFloat8CannotTakeIsNamed) {
   const auto start = [](const std::string& change) {
     const TestRun run(tiny_config("cpu", kFloat8 + Strings{change}));

@@ -131,6 +131,8 @@ TEST(OpenModelUse, MisuseIsNamed) {
   EXPECT_TRUE(refused("late", {"\"late\"", "constructor"}));
   EXPECT_TRUE(refused("outer_graph", {"made outside it", "Detach"}));
   EXPECT_TRUE(refused("loss_shape", {"[20]", "[20, 67]"}));
+  EXPECT_TRUE(throws<std::exception>([] { TestRun(open_config("cpu", {"model.fault=label"})).steps(1); },
+                                     {"beyond the vocabulary"}));
 }
 
 TEST(ShiftedTokens, StayWithinTheirDocument) {

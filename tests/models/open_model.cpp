@@ -17,7 +17,7 @@ struct OpenOptions {
     s.field("own_loss", own_loss, "Smooth the labels, and divide the logits by a learned temperature");
     s.choice("fault", fault,
              {"none", "head_in_block", "taken_name", "two_reductions", "shape", "constant", "late", "outer_graph",
-              "loss_shape"},
+              "loss_shape", "label"},
              "A misuse");
   }
 };
@@ -98,7 +98,7 @@ class Open final : public SequentialModel {
 
   Tensor after_blocks(Residual& x, const Batch& batch) override {
     const Tensor hidden = x.value();
-    head_.add_to(ahead_, hidden.tanh(), batch.shifted(batch.labels, 2), batch);
+    head_.add_to(ahead_, hidden.tanh(), batch.shifted(batch.labels, 2, fault_ == "label" ? kVocab : -1), batch);
     head_.add_to(entropy_, hidden, batch.labels, batch, [&](const LogitChunk& chunk) {
       const Tensor log_p = chunk.logits - chunk.log_sum_exp().unsqueeze(1);
       if (fault_ == "loss_shape") return log_p;

@@ -64,7 +64,8 @@ class Smuggler final : public SequentialModel {
       : SequentialModel(scope),
         embedding_(add<Embedding>("tok_embeddings", 16, 8, Init::normal(1))),
         layers_(add<Blocks>("layers")),
-        head_(add<Head>("output", 16, 8, Init::normal(0.3))) {
+        head_(add<Head>("output", 16, 8, Init::normal(0.3))),
+        norm_(add_metric("norm", ModelMetric::Reduction::kMean)) {
     for (int i = 0; i < 2; ++i) layers_.append<SmugglingBlock>(first_);
   }
 
@@ -73,7 +74,10 @@ class Smuggler final : public SequentialModel {
     first_.reset();
     return Residual(embedding_(batch.tokens));
   }
-  Tensor after_blocks(Residual& x, const Batch& /*batch*/) override { return x.value(); }
+  Tensor after_blocks(Residual& x, const Batch& /*batch*/) override {
+    norm_.report(x.value().norm());  // Of this rank's tokens only, so it depends on the mesh.
+    return x.value();
+  }
   Head& head() override { return head_; }
 
  private:
@@ -81,6 +85,7 @@ class Smuggler final : public SequentialModel {
   Embedding& embedding_;
   Blocks& layers_;
   Head& head_;
+  const ModelMetric& norm_;
 };
 
 RHEA_REGISTER_MODEL("smuggler", Smuggler);
