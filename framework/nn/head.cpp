@@ -15,14 +15,19 @@ namespace {
 
 constexpr int64_t kRowAlignment = 64;  // Keeps the products on their fast kernels for any vocabulary size.
 
-/// Equal chunks of about 2^29 logits at most. Each chunk rereads the weight's fp32 gradient, so they should be large.
-/// A loss function holds several fp32 copies of a chunk, and gets a quarter of that.
+constexpr const char* kHandOn =
+    "Hand the hidden states on with Residual::set_side(), and take the loss after the blocks.";
+
+/// Equal chunks of up to 2^29 logits, or up to 4,096 tokens if that is more. Each chunk reads and writes the weight's
+/// fp32 gradient, which with fewer tokens takes longer than the product can hide, whatever the vocabulary's size. A
+/// loss function holds several fp32 copies of a chunk, and gets a quarter of that.
 int64_t choose_chunk(int64_t tokens, int64_t columns, bool is_fused) {
   const int64_t most_logits = int64_t{1} << (is_fused ? 29 : 27);
-  constexpr int64_t kFewest = 1024;
+  const int64_t fewest = is_fused ? 4096 : 1024;
+  constexpr int64_t kStep = 1024;
   constexpr int64_t kMost = 8192;
   constexpr int64_t kTile = 128;
-  const int64_t limit = std::clamp(most_logits / columns / kFewest * kFewest, kFewest, kMost);
+  const int64_t limit = std::clamp(most_logits / columns / kStep * kStep, fewest, kMost);
   return round_up(ceil_div(tokens, ceil_div(tokens, limit)), kTile);
 }
 
@@ -79,19 +84,25 @@ Head::Loss Head::loss(const Tensor& hidden, const Batch& batch) {
 void Head::add_to(const NamedLoss& loss, const Tensor& hidden, const Tensor& labels, const Batch& batch,
                   const TokenLoss& function) {
   if (!NamedLoss::is_wanted(batch)) return;
+  if (!weight_.parameters()[0].layout().placement().is_here()) {
+    throw InputError("the head takes a loss in ", Activity::current(), ", but only a pipeline's last stage has it. ",
+                     kHandOn);
+  }
+  // The loader has checked the batch's own labels. These are checked on the device, since the host must not wait.
+  if (!labels.is_meta())
+    at::_assert_async((labels < vocab_size()).all(), "Head::add_to() got a label beyond the vocabulary");
   const Loss taken = walk(hidden, labels, {function, form_.cap, 0, loss.coefficient_ * batch.grad_scale}, 0).loss;
   loss.log(taken.sum);
   context().pending_losses.push_back({hidden, taken.grad_hidden});
 }
 
-// For each chunk of x, [tokens, dim]:  logits = x W^T + b    g = d loss / d logits, in their place    dW += g^T x    dx
-// = g W
+// For each chunk of x, [tokens, dim]:
+//   logits = x W^T + b    g = d loss / d logits, in their place    dW += g^T x    dx = g W
 Head::Sums Head::walk(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective,
                       int64_t chunk_tokens) {
   if (objective.grad_scale && context().block_run != Context::BlockRun::kOnly) {
     throw InputError("the head takes a loss in ", Activity::current(),
-                     ", which is recomputed (activation_checkpoint.mode). ",
-                     "Hand the hidden states on with Residual::set_side(), and take the loss after the blocks.");
+                     ", which is recomputed (activation_checkpoint.mode). ", kHandOn);
   }
   const at::NoGradGuard no_grad;
   Sums sums;
