@@ -21,7 +21,7 @@ struct LayerShape {
 /// One token in 500 starts a document.
 Tensor first_tokens(const LayerShape& s) {
   constexpr unsigned kMeanLength = 500;
-  std::minstd_rand chance;
+  std::minstd_rand chance;  // NOLINT(bugprone-random-generator-seed): the peer draws the same documents.
   const Tensor is_first = at::empty({s.batch, s.length}, at::kBool);
   std::generate_n(is_first.data_ptr<bool>(), is_first.numel(), [&] { return chance() % kMeanLength == 0; });
   return is_first.to(kGpu);

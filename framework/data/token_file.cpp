@@ -47,7 +47,7 @@ TokenFile::TokenFile(const std::string& path, TokenFormat format, int64_t vocab_
   std::string start(std::min(file_size, std::clamp(checked, kFewestBytes, kMostBytes)), '\0');
   file.read(0, start);
   layout_ = locate(file, {start, file_size}, format);
-  data_.emplace(std::move(file), file_size);
+  data_ = std::make_shared<DataFile>(std::move(file), file_size);
 
   if (const std::string mask_path = path + ".mask"; is_there(mask_path)) {
     File mask = File::open(mask_path);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -36,7 +37,8 @@ class TokenFile {
   void decode(std::string_view bytes, int64_t first, std::span<int64_t> tokens) const;
   uint32_t checksum_with_mask(std::string bytes, int64_t first) const;
 
-  std::optional<DataFile> data_, mask_;
+  std::shared_ptr<const DataFile> data_;
+  std::optional<DataFile> mask_;
   TokenLayout layout_{};
   int64_t vocab_size_;
   uint32_t checksum_of_start_ = 0;

@@ -207,6 +207,7 @@ void Checkpoints::leave_resumed_step() {
 
 void Checkpoints::save(const Progress& progress, bool was_skipped) {
   if (!writer_ || progress.step == saved_step_) return;
+  CheckpointWriter& writer = *writer_;
   const auto started = std::chrono::steady_clock::now();
   wait();  // Only one thread at a time may talk to the other ranks.
   world_.agree([&] { require_finite_state(progress.step); });
@@ -217,7 +218,7 @@ void Checkpoints::save(const Progress& progress, bool was_skipped) {
     // No run can go on from it, so it takes no other checkpoint's place.
     CheckpointWriter(state_of(model_), folder_, world_, /*in_background=*/false).save(run, 0);
   } else {
-    writer_->save(run, was_skipped ? 0 : options_.checkpoint.keep_latest_k);
+    writer.save(run, was_skipped ? 0 : options_.checkpoint.keep_latest_k);
   }
   saved_step_ = progress.step;
   const std::chrono::duration<double> stall = std::chrono::steady_clock::now() - started;

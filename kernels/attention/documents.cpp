@@ -93,7 +93,8 @@ Tensor lazy_document_mask(const DocumentBounds& documents, at::ScalarType dtype)
 }
 
 std::optional<DocumentBounds> documents_of(const OptionalTensor& mask) {
-  const auto* lazy = mask ? dynamic_cast<const LazyMask*>(mask->unsafeGetTensorImpl()) : nullptr;
+  if (!mask) return std::nullopt;
+  const auto* lazy = dynamic_cast<const LazyMask*>(mask->unsafeGetTensorImpl());
   if (lazy == nullptr || mask->_version() != 0) return std::nullopt;
   return lazy->documents();
 }

@@ -118,7 +118,7 @@ struct Softmax {
   __device__ void add(float (&x)[kRows / 2], int first_key, const ScoreScales& scales) {
     if (scales.inner > 0) {
 #pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) x[i] = fast_tanh(x[i] * scales.inner);
+      for (float& score : x) score = fast_tanh(score * scales.inner);
     }
     mask_outside(x, runs, first_key);
     float shift[2] = {largest[0], largest[1]};

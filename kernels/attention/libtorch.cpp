@@ -10,8 +10,10 @@ Tensor swapped(const Tensor& x) { return x.transpose(1, 2); }
 
 /// Flash attention wants keys and values of one size, and under Segments no batch axis.
 struct Flash {
-  Flash(const AttentionProblem& problem, const Segments& runs)
-      : size(std::max(problem.q.size(3), problem.v.size(3))), p(with_channels(problem, size, size)), segments(runs) {
+  Flash(const AttentionProblem& problem, Segments runs)
+      : size(std::max(problem.q.size(3), problem.v.size(3))),
+        p(with_channels(problem, size, size)),
+        segments(std::move(runs)) {
     if (p.window) left = *p.window - 1;
     if (p.window) right = p.causal ? 0 : *p.window - 1;
   }

@@ -37,7 +37,7 @@ class PackedRows {
   AttentionBackend::Backward backward(const AttentionUpstream& u) const {
     constexpr double kHuge = 1e30;
     const Tensor is_long = is_long_.unsqueeze(1);
-    const AttentionGradients grads =
+    AttentionGradients grads =
         flash_backward(p_, {u.out, u.log_sum_exp.masked_fill(~is_long, kHuge), u.grad_out}, long_documents());
     const Tensor log_sum_exp = in_spans(u.log_sum_exp.masked_fill(is_long, kHuge).transpose(1, 2), kHuge);
     const auto of_short = kEfficientAttention.backward(

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numbers>
 
 #include "rhea/kernels/attention/launch.h"
 #include "rhea/kernels/common/hopper.cuh"
@@ -14,7 +15,7 @@ namespace rhea::kernels::hopper {
 
 constexpr int kBlockThreads = 3 * kWarpgroup;
 constexpr int kConsumerWarps = 2 * kWarpgroup / kWarp;
-constexpr float kLog2E = 1.4426950408889634F;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// The columns [first, end) of a row. Both bounds grow with the row.
 struct Run {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numbers>
+
 #include "rhea/kernels/random/counter.h"
 
 namespace rhea::kernels {
@@ -27,7 +29,7 @@ struct RandomArgs {
   }
 
   RHEA_HOST_DEVICE float draw(int64_t index) const {
-    constexpr float kRootOf3 = 1.7320508F;
+    constexpr float kRootOf3 = std::numbers::sqrt3_v<float>;
     if (uniform) return kRootOf3 * random_uniform(key, index);
     float x = random_normal(key, index);
     for (uint64_t attempt = 0; cutoff > 0 && fabsf(x) > cutoff; ++attempt)

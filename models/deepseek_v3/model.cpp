@@ -152,11 +152,12 @@ class DeepSeek final : public llama::Transformer {
   Tensor after_blocks(Residual& x, const Batch& batch) override {
     Tensor hidden = Transformer::after_blocks(x, batch);
     if (!mtp_loss_ || !NamedLoss::is_wanted(batch)) return hidden;
+    const NamedLoss& loss = *mtp_loss_;
     Residual y(hidden);
     for (int64_t k = 1; k <= depth_; ++k) y.set_side(str("embedding ", k), embedding()(batch.shifted(batch.tokens, k)));
     predictors_(y, batch);
     for (int64_t k = 1; k <= depth_; ++k)
-      head().add_to(*mtp_loss_, y.side(str("hidden ", k)), batch.shifted(batch.labels, k), batch);
+      head().add_to(loss, y.side(str("hidden ", k)), batch.shifted(batch.labels, k), batch);
     return hidden;
   }
 

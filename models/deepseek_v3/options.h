@@ -15,6 +15,7 @@ struct Options : llama::Options {
   int64_t n_mtp_layers = 0;
   double mtp_loss_coeff = 0.3;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a family has its own keys.
   void describe(Schema& s);
 };
 

@@ -9,6 +9,7 @@ struct Options : llama::Options {
   double query_pre_attn_scalar = 256;
   bool attention_bias = false;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a family has its own keys.
   void describe(Schema& s) {
     describe_stream(s);
     describe_heads(s);

@@ -9,6 +9,7 @@ struct Options : llama::Options {
   RouterOptions router;
   bool attention_bias = true;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a family has its own keys.
   void describe(Schema& s) {
     describe_stream(s);
     describe_heads(s);

@@ -6,6 +6,7 @@
 namespace rhea::mistral {
 
 struct Options : llama::Options {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a family has its own keys.
   void describe(Schema& s) {
     describe_stream(s);
     describe_heads(s);

@@ -8,6 +8,7 @@ struct Options : llama::Options {
   RopeOptions sliding_rope;
   bool attention_bias = false;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a family has its own keys.
   void describe(Schema& s) {
     describe_stream(s);
     describe_heads(s);

@@ -10,6 +10,7 @@ struct Options : llama::Options {
   std::optional<int64_t> no_rope_interval = 4;
   Shape layers_without_rope;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a family has its own keys.
   void describe(Schema& s) {
     llama::Options::describe(s);
     s.field("layers_without_rope", layers_without_rope,

@@ -53,7 +53,7 @@ TEST_P(ContextParallel, AttentionMatchesExplicitScores) {
   on_ranks(3, [&](const WorldPtr& world) {
     const TestRun run(tiny_config(device_name(), {"parallelism.context_parallel_degree=3"}), {.world = world});
     const Context& context = run.trainer->model().context();
-    std::mt19937 chance(4);
+    std::mt19937 chance(4);  // NOLINT(bugprone-random-generator-seed): all ranks draw the same cases.
     const auto check = [&](at::ScalarType dtype, int count) {
       for (int i = 0; i < count; ++i)
         check_case(context.device, AttentionCase::draw(chance, dtype, 6), context.dims.cp);

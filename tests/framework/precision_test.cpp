@@ -85,7 +85,7 @@ TEST_P(PrecisionMesh, Float8UnderShardingAndTp) {
 }
 
 TEST(PrecisionOptions, ANarrowMatrixStaysInBf16) {
-  const Strings gated{"job.plugins=" + plugin("nanochat"), "training.seq_len=16",
+  const Strings gated{"job.plugins=" + (build_dir() / "nanochat.so").string(), "training.seq_len=16",
                       "training.mixed_precision_param=bfloat16"};
   const auto gradients = [&](const std::string& float8) {
     return TestRun(config_for("model: {name: nanochat}", "cpu", gated + Strings{float8})).steps(1).gradients();

@@ -31,7 +31,7 @@ TEST(Turns, EachEntryKeepsItsShareOverAnyRunInAnyOrderOfListing) {
   giant.push_back(0.9);
   EXPECT_GT(worst_run(Turns::chain(giant), giant, 3000), 50);
 
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   std::vector<std::vector<double>> mixtures{giant, std::vector<double>(1000, 1), {1}, {1e-20, 1e20, 3}};
   for (const int size : {3, 5, 8, 30, 300}) {
     std::ranges::generate(mixtures.emplace_back(size), [&] { return std::lognormal_distribution(0.0, 2.0)(random); });
@@ -39,7 +39,7 @@ TEST(Turns, EachEntryKeepsItsShareOverAnyRunInAnyOrderOfListing) {
   for (std::vector<double>& weights : mixtures) {
     for (int order = 0; order < 4; ++order) {
       EXPECT_LE(worst_run(Turns::even(weights), weights, 5000), 4) << weights.size() << " entries";
-      order == 0 ? std::reverse(weights.begin(), weights.end()) : std::shuffle(weights.begin(), weights.end(), random);
+      order == 0 ? std::ranges::reverse(weights) : std::ranges::shuffle(weights, random);
     }
   }
 }

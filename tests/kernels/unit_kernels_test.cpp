@@ -1,4 +1,6 @@
 // The options of the layers' kernels, against formulas in double precision.
+#include <numbers>
+
 #include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/cross_entropy/cross_entropy.h"
 #include "rhea/kernels/random/random.h"
@@ -15,7 +17,7 @@ Tensor unit_formula(Nonlinearity f, const Tensor& gate, const Tensor& up) {
     case Nonlinearity::kSilu:
       return gate * gate.sigmoid() * up;
     case Nonlinearity::kGelu:
-      return gate * (1 + (gate / std::sqrt(2.0)).erf()) / 2 * up;
+      return gate * (1 + (gate / std::numbers::sqrt2).erf()) / 2 * up;
     case Nonlinearity::kGeluTanh:
       return gate * (1 + (std::sqrt(2 / M_PI) * (gate + 0.044715 * gate.pow(3))).tanh()) / 2 * up;
     case Nonlinearity::kRelu:
@@ -126,9 +128,10 @@ TEST_P(KernelOptions, UniformAndTruncatedNumbersHaveTheirDistributionsInAnySplit
 
     // Kolmogorov and Smirnov's test. Of 200,000 right numbers, one sample in 1,000 is further away than this.
     const Tensor x = (std::get<0>(whole.flatten().to(at::kDouble).sort()) - 1) / 2;
-    const Tensor below = uniform ? x / std::sqrt(3.0) : (x / std::sqrt(2.0)).erf() / std::erf(1.5 / std::sqrt(2.0));
+    const Tensor below =
+        uniform ? x / std::numbers::sqrt3 : (x / std::numbers::sqrt2).erf() / std::erf(1.5 / std::numbers::sqrt2);
     EXPECT_LT(((below + 1) / 2 - at::linspace(0, 1, x.numel())).abs().max().item<double>(), 4.4e-3);
-    EXPECT_LE(x.abs().max().item<double>(), (uniform ? std::sqrt(3.0) : 1.5) + 1e-6);
+    EXPECT_LE(x.abs().max().item<double>(), (uniform ? std::numbers::sqrt3 : 1.5) + 1e-6);
   }
 }
 

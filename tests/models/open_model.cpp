@@ -100,7 +100,7 @@ class Open final : public SequentialModel {
     const Tensor hidden = x.value();
     head_.add_to(ahead_, hidden.tanh(), batch.shifted(batch.labels, 2, fault_ == "label" ? kVocab : -1), batch);
     head_.add_to(entropy_, hidden, batch.labels, batch, [&](const LogitChunk& chunk) {
-      const Tensor log_p = chunk.logits - chunk.log_sum_exp().unsqueeze(1);
+      Tensor log_p = chunk.logits - chunk.log_sum_exp().unsqueeze(1);
       if (fault_ == "loss_shape") return log_p;
       if (fault_ == "outer_graph") return chunk.sum(log_p) * hidden.sum();
       return -chunk.sum(log_p.exp() * log_p) * (chunk.rows_of(batch.tokens) < 40);

@@ -31,6 +31,7 @@ class HeadGroup {
     int64_t count = kMostGroups;
     while (own.k.size(2) % count != 0) --count;
     std::vector<HeadGroup> groups;
+    groups.reserve(count);
     for (int64_t index = 0; index < count; ++index) groups.push_back({own, cp, index, count});
     return groups;
   }
