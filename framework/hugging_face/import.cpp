@@ -107,10 +107,6 @@ bool stores_another_head(const HfWeights& weights) {
   return !at::equal(head->read(rows).to(at::kFloat), embedding->read(rows).to(at::kFloat));
 }
 
-bool has_weights(const fs::path& folder) {
-  return fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
-}
-
 }  // namespace
 
 Json read_json_file(const fs::path& path) {
@@ -146,7 +142,7 @@ Value hf_model_options(const fs::path& folder) {
       if (std::ranges::count(known, type) == 0) continue;
       Json options = converter->read_config(config);
       options["name"] = name;
-      if (has_weights(folder)) {
+      if (HfWeights::are_in(folder, config)) {
         const HfWeights weights(folder, *converter);
         if (options.value("tie_embeddings", Json()) == true && stores_another_head(weights))
           options["tie_embeddings"] = false;

@@ -5,19 +5,28 @@
 #include <set>
 
 #include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/pickled.h"
 #include "rhea/framework/hugging_face/quantized.h"
 
 namespace rhea {
 namespace {
 
-std::set<fs::path> weight_files(const fs::path& folder, const Json& config) {
+/// The one file of weights or the index of several, in the order in which transformers looks. Empty if there is none.
+fs::path first_weight_file(const fs::path& folder, const Json& config) {
   const Json named = config.value("transformers_weights", Json());
-  fs::path first = folder / (named.is_string() ? named.get<std::string>() : "model.safetensors");
-  if (!fs::exists(first)) first += ".index.json";
-  if (!fs::exists(first)) {
-    throw InputError(folder.string(), " has neither model.safetensors nor its index. rhea reads no pickled weights; ",
-                     "AutoModelForCausalLM.from_pretrained(FOLDER).save_pretrained(FOLDER) converts them.");
+  for (const std::string& name :
+       named.is_string() ? Strings{named.get<std::string>()} : Strings{"model.safetensors", "pytorch_model.bin"}) {
+    for (const char* ending : {"", ".index.json"}) {
+      if (fs::exists(folder / (name + ending))) return folder / (name + ending);
+    }
   }
+  return {};
+}
+
+std::set<fs::path> weight_files(const fs::path& folder, const Json& config) {
+  const fs::path first = first_weight_file(folder, config);
+  if (first.empty())
+    throw InputError(folder.string(), " has neither model.safetensors, nor pytorch_model.bin, nor an index of either");
   if (first.extension() != ".json") return {first};
   return naming_source(first, [&] {
     std::set<fs::path> files;
@@ -29,10 +38,18 @@ std::set<fs::path> weight_files(const fs::path& folder, const Json& config) {
 
 }  // namespace
 
+bool HfWeights::are_in(const fs::path& folder, const Json& config) {
+  return !first_weight_file(folder, config).empty();
+}
+
 HfWeights::HfWeights(const fs::path& folder, const HfConverter& converter)
     : folder_(folder), converter_(converter), config_(read_json_file(folder / "config.json")) {
   std::map<std::string, Source> stored;
   for (const fs::path& path : weight_files(folder, config_)) {
+    if (path.extension() == ".bin") {
+      stored.merge(read_pickled(path));
+      continue;
+    }
     const auto file = std::make_shared<SafetensorsReader>(path);
     for (const auto& [name, entry] : file->entries()) {
       stored[name] = {str(path.string(), ": ", name), entry.type.dtype, entry.type.shape,

@@ -20,6 +20,9 @@ class HfWeights {
     std::function<Tensor(const Box&)> read;
   };
 
+  /// `config` is the folder's config.json.
+  static bool are_in(const fs::path& folder, const Json& config);
+
   HfWeights(const fs::path& folder, const HfConverter& converter);
 
   /// Null if there is none, or if it has been taken.

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "rhea/framework/hugging_face/weights.h"
+
+namespace rhea {
+
+/// The tensors of a pytorch_model.bin, by name. The whole file is read into host memory. Throws InputError.
+std::map<std::string, HfWeights::Source> read_pickled(const fs::path& path);
+
+}  // namespace rhea
