@@ -143,6 +143,7 @@ template Schema::Field Schema::field(std::string_view, std::optional<int64_t>&, 
 template Schema::Field Schema::field(std::string_view, std::optional<double>&, std::string_view);
 template Schema::Field Schema::field(std::string_view, std::optional<std::string>&, std::string_view);
 template Schema::Field Schema::field(std::string_view, std::vector<int64_t>&, std::string_view);
+template Schema::Field Schema::field(std::string_view, std::vector<double>&, std::string_view);
 template Schema::Field Schema::field(std::string_view, Strings&, std::string_view);
 
 std::string Schema::absolute(std::string path) const {

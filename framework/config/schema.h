@@ -64,7 +64,7 @@ class Schema {
   }
 
   /// T is bool, int, int64_t, float, double or std::string; an optional int64_t, double or std::string; or a vector of
-  /// int64_t or std::string. `value` holds the default.
+  /// int64_t, double or std::string. `value` holds the default.
   template <class T>
   Field field(std::string_view name, T& value, std::string_view help);
 

@@ -60,12 +60,13 @@ void pin_tokenizer(const HfTokenizer& tokenizer, const fs::path& folder, const J
   write_durably(path, settings.dump(2) + '\n');
 }
 
-Json rope_factor(const Json& config) {
+/// A key of the RoPE scaling of the layers without a window.
+Json rope_value(const Json& config, const char* name, const Json& otherwise) {
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
     if (config.value(key, Json()).is_object())
-      return config[key].value("full_attention", config[key]).value("factor", Json(1));
+      return config[key].value("full_attention", config[key]).value(name, otherwise);
   }
-  return 1;
+  return otherwise;
 }
 
 }  // namespace
@@ -90,10 +91,12 @@ void adopt_tokenizer(const fs::path& assets, const Json& original, const fs::pat
 
 void adopt_context_length(const Json& original, int64_t trained, Json& config) {
   constexpr const char* kKey = "max_position_embeddings";
+  if (rope_value(config, "rope_type", "") == "dynamic") return;  // Another length would change its frequencies.
   Json& length = config[kKey];
   if (original.value(kKey, Json()).is_number()) {
     // The converter works the length out from RoPE's scaling, which holds only if this run has changed that.
-    length = rope_factor(original) == rope_factor(config) ? original[kKey] : std::max(original[kKey], length);
+    const bool is_unchanged = rope_value(original, "factor", 1) == rope_value(config, "factor", 1);
+    length = is_unchanged ? original[kKey] : std::max(original[kKey], length);
   }
   length = std::max(length, Json(trained));
 }

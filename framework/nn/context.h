@@ -38,6 +38,9 @@ struct Context {
   int64_t loss_chunk_tokens = 0;
   bool logs_activation_rms = false;
 
+  /// training.seq_len, where validation may have made max_length longer.
+  std::optional<int64_t> training_length;
+
   Tensor token_weight;  ///< In a step: 1 / the number of its tokens that have a label, on all ranks.
 
   /// A block that is recomputed runs twice.

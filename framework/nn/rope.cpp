@@ -32,6 +32,38 @@ Tensor unstretched_share(const Tensor& frequencies, const RopeOptions& options) 
   return 1 - ((at::arange(pairs, at::kDouble) - low) / (high == low ? 0.001 : high - low)).clamp(0, 1);
 }
 
+/// One for each pair of channels. `length` is that of the sequences in training, on which two of the types depend.
+Tensor frequencies_of(int64_t head_size, const RopeOptions& options, int64_t length) {
+  const RopeOptions::Scaling& s = options.scaling;
+  const double excess = static_cast<double>(length) / static_cast<double>(s.original_max_position_embeddings) - 1;
+  const Tensor pairs = at::arange(head_size / 2, at::kDouble);
+  const Tensor plain = at::pow(options.theta, 2 * pairs / -head_size);
+  if (options.scaling_type == ScalingType::kDynamic) {
+    // theta grows so that the last pair turns 1 + factor * excess times slower, and the first as fast as before.
+    return plain / at::pow(1 + s.factor * std::max(excess, 0.0), pairs / std::max<int64_t>(head_size / 2 - 1, 1));
+  }
+  if (options.scaling_type == ScalingType::kLongRope) {
+    const std::vector<double>& divisors = excess > 0 ? options.long_rope.long_factor : options.long_rope.short_factor;
+    if (std::ssize(divisors) != head_size / 2) {
+      throw InputError("rope_scaling.short_factor and long_factor have ", divisors.size(), " numbers each, but RoPE ",
+                       "turns ", head_size / 2, " pairs of channels");
+    }
+    return plain / at::tensor(divisors, at::kDouble);
+  }
+  const Tensor kept = unstretched_share(plain, options);
+  return plain * (kept + (1 - kept) / s.factor);
+}
+
+/// What multiplies the cosines and sines, and so the queries and keys.
+double gain_of(const RopeOptions& options) {
+  const double log_factor = std::log(options.scaling.factor);
+  const double log_length = std::log(static_cast<double>(options.scaling.original_max_position_embeddings));
+  if (options.scaling_type == ScalingType::kYarn) return options.yarn.attention_factor.value_or(1 + 0.1 * log_factor);
+  if (options.scaling_type == ScalingType::kLongRope)
+    return options.yarn.attention_factor.value_or(std::sqrt(1 + log_factor / log_length));
+  return 1;
+}
+
 // In double precision, since a 16-bit or even an fp32 angle is visibly wrong at large positions.
 Tensor table_of(const Context& context, const Tensor& frequencies, double gain) {
   const at::TensorOptions fp32 = context.options().dtype(at::kFloat);
@@ -61,33 +93,44 @@ void RopeOptions::Yarn::describe(Schema& s) {
   s.field("beta_fast", beta_fast, "`yarn`: channels with more turns in the original length are left alone").above(0);
   s.require(beta_fast >= beta_slow, "beta_fast", "must be at least beta_slow");
   s.field("truncate", truncate, "`yarn`: round those two bounds outwards to whole channels");
-  s.field("attention_factor", attention_factor, "`yarn`: multiplies queries and keys; null means 1 + 0.1 ln(factor)")
+  s.field("attention_factor", attention_factor,
+          "`yarn`, `longrope`: multiplies queries and keys; null means 1 + 0.1 ln(factor) for `yarn`, and "
+          "sqrt(1 + ln(factor) / ln(the original length)) for `longrope`")
       .in_fp32()
       .above(0);
+}
+
+void RopeOptions::LongRope::describe(Schema& s) {
+  s.field("short_factor", short_factor, "`longrope`: divides each pair's frequency, up to the original length")
+      .above(0);
+  s.field("long_factor", long_factor, "`longrope`: the same for a longer `training.seq_len`").above(0);
+  s.require(long_factor.size() == short_factor.size(), "long_factor", "must have as many numbers as short_factor");
 }
 
 void RopeOptions::describe(Schema& s) {
   s.field("rope_theta", theta, "Base of the rotary frequencies").in_fp32().above(0);
   s.section("rope_scaling", [&](Schema& inner) {
     inner.choice("rope_type", scaling_type,
-                 {{"llama3", ScalingType::kLlama3}, {"linear", ScalingType::kLinear}, {"yarn", ScalingType::kYarn}},
-                 "`linear` stretches all wavelengths alike; the others leave the short ones alone");
+                 {{"llama3", ScalingType::kLlama3},
+                  {"linear", ScalingType::kLinear},
+                  {"yarn", ScalingType::kYarn},
+                  {"dynamic", ScalingType::kDynamic},
+                  {"longrope", ScalingType::kLongRope}},
+                 "`linear` stretches all wavelengths alike; `llama3` and `yarn` leave the short ones alone; `dynamic` "
+                 "and `longrope` depend on `training.seq_len`");
     scaling.describe(inner);
     yarn.describe(inner);
+    long_rope.describe(inner);
+    inner.require(scaling_type != ScalingType::kLongRope || scaling.original_max_position_embeddings > 1,
+                  "original_max_position_embeddings", "must be above 1 for longrope");
   });
 }
 
 Tensor rope_table(const Context& context, int64_t head_size, const RopeOptions& options) {
   if (head_size < 0 || head_size % 2 != 0)
     throw Error("rope_table needs an even number of channels, but got ", head_size);
-  const RopeOptions::Scaling& scaling = options.scaling;
-  Tensor frequencies = at::pow(options.theta, 2 * at::arange(head_size / 2, at::kDouble) / -head_size);
-  const Tensor kept = unstretched_share(frequencies, options);
-  frequencies *= kept + (1 - kept) / scaling.factor;
-  const double gain = options.scaling_type == ScalingType::kYarn
-                          ? options.yarn.attention_factor.value_or(1 + 0.1 * std::log(scaling.factor))
-                          : 1;
-  return table_of(context, frequencies, gain);
+  const int64_t length = context.training_length.value_or(context.max_length);
+  return table_of(context, frequencies_of(head_size, options, length), gain_of(options));
 }
 
 Tensor rope_table(const Context& context, const Tensor& frequencies) { return table_of(context, frequencies, 1); }

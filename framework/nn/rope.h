@@ -14,9 +14,9 @@ struct RopeOptions {
     void describe(Schema& s);
   };
 
-  enum class ScalingType : uint8_t { kLlama3, kLinear, kYarn };
+  enum class ScalingType : uint8_t { kLlama3, kLinear, kYarn, kDynamic, kLongRope };
 
-  /// What YaRN needs besides the factor and the original length.
+  /// What YaRN needs besides the factor and the original length. LongRoPE heeds attention_factor too.
   struct Yarn {
     double beta_fast = 32, beta_slow = 1;
     bool truncate = true;
@@ -25,10 +25,18 @@ struct RopeOptions {
     void describe(Schema& s);
   };
 
+  /// LongRoPE's divisors of the frequencies, one for each pair of channels.
+  struct LongRope {
+    std::vector<double> short_factor, long_factor;
+
+    void describe(Schema& s);
+  };
+
   double theta = 500'000;
   Scaling scaling;
   ScalingType scaling_type = ScalingType::kLlama3;
   Yarn yarn;
+  LongRope long_rope;
 
   void describe(Schema& s);
 };

@@ -178,7 +178,8 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
                   .expert_dispatch = parallelism.dispatch,
                   .z_loss = training.z_loss,
                   .loss_chunk_tokens = training.loss_chunk_tokens,
-                  .logs_activation_rms = metrics.activation_rms};
+                  .logs_activation_rms = metrics.activation_rms,
+                  .training_length = training.seq_len};
   if (context.expert_dispatch.mode == Dispatch::kAuto && compile.cuda_graph == Toggle::kOn)
     context.expert_dispatch.mode = Dispatch::kFixed;  // Only that can be captured.
   const bool is_summed = dims.world.size() > 1 || batch_plan(dims).micro_batches > 1;

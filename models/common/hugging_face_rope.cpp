@@ -15,16 +15,26 @@ Json read_rope_scaling(const Json& config, Json rope) {
   const std::string type = rope.value("rope_type", rope.value("type", "default"));
   if (type == "default") return {{"factor", 1}};
   if (type == "linear") return {{"rope_type", type}, {"factor", rope.at("factor")}};
+  // Where it turns every channel, "proportional" is linear.
+  if (type == "proportional") return {{"rope_type", "linear"}, {"factor", rope.value("factor", 1.0)}};
   const Json& length = config.at("max_position_embeddings");
+  if (type == "dynamic") return {{"rope_type", type}, {"factor", rope.at("factor")}, {kOriginalLength, length}};
   Json scaling{{"rope_type", type},
                {kOriginalLength, config.value(kOriginalLength, rope.value(kOriginalLength, length))}};
   if (type == "llama3") {
     for (const char* key : {"factor", "low_freq_factor", "high_freq_factor"}) scaling[key] = rope.at(key);
     return scaling;
   }
-  if (type != "yarn")
-    throw InputError("its RoPE scaling is ", quote(type), "; rhea has default, linear, llama3 and yarn");
   const double factor = rope.value("factor", length.get<double>() / scaling[kOriginalLength].get<double>());
+  if (type == "longrope") {
+    scaling["factor"] = std::max(factor, 1.0);
+    for (const char* key : {"short_factor", "long_factor"}) scaling[key] = rope.at(key);
+    scaling["attention_factor"] = rope.value("attention_factor", Json());
+    return scaling;
+  }
+  if (type != "yarn")
+    throw InputError("its RoPE scaling is ", quote(type),
+                     "; rhea has default, linear, llama3, yarn, dynamic and longrope");
   const auto gain = [&](const char* key) { return 1 + 0.1 * rope.at(key).get<double>() * std::log(factor); };
   scaling.update({{"factor", factor}, {"truncate", rope.value("truncate", Json(true)) == true}});
   if (rope.value("mscale", 0.0) != 0 && rope.value("mscale_all_dim", 0.0) != 0)
@@ -47,6 +57,16 @@ Json write_rope_scaling(const RopeOptions& o) {
     if (o.yarn.attention_factor) rope["attention_factor"] = *o.yarn.attention_factor;
     return rope;
   }
+  if (o.scaling_type == ScalingType::kLongRope) {
+    Json rope{{"rope_type", "longrope"},
+              {"factor", s.factor},
+              {kOriginalLength, s.original_max_position_embeddings},
+              {"short_factor", o.long_rope.short_factor},
+              {"long_factor", o.long_rope.long_factor}};
+    if (o.yarn.attention_factor) rope["attention_factor"] = *o.yarn.attention_factor;
+    return rope;
+  }
+  if (o.scaling_type == ScalingType::kDynamic) return {{"rope_type", "dynamic"}, {"factor", s.factor}};
   if (s.factor == 1) return {{"rope_type", "default"}};
   if (o.scaling_type == ScalingType::kLinear) return {{"rope_type", "linear"}, {"factor", s.factor}};
   return {{"rope_type", "llama3"},
@@ -85,8 +105,10 @@ Json write_rope(const RopeOptions& rope) {
   Json config{{"rope_theta", rope.theta}, {"rope_parameters", write_rope_map(rope)}};
   if (config["rope_parameters"]["rope_type"] == "default") return config;
   config["rope_scaling"] = config["rope_parameters"];
+  // Dynamic scaling takes its original length from this key.
+  const double stretch = rope.scaling_type == ScalingType::kDynamic ? 1 : rope.scaling.factor;
   config["max_position_embeddings"] =
-      std::llround(rope.scaling.factor * static_cast<double>(rope.scaling.original_max_position_embeddings));
+      std::llround(stretch * static_cast<double>(rope.scaling.original_max_position_embeddings));
   return config;
 }
 
@@ -107,9 +129,15 @@ Json read_two_ropes(const Json& config, const Json& sliding_theta) {
 }
 
 Json write_two_ropes(const RopeOptions& full, const RopeOptions& sliding) {
-  require_for_export("a model with two RoPEs",
-                     {{full.yarn.truncate, "model.rope_scaling.truncate=true"},
-                      {sliding.yarn.truncate, "model.sliding_rope.rope_scaling.truncate=true"}});
+  const bool has_one_length =
+      sliding.scaling_type != ScalingType::kDynamic ||
+      (full.scaling_type == ScalingType::kDynamic &&
+       full.scaling.original_max_position_embeddings == sliding.scaling.original_max_position_embeddings);
+  require_for_export(
+      "a model with two RoPEs",
+      {{full.yarn.truncate, "model.rope_scaling.truncate=true"},
+       {sliding.yarn.truncate, "model.sliding_rope.rope_scaling.truncate=true"},
+       {has_one_length, "dynamic scaling from one original length in both, if model.sliding_rope has it"}});
   Json config = write_rope(full);
   config["rope_parameters"] = {{"full_attention", write_rope_map(full)},
                                {"sliding_attention", write_rope_map(sliding)}};

@@ -104,7 +104,8 @@ def test_greedy_sampling_matches_and_a_seed_repeats(rhea, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "word"),
     [
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
+        ({"rope_scaling": {"rope_type": "longrope", "short_factor": [1, 2], "long_factor": [1, 3]}}, "6 pairs"),
         ({"model_type": "gpt2"}, "gpt2"),
         ({"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
         ({"hidden_size": "drop"}, "hidden_size"),
@@ -138,6 +139,14 @@ def test_a_tied_head_may_be_stored_all_the_same(assert_same_logits, tmp_path):
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 3.0}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 32,
+    "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.5],
+    "long_factor": [1.2, 2.0, 3.0, 4.0, 6.0, 8.0],
+}
 
 
 @pytest.mark.parametrize(
@@ -151,11 +160,16 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
         ("qwen2", {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3}),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
         ("qwen3", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 3, "mscale": 2, "mscale_all_dim": 0.5}}),
+        ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 24}),
+        ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 100}),
+        ("llama", {"rope_parameters": LONG_ROPE, "max_position_embeddings": 256}),
+        ("llama", {"rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 64, "attention_factor": 1.3}}),
+        ("llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4, "factor": 2.0}}),
     ],
 )
 def test_other_features_of_the_families_go_in_and_out(rhea, assert_same_logits, tmp_path, family, changes):
     source = save_random_model(tmp_path / "source", family, **changes)
-    assert_same_logits(tmp_path / "source", *source)
+    assert_same_logits(tmp_path / "source", *source, "--training.seq_len=64")
     sgd = ["--optimizer.name=lion", "--optimizer.lr=1e-3", "--optimizer.weight_decay=0", "--training.steps=1"]
     np.save(tmp_path / "ids.npy", np.array([*IDS, 5]))
     data = ["--training.dataset=files", f"--training.dataset_path={tmp_path / 'ids.npy'}"]
@@ -168,6 +182,48 @@ def test_other_features_of_the_families_go_in_and_out(rhea, assert_same_logits, 
     for name, weight in before.named_parameters():
         clear = weight.grad.abs() > 1e-5
         assert torch.equal((weight - after[name]).sign()[clear], weight.grad.sign()[clear]), name
+
+
+def test_longer_validation_leaves_the_frequencies_of_training_alone(rhea, tmp_path):
+    source = save_random_model(tmp_path / "source", "llama", rope_parameters=DYNAMIC, max_position_embeddings=24)
+    exports = []
+    for length in (64, 256):
+        folder = tmp_path / str(length)
+        changes = [f"--job.dump_folder={folder}", f"--validation.seq_len={length}", "--checkpoint.last_save_in_hf"]
+        rhea("train", *source, *BRIEFLY, *changes)
+        exports.append(load_file(folder / "hf/model.safetensors"))
+    torch.testing.assert_close(*exports, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("family", "parts"), [("qwen2", 1), ("llama", 3)])
+def test_pickled_weights_load(rhea, assert_same_logits, tmp_path, family, parts):
+    folder = tmp_path / "source"
+    source = save_random_model(folder, family)
+    tensors = {name: tensor.bfloat16() for name, tensor in load(folder).state_dict().items()}
+    (folder / "model.safetensors").unlink()
+    files = ["pytorch_model.bin"] if parts == 1 else [f"pytorch_model-{i}.bin" for i in range(parts)]
+    homes = {name: files[i % parts] for i, name in enumerate(tensors)}
+    for file in files:
+        torch.save({name: tensor for name, tensor in tensors.items() if homes[name] == file}, folder / file)
+    if parts > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    assert_same_logits(folder, *source)
+
+    still = ["--optimizer.lr=0", "--checkpoint.last_save_in_hf", "--parallelism.tensor_parallel_degree=2"]
+    rhea("train", *source, *BRIEFLY, *still, ranks=2)
+    torch.testing.assert_close(load(tmp_path / "run/hf").state_dict(), load(folder).state_dict(), rtol=0, atol=0)
+
+
+def test_another_pickle_is_refused_with_the_way_to_convert_it(rhea, assert_same_logits, tmp_path):
+    folder = tmp_path / "source"
+    source = save_random_model(folder, "llama")
+    model = load(folder)
+    (folder / "model.safetensors").unlink()
+    for contents in (model, [1, 2], model.state_dict()):
+        torch.save(contents, folder / "pytorch_model.bin")
+        assert "save_pretrained(FOLDER)" in rhea("train", *source, *BRIEFLY, status=2)
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder)
+    assert_same_logits(folder, *source)
 
 
 def only_the_head(tensors):
