@@ -20,7 +20,7 @@ class HfWeights {
     std::function<Tensor(const Box&)> read;
   };
 
-  /// `config` is the folder's config.json.
+  /// Whether the folder has a file of weights, or an index of several. `config` is its config.json.
   static bool are_in(const fs::path& folder, const Json& config);
 
   HfWeights(const fs::path& folder, const HfConverter& converter);

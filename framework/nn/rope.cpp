@@ -32,9 +32,11 @@ Tensor unstretched_share(const Tensor& frequencies, const RopeOptions& options) 
   return 1 - ((at::arange(pairs, at::kDouble) - low) / (high == low ? 0.001 : high - low)).clamp(0, 1);
 }
 
-/// One for each pair of channels. `length` is that of the sequences in training, on which two of the types depend.
+/// The angle by which each pair of channels turns from one position to the next: [head_size / 2].
+/// `length` is that of the sequences in training. Only dynamic and LongRoPE scaling depend on it.
 Tensor frequencies_of(int64_t head_size, const RopeOptions& options, int64_t length) {
   const RopeOptions::Scaling& s = options.scaling;
+  // How far that is beyond the original length: 0 at it, and 1 at twice it.
   const double excess = static_cast<double>(length) / static_cast<double>(s.original_max_position_embeddings) - 1;
   const Tensor pairs = at::arange(head_size / 2, at::kDouble);
   const Tensor plain = at::pow(options.theta, 2 * pairs / -head_size);
@@ -75,7 +77,10 @@ Tensor table_of(const Context& context, const Tensor& frequencies, double gain) 
 }  // namespace
 
 void RopeOptions::Scaling::describe(Schema& s) {
-  s.field("factor", factor, "How far the longest wavelengths are stretched; 1 is off").in_fp32().at_least(1);
+  s.field("factor", factor,
+          "How far the longest wavelengths are stretched; 1 is off, except for `dynamic` and `longrope`")
+      .in_fp32()
+      .at_least(1);
   s.field("low_freq_factor", low_freq_factor,
           "`llama3`: channels with fewer turns in the original length are stretched fully")
       .above(0);
