@@ -32,8 +32,8 @@ std::string DataFile::read(int64_t offset, int64_t count) const {
   if (kept_open_) return kept_open_->read(offset, count);
   const File file = File::open(path_);
   if (file.size() != size_)
-    throw InputError(path_, " has changed: it had ", with_commas(size_), " bytes, and now has ",
-                     with_commas(file.size()));
+    throw InputError(path_, file.size() < size_ ? " is cut short" : " has changed", ": it had ", with_commas(size_),
+                     " bytes, and now has ", with_commas(file.size()));
   return file.read(offset, count);
 }
 

@@ -2,6 +2,7 @@
 #include "rhea/framework/data/file_search.h"
 
 #include <glob.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -64,9 +65,24 @@ Strings deep_matches(const std::string& pattern) {
   return found;
 }
 
+/// The same as the glob `*`, which would also stat each file.
+Strings visible_in(const fs::path& folder) {
+  Strings found;
+  std::error_code problem;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, problem)) {
+    std::error_code ignored;
+    if (!entry.path().filename().native().starts_with('.'))
+      found.push_back(entry.path().native() + (entry.is_directory(ignored) ? "/" : ""));
+  }
+  if (problem) throw InputError("cannot list the folder ", quote(folder.native()), ": ", problem.message());
+  return found;
+}
+
+std::string_view folder_of(std::string_view path) { return path.substr(0, path.rfind('/') + 1); }
+
 Strings candidates_for(const std::string& path) {
   std::error_code ignored;  // Opening the file will report what is wrong with it.
-  if (fs::is_directory(path, ignored)) return glob_matches(escaped(fs::path(path) / "") + "*");
+  if (fs::is_directory(path, ignored)) return visible_in(path);
   if (fs::exists(path, ignored)) return {path};
   if (fs::exists(path + ".idx", ignored)) return {path + ".idx"};
   return deep_matches(as_glob(path));
@@ -89,6 +105,23 @@ bool comes_first(const std::string& a, const std::string& b) {
 }
 
 }  // namespace
+
+SideFiles::SideFiles(const Strings& files) {
+  constexpr int kWorthListing = 32;
+  std::map<std::string_view, int> counts;
+  for (const std::string& file : files) ++counts[folder_of(file)];
+  for (const auto& [folder, count] : counts) {
+    if (count < kWorthListing) continue;
+    std::set<std::string>& names = listed_[std::string(folder)];
+    for (std::string& name : glob_matches(escaped(std::string(folder)) + "{,.}*.{idx,mask}"))
+      names.insert(std::move(name));
+  }
+}
+
+bool SideFiles::has(const std::string& path) const {
+  const auto folder = listed_.find(folder_of(path));
+  return folder != listed_.end() ? folder->second.contains(path) : access(path.c_str(), F_OK) == 0;
+}
 
 Strings find_data_files(const Strings& paths, Strings& skipped_folders) {
   Strings files;

@@ -1,6 +1,9 @@
 // From the paths in a config to the files that they name.
 #pragma once
 
+#include <map>
+#include <set>
+
 #include <filesystem>
 
 #include "rhea/framework/base/text.h"
@@ -18,5 +21,18 @@ inline std::vector<std::filesystem::path> expand_paths(const Strings& paths) {
   const Strings files = find_data_files(paths, skipped_folders);
   return {files.begin(), files.end()};
 }
+
+/// Knows which of a corpus's files have an index or a mask. A folder with many of them is listed once, since asking a
+/// file system for names that do not exist is slower than opening those that do.
+class SideFiles {
+ public:
+  explicit SideFiles(const Strings& files = {});
+
+  /// For a path that ends in .idx or .mask.
+  bool has(const std::string& path) const;
+
+ private:
+  std::map<std::string, std::set<std::string>, std::less<>> listed_;
+};
 
 }  // namespace rhea

@@ -1,7 +1,5 @@
 #include "rhea/framework/data/token_file.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -21,13 +19,11 @@ TokenLayout naming_file(const std::string& path, const Locate& locate) {
   }
 }
 
-bool is_there(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
-
-TokenLayout locate(const File& file, const FileStart& start, TokenFormat format) {
+TokenLayout locate(const File& file, const FileStart& start, TokenFormat format, const SideFiles& sides) {
   const std::string& path = file.path().native();
   const std::string extension = file.path().extension();
   const std::string index_path = path.substr(0, path.size() - extension.size()) + ".idx";
-  if (extension != ".bin" || !is_there(index_path))
+  if (extension != ".bin" || !sides.has(index_path))
     return naming_file(path, [&] { return locate_tokens(start, extension, format); });
   const File index = File::open(index_path);
   const auto read_index = [&](int64_t offset, int64_t count) { return index.read(offset, count); };
@@ -37,7 +33,8 @@ TokenLayout locate(const File& file, const FileStart& start, TokenFormat format)
 }  // namespace
 
 // With a million files every system call counts, so one read serves the header, the check and the checksum.
-TokenFile::TokenFile(const std::string& path, TokenFormat format, int64_t vocab_size, int64_t checked)
+TokenFile::TokenFile(const std::string& path, TokenFormat format, int64_t vocab_size, int64_t checked,
+                     const SideFiles& sides)
     : vocab_size_(vocab_size) {
   constexpr int64_t kFewestBytes = 1 << 13;
   constexpr int64_t kMostBytes = 1 << 17;
@@ -46,17 +43,17 @@ TokenFile::TokenFile(const std::string& path, TokenFormat format, int64_t vocab_
   const int64_t file_size = file.size();
   std::string start(std::min(file_size, std::clamp(checked, kFewestBytes, kMostBytes)), '\0');
   file.read(0, start);
-  layout_ = locate(file, {start, file_size}, format);
+  layout_ = locate(file, {start, file_size}, format, sides);
   data_ = std::make_shared<DataFile>(std::move(file), file_size);
 
-  if (const std::string mask_path = path + ".mask"; is_there(mask_path)) {
+  if (const std::string mask_path = path + ".mask"; sides.has(mask_path)) {
     File mask = File::open(mask_path);
     if (mask.size() != size()) {
       throw InputError(mask_path, " has ", with_commas(mask.size()), " bytes, but a mask has one for each of the ",
                        with_commas(size()), " tokens");
     }
     mask_.emplace(std::move(mask), size());
-  } else if (const std::string stem = path.substr(0, path.rfind('.')); is_there(stem + ".mask") && !is_there(stem)) {
+  } else if (const std::string stem = path.substr(0, path.rfind('.')); sides.has(stem + ".mask") && !fs::exists(stem)) {
     throw InputError(stem, ".mask belongs to no file. As the mask of ", path, " it must be named ", mask_path, ".");
   }
 

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "rhea/framework/data/data_file.h"
+#include "rhea/framework/data/file_search.h"
 #include "rhea/framework/data/token_format.h"
 
 namespace rhea {
@@ -13,7 +14,8 @@ namespace rhea {
 class TokenFile {
  public:
   /// Checks the header and the first `checked` ids.
-  TokenFile(const std::string& path, TokenFormat format, int64_t vocab_size, int64_t checked);
+  TokenFile(const std::string& path, TokenFormat format, int64_t vocab_size, int64_t checked,
+            const SideFiles& sides = SideFiles());
 
   const std::string& path() const { return data_->path(); }
   int64_t size() const { return layout_.count; }

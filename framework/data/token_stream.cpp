@@ -1,19 +1,44 @@
 #include "rhea/framework/data/token_stream.h"
 
 #include <algorithm>
+#include <future>
 
 #include "rhea/framework/base/bytes.h"
 #include "rhea/framework/base/crc32c.h"
 
 namespace rhea {
 
+namespace {
+
+/// Opening a file is mostly waiting for the file system, so threads help even where cores are few. If several files
+/// are bad, the error is that of the first.
+std::vector<TokenFile> open_all(const Strings& paths, TokenFormat format, int64_t vocab_size, int64_t checked) {
+  constexpr int64_t kThreads = 32;
+  constexpr int64_t kFewestFiles = 64;  // For one thread.
+  const int64_t share = std::max(kFewestFiles, (std::ssize(paths) + kThreads - 1) / kThreads);
+  const SideFiles sides(paths);
+  const auto open_from = [&](int64_t first) {
+    std::vector<TokenFile> files;
+    for (int64_t i = first; i < std::min(first + share, std::ssize(paths)); ++i)
+      files.emplace_back(paths[i], format, vocab_size, checked / std::ssize(paths), sides);
+    return files;
+  };
+  std::vector<std::future<std::vector<TokenFile>>> parts;
+  for (int64_t first = 0; first < std::ssize(paths); first += share)
+    parts.push_back(std::async(first == 0 ? std::launch::deferred : std::launch::async, open_from, first));
+  std::vector<TokenFile> files;
+  for (auto& part : parts) std::ranges::move(part.get(), std::back_inserter(files));
+  return files;
+}
+
+}  // namespace
+
 TokenStream::TokenStream(const Strings& paths, TokenFormat format, int64_t vocab_size, int64_t checked_at_once) {
   files_.reserve(paths.size());
-  for (const std::string& path : paths) {
-    TokenFile file(path, format, vocab_size, checked_at_once / std::ssize(paths));
+  for (TokenFile& file : open_all(paths, format, vocab_size, checked_at_once)) {
     if (file.size() == 0) continue;
     if (!files_.empty() && file.is_text() != files_[0].is_text()) {
-      throw InputError(path, " and ", files_[0].path(),
+      throw InputError(file.path(), " and ", files_[0].path(),
                        " cannot be mixed: one is text, and the other holds token ids. ",
                        "Select one kind with a glob, such as *.bin.");
     }

@@ -64,7 +64,16 @@ TEST(Corpus, MoreFilesThanLinuxCanMapAreReadAndOneThatIsCutShortIsNamed) {
   EXPECT_EQ(labels_of(*source, 80'001, 4), (Shape{'f', 'g', 'h', 'i'}));
   for (const fs::path& path : {first, other}) fs::resize_file(path, 1);
   EXPECT_TRUE(throws([&] { labels_of(*source, 0, 4); }, {"first is cut short"}));
-  EXPECT_TRUE(throws([&] { labels_of(*source, 80'001, 4); }, {"other has changed"}));
+  EXPECT_TRUE(throws([&] { labels_of(*source, 80'001, 4); }, {"other is cut short"}));
+}
+
+TEST(Corpus, AMaskIsFoundAmongManyFiles) {
+  const TempDir dir;
+  for (int i = 100; i < 300; ++i) dir.write(str("a[1]/", i, ".txt"), "abcd");
+  dir.write("a[1]/250.txt.mask", std::string("\1\1\0\1", 4));
+  const auto source = open_data({.parts = {{{dir.path() / "a[1]"}}}, .shuffle = false}, 4, 1000, 0);
+  EXPECT_EQ(labels_of(*source, 149, 4), (Shape{'b', 'c', 'd', 'a'}));
+  EXPECT_EQ(labels_of(*source, 150, 4), (Shape{'b', kIgnoredLabel, 'd', 'a'}));
 }
 
 TEST(Corpus, IdsOfAnotherWidthAndSideFilesAreNotTakenForTokens) {
