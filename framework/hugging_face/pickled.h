@@ -4,7 +4,7 @@
 
 namespace rhea {
 
-/// The tensors of a pytorch_model.bin, by name. The whole file is read into host memory. Throws InputError.
+/// The tensors of a pytorch_model.bin, by name. Their values are read only when they are asked for. Throws InputError.
 std::map<std::string, HfWeights::Source> read_pickled(const fs::path& path);
 
 }  // namespace rhea

@@ -1,6 +1,7 @@
 #include "fuzz/parsers.h"
 
 #include "rhea/framework/checkpoint/format/manifest.h"
+#include "rhea/framework/checkpoint/format/pickle.h"
 #include "rhea/framework/data/token_format.h"
 #include "support/token_files.h"
 
@@ -103,14 +104,24 @@ void check_manifest(std::string_view bytes) {
   }
 }
 
+/// OrderedDict(key=(n, key)), with the key taken from the memo.
+std::string valid_pickle(Random& random) {
+  return str("\x80\x02", "ccollections\nOrderedDict\n)R(X", to_bytes(uint32_t{3}), "keyq\x01M",
+             to_bytes(static_cast<uint16_t>(draw(random, 999))), "h\x01\x86u.");
+}
+
+void check_pickle(std::string_view bytes) {
+  const Pickle pickle(bytes);
+  require(pickle.root().numbers().size() == pickle.root().items.size(), "items that exist");
+}
+
 }  // namespace
 
 const std::map<std::string, Parser>& parsers() {
-  static const std::map<std::string, Parser> all{{"tokens", {valid_tokens, check_tokens}},
-                                                 {"npy", {valid_npy, check_npy}},
-                                                 {"idx", {valid_index, check_index}},
-                                                 {"safetensors", {valid_safetensors, check_safetensors}},
-                                                 {"manifest", {valid_manifest, check_manifest}}};
+  static const std::map<std::string, Parser> all{
+      {"tokens", {valid_tokens, check_tokens}}, {"npy", {valid_npy, check_npy}},
+      {"idx", {valid_index, check_index}},      {"safetensors", {valid_safetensors, check_safetensors}},
+      {"pickle", {valid_pickle, check_pickle}}, {"manifest", {valid_manifest, check_manifest}}};
   return all;
 }
 

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 build=${RHEA_BUILD_DIR:-build} seconds=${1:-300} parsers=("${@:2}")
-((${#parsers[@]})) || parsers=(tokens npy idx safetensors manifest)
+((${#parsers[@]})) || parsers=(tokens npy idx safetensors pickle manifest)
 
 mkdir -p "$build/fuzz"
 "${CLANG:-clang++}" -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \

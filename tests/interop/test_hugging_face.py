@@ -214,16 +214,31 @@ def test_pickled_weights_load(rhea, assert_same_logits, tmp_path, family, parts)
     torch.testing.assert_close(load(tmp_path / "run/hf").state_dict(), load(folder).state_dict(), rtol=0, atol=0)
 
 
-def test_another_pickle_is_refused_with_the_way_to_convert_it(rhea, assert_same_logits, tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickled_state_dict_loads_with_its_views(assert_same_logits, tmp_path, zipped):
+    folder = tmp_path / "source"
+    source = save_random_model(folder, "qwen2")
+    tensors = load(folder).state_dict(keep_vars=True)  # An OrderedDict of Parameters, two of which are one.
+    for name, tensor in tensors.items():
+        if "mlp" in name:
+            tensors[name] = torch.cat([tensor.T, tensor.T]).detach()[tensor.shape[1] :].T
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_same_logits(folder, *source)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_another_or_a_damaged_pickle_is_refused(rhea, tmp_path, zipped):
     folder = tmp_path / "source"
     source = save_random_model(folder, "llama")
     model = load(folder)
     (folder / "model.safetensors").unlink()
-    for contents in (model, [1, 2], model.state_dict()):
-        torch.save(contents, folder / "pytorch_model.bin")
-        assert "save_pretrained(FOLDER)" in rhea("train", *source, *BRIEFLY, status=2)
-    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder)
-    assert_same_logits(folder, *source)
+    file = folder / "pytorch_model.bin"
+    for contents in (model, [1, 2], {"model": model.state_dict()}, model.state_dict()):
+        torch.save(contents, file, _use_new_zipfile_serialization=zipped)
+        if isinstance(contents, dict) and len(contents) > 1:
+            file.write_bytes(file.read_bytes()[:-100])
+        assert "pytorch_model.bin" in rhea("train", *source, *BRIEFLY, status=2)
 
 
 def only_the_head(tensors):
