@@ -15,13 +15,12 @@ namespace rhea {
 namespace {
 
 constexpr const char* kUnfinished = ".unfinished-";
-constexpr const char* kSourceFile = ".rhea_source";
+constexpr const char* kSourceFile = ".rhea_source";  // What the export was made from, and then its files, a line each.
 
 /// What an export was made from. A manifest has the checksums of all its tensors.
 std::string source_of(const CheckpointReader& checkpoint, const ExportOptions& options) {
   const std::string settings = str(options.dtype, " ", options.most_bytes_per_file, " ", options.assets);
-  return str("step ", checkpoint.manifest().progress.step, ", ", crc32c(checkpoint.manifest().to_json() + settings),
-             '\n');
+  return str("step ", checkpoint.manifest().progress.step, ", ", crc32c(checkpoint.manifest().to_json() + settings));
 }
 
 struct Part {
@@ -118,8 +117,11 @@ void check_exportable(const Value& model) {
 }
 
 bool is_export_of(const fs::path& folder, const CheckpointReader& checkpoint, const ExportOptions& options) {
-  return fs::exists(folder / kSourceFile) &&
-         read_text(folder / kSourceFile, INT16_MAX) == source_of(checkpoint, options);
+  if (!fs::exists(folder / kSourceFile)) return false;
+  const Strings lines = split(read_text(folder / kSourceFile, INT32_MAX), '\n');
+  return !lines.empty() && lines[0] == source_of(checkpoint, options) &&
+         std::all_of(lines.begin() + 1, lines.end(),
+                     [&](const std::string& file) { return fs::exists(folder / file); });
 }
 
 void remove_unfinished_exports(const fs::path& folder) {
@@ -157,10 +159,14 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   const fs::path unfinished = str(folder.string(), kUnfinished, getpid());
   try {
     const File in_use = File::lock(unfinished);
-    write_durably(unfinished / kSourceFile, source_of(checkpoint, options));
     if (!assets.empty()) adopt_tokenizer(assets, config_in(assets, *converter), unfinished, config);
     write_durably(unfinished / "config.json", config.dump(2) + '\n');
     write_weights(checkpoint, volumes, unfinished);
+    Strings lines{source_of(checkpoint, options)};
+    for (const fs::directory_entry& entry : fs::directory_iterator(unfinished)) {
+      if (entry.path() != in_use.path()) lines.push_back(entry.path().filename());
+    }
+    write_durably(unfinished / kSourceFile, join(lines, "\n"));
     make_way();
     rename_durably(unfinished, folder);
     fs::remove(folder / in_use.path().filename());

@@ -161,6 +161,10 @@ TEST(CheckpointFaults, AFinishedJobThatIsStartedAgainOnlyClearsWhatIsUnfinished)
   ASSERT_EQ(Process(job + Strings{"--optimizer.lr=0.125"}).wait(), 0);
   EXPECT_TRUE(contents_of(folder.path()) == before);
 
+  fs::remove(folder.path() / "hf/model.safetensors");
+  ASSERT_EQ(Process(job).wait(), 0);
+  EXPECT_TRUE(fs::exists(folder.path() / "hf/model.safetensors"));
+
   ASSERT_EQ(Process(job + Strings{"--checkpoint.export_dtype=bfloat16"}).wait(), 0);
   EXPECT_TRUE(mentions(read_file(folder.path() / "hf/config.json"), {"bfloat16"}));
 }
