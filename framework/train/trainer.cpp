@@ -26,19 +26,24 @@ using Wait = StallGuard::Wait;
 
 std::shared_ptr<Logger> default_logger(int rank) { return rank == 0 ? console_logger() : std::make_shared<Logger>(); }
 
-/// A writer of metrics whose failure, such as a full disk, ends the run only after a save.
-class DeferringWriter final : public Callback {
+/// Hands each call of a callback to `guard`, which decides what becomes of an exception.
+class GuardedCallback final : public Callback {
  public:
-  DeferringWriter(std::shared_ptr<Callback> writer, DeferredError& errors)
-      : writer_(std::move(writer)), errors_(errors) {}
+  using Guard = std::function<void(const std::function<void()>&)>;
 
+  GuardedCallback(std::shared_ptr<Callback> callback, Guard guard)
+      : callback_(std::move(callback)), guard_(std::move(guard)) {}
+
+  void after_step(Trainer& trainer) override {
+    guard_([&] { callback_->after_step(trainer); });
+  }
   void on_metrics(const StepMetrics& metrics) override {
-    errors_.catch_from([&] { writer_->on_metrics(metrics); });
+    guard_([&] { callback_->on_metrics(metrics); });
   }
 
  private:
-  std::shared_ptr<Callback> writer_;
-  DeferredError& errors_;
+  std::shared_ptr<Callback> callback_;
+  Guard guard_;
 };
 
 }  // namespace
@@ -51,6 +56,7 @@ struct Trainer::Loop {
   void add_writers();
   std::exception_ptr data_failure(int64_t step);
   void save_and_throw_if_failed();
+  void save_if_it_throws(const std::function<void()>& action);
   void queue_step();
   void run_callbacks(Trainer& trainer);
   void deliver_oldest();
@@ -147,7 +153,8 @@ void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora) {
 void Trainer::Loop::add_writers() {
   has_writers = true;
   const auto add = [&](std::shared_ptr<Callback> writer) {
-    callbacks.push_back(std::make_shared<DeferringWriter>(std::move(writer), errors));
+    const auto deferring = [this](const std::function<void()>& call) { errors.catch_from(call); };
+    callbacks.push_back(std::make_shared<GuardedCallback>(std::move(writer), deferring));
   };
   add(std::make_shared<ProgressLog>(logger, options.training.steps));
   world->on_rank_0([&] {
@@ -191,6 +198,26 @@ void Trainer::Loop::save_and_throw_if_failed() {
   };
   guarded(save, Wait::kForDisk);
   std::rethrow_exception(failure);
+}
+
+/// For an error that ends the run and leaves its state sound. One rank saves and throws at once. Several ranks must
+/// first agree on a step, so they defer the error. If the failed action has left out a collective, the others stall
+/// before any of them can save.
+void Trainer::Loop::save_if_it_throws(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    if (!options.checkpoint.enable) throw;
+    if (dims.world.size() > 1) {
+      if (!stop_vote.is_requested()) logger->warn("the run will save and stop, because of this error: ", error.what());
+      errors.catch_from([] { throw; });
+      stall_guard.hurry(meter.step_seconds());
+      return;
+    }
+    checkpoints->save(progress, /*was_skipped=*/true);  // The step's metrics may not have come, so remove nothing.
+    checkpoints->wait();
+    throw;
+  }
 }
 
 /// Runs work on the trainer's device and compile back end, and under the time limit.
@@ -290,13 +317,14 @@ void Trainer::Loop::deliver_oldest() {
     const StepMetrics logged = meter.log();
     for (const auto& callback : callbacks) callback->on_metrics(logged);
   }
-  if (hopeless) {
+  if (!hopeless) return;
+  save_if_it_throws([&] {
     throw Error("the loss or gradient was not finite in ", m.consecutive_skips, " steps in a row, up to step ", m.step,
                 " (grad_scaler.max_consecutive_skips). The weights are still those of step ",
                 m.step - m.consecutive_skips,
                 ". Start from earlier ones (checkpoint.load_step), with a lower optimizer.lr or a longer warm-up",
                 dtype == at::kHalf ? ", or bfloat16." : ".");
-  }
+  });
 }
 
 void Trainer::flush() {
@@ -355,7 +383,11 @@ Tensor Trainer::weight(const std::string& name) const {
   return (*found)->master.gather();
 }
 
-void Trainer::add(std::shared_ptr<Callback> callback) { loop_->callbacks.push_back(std::move(callback)); }
+void Trainer::add(std::shared_ptr<Callback> callback) {
+  const auto saving = [this](const std::function<void()>& call) { loop_->save_if_it_throws(call); };
+  loop_->callbacks.push_back(std::make_shared<GuardedCallback>(std::move(callback), saving));
+}
+
 bool Trainer::is_done() const {
   return steps_taken() >= std::min(options().training.steps, loop_->stop_vote.last_step());
 }

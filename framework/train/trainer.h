@@ -27,6 +27,7 @@ class Trainer {
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
+  /// If a callback throws, a run with checkpoints saves before the error reaches the caller.
   void add(std::shared_ptr<Callback> callback);
 
   /// step() until is_done(), and then finish().

@@ -62,6 +62,34 @@ TEST_P(LateError, AProgramsOwnLoopAndCallbacksGetTheSame) {
   EXPECT_EQ(CheckpointFolder(dir.path() / "upload").steps(), Shape{6});
 }
 
+void expect_a_save_after_a_callback_throws(const Config& config, const WorldPtr& world, int64_t saved_step) {
+  const bool fails = world->launch().rank == world->launch().world_size - 1;
+  Named reached;
+  {
+    const TestRun run(config, {.world = world});
+    run.trainer->add(std::make_shared<AfterStep>([&](Trainer& trainer) {
+      if (fails && trainer.steps_taken() == 4) throw Error("the upload failed");
+    }));
+    EXPECT_TRUE(throws<Error>([&] { run.trainer->train(); }, {"the upload failed"}));
+    reached = run.weights();
+  }
+  const TestRun again(config, {.world = world});
+  EXPECT_EQ(again.trainer->steps_taken(), saved_step);
+  EXPECT_TRUE(all_close(again.weights(), reached, 0));
+}
+
+TEST_P(LateError, ACallbackThatThrowsLosesNoStep) {
+  const TempDir dir;
+  expect_a_save_after_a_callback_throws(tiny_config(device_name(), saving_in(dir.path())), std::make_shared<World>(),
+                                        4);
+}
+
+TEST_P(LateError, ACallbackThatThrowsOnOneOfTwoRanksLosesNoStep) {
+  on_ranks(2, [&](const WorldPtr& world) {
+    expect_a_save_after_a_callback_throws(tiny_config(device_name(), saving_in(shared_folder())), world, 6);
+  });
+}
+
 TEST(LateErrors, DataPastTheLastStepDoesNotMatter) {
   const TestRun run(tiny_config("cpu", {"training.steps=5"}), {.data = std::make_shared<FailsAt>(20)});
   run.trainer->train();

@@ -71,7 +71,9 @@ TEST_P(Scaler, ADivergedRunKeepsItsLastGoodCheckpoints) {
   run.steps(7);
   poison.fill_(NAN);
   EXPECT_TRUE(throws<Error>([&] { run.trainer->train(); }, {"still those of step 7", "checkpoint.load_step"}));
-  EXPECT_EQ(CheckpointFolder(run.folder.path() / "checkpoint").steps(), (Shape{4, 6, 8, 10, 12}));
+  // The last is the save that the error makes. A GPU has queued one more step by then.
+  EXPECT_EQ(CheckpointFolder(run.folder.path() / "checkpoint").steps(),
+            (Shape{4, 6, 8, 10, 12, device().is_cuda() ? 14 : 13}));
 }
 
 /// The learning rate, weight decay, bias correction, loss scale and count of valid tokens all change as it runs.
