@@ -7,6 +7,7 @@ namespace rhea::cli {
 
 void train(const Config& config);
 void plan(Config config);
+void rehearse(Config config);
 void print_default_ranks(const Config& config);
 void check(const Config& config);
 void export_model(Config config);

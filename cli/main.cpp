@@ -19,6 +19,7 @@ namespace {
 const std::map<std::string, std::function<void(const Config&)>> kCommands{
     {"train", train},
     {"plan", plan},
+    {"rehearse", rehearse},
     {"check", check},
     {"version",
      [](const Config& /*config*/) { std::cout << "rhea " RHEA_VERSION " (" << library_versions() << ")\n"; }},

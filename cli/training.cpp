@@ -4,6 +4,7 @@
 
 #include "commands.h"
 #include "failure.h"
+#include "rhea/framework/train/rehearsal.h"
 #include "rhea/framework/train/trainer.h"
 #include "stop_signals.h"
 
@@ -54,6 +55,12 @@ void plan(Config config) {
   const Plan planned = make_plan(options, world_size, dtype);
   std::cout << planned.to_string() << compare_expert_dispatch(options, planned, dtype);
   if (draws) std::cout << '\n' << planned.draw_schedule();
+}
+
+void rehearse(Config config) {
+  RehearsalOptions how;
+  take_arguments(config, [&](Schema& s) { how.describe(s); });
+  std::cout << rhea::rehearse(Options(config), how, console_logger()).to_string();
 }
 
 void print_default_ranks(const Config& config) {

@@ -28,6 +28,8 @@ Pending Communicator::receive(const Tensors& /*tensors*/, int /*member*/) {
   throw Error("this communicator cannot receive, which a pipeline needs");
 }
 
+std::string Mesh::communicator_name() const { return str(size_, "x", stride_, "+", world_rank_of(0)); }
+
 Communicator& Mesh::communicator() const {
   if (!communicator_) throw Error("the mesh ", name_, " of ", size_, " ranks is not connected");
   return *communicator_;

@@ -27,6 +27,9 @@ class Mesh {
   int rank_of(int world_rank) const { return world_rank / stride_ % size_; }
   int world_rank_of(int member) const { return world_rank_ + (member - rank()) * stride_; }
 
+  /// Meshes for which this is equal share a communicator, on which collectives run one after another.
+  std::string communicator_name() const;
+
   Tensor all_gather(const Tensor& piece) const;
   Tensor reduce_scatter(const Tensor& whole) const;
   void all_reduce(const Tensor& tensor) const { start_all_reduce({tensor}).wait(); }

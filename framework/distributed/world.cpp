@@ -198,8 +198,7 @@ void World::require_same(std::string_view what, const std::string& text) {
 }
 
 std::shared_ptr<Communicator> World::communicator(const Mesh& mesh, at::Device device) {
-  const std::string name = str(connections_->generation, "/", device.type(), "/", mesh.size(), "x", mesh.stride(), "+",
-                               mesh.world_rank_of(0));
+  const std::string name = str(connections_->generation, "/", device.type(), "/", mesh.communicator_name());
   if (!connections_->backends.contains(name)) {
     const GroupSpec group{c10::make_intrusive<c10d::PrefixStore>(name, connections_->store), mesh.rank(), mesh.size(),
                           connections_->timeout, name};

@@ -18,6 +18,7 @@ class Pipeline::Walk {
 
   Tensor run(const Schedule& schedule) {
     for (auto action = schedule.begin(); action != schedule.end(); ++action) {
+      announce(action - schedule.begin());
       if (action->computes() && action->kind != Action::kForward) {
         const auto next = std::find_if_not(action + 1, schedule.end(), std::mem_fn(&Action::is_message));
         if (next != schedule.end() && next->kind == Action::kReduce)
@@ -25,11 +26,16 @@ class Pipeline::Walk {
       }
       take(*action);
     }
+    announce(std::ssize(schedule));
     links_.wait_for_all();
     return loss_;
   }
 
  private:
+  void announce(int64_t place) const {
+    if (pipeline_.on_action && at::GradMode::is_enabled()) pipeline_.on_action(place);
+  }
+
   void take(const Action& action) {
     switch (action.kind) {
       case Action::kForward:

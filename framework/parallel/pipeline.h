@@ -22,6 +22,11 @@ class Pipeline {
   /// Returns the same loss, and changes nothing.
   Tensor evaluate(const MicroBatches& micro_batches, int count);
 
+  const Schedule& schedule() const { return schedule_; }
+
+  /// If set, a step calls it before each action with its place in schedule(), and at the end with the size of that.
+  std::function<void(int64_t)> on_action;
+
  private:
   class Walk;
 

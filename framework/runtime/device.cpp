@@ -154,4 +154,10 @@ PeakMemory peak_memory([[maybe_unused]] c10::Device device) {
   return {resident, resident};
 }
 
+void reset_peak_memory([[maybe_unused]] c10::Device device) {
+#if RHEA_WITH_CUDA
+  if (device.is_cuda()) c10::cuda::CUDACachingAllocator::resetPeakStats(device.index());
+#endif
+}
+
 }  // namespace rhea

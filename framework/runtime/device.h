@@ -54,4 +54,7 @@ struct PeakMemory {
 
 PeakMemory peak_memory(c10::Device device);
 
+/// Of a GPU. The CPU's peak cannot be reset.
+void reset_peak_memory(c10::Device device);
+
 }  // namespace rhea

@@ -34,6 +34,7 @@ class Mailboxes {
   }
 
   std::mutex turn;
+  std::map<int, ModelledLinks::Messages> received;  // By their receiver.
 
  private:
   std::condition_variable_any changed_;
@@ -78,7 +79,9 @@ class TrafficCounter final : public Communicator {
     return Pending([tensors] {});
   }
   Pending receive(const Tensors& tensors, int member) override {
-    if (!tensors[0].is_meta()) tensors[0].copy_(mailboxes_.take(member, mesh_.rank()));
+    const Tensor message = tensors[0].is_meta() ? Tensor() : mailboxes_.take(member, mesh_.rank());
+    if (message.defined()) tensors[0].copy_(message);
+    mailboxes_.received[mesh_.rank()][member].push_back(message);
     return Pending([tensors] {});
   }
 
@@ -111,7 +114,7 @@ DryRank::DryRank(ParallelDims dims, Mailboxes& mailboxes) : dims_(std::move(dims
 double DryRank::peak_bytes() const { return static_cast<double>(most_bytes); }
 void DryRank::reset_peak() { most_bytes = live_bytes; }
 
-void dry_run(const ParallelismOptions& options, int world_size, const std::function<void(DryRank&)>& run) {
+DryMessages dry_run(const ParallelismOptions& options, int world_size, const std::function<void(DryRank&)>& run) {
   const Mesh pp = ParallelDims(options, world_size, 0).pp;
   static CountingAllocator allocator;
   const auto restore = c10::make_scope_exit(
@@ -129,6 +132,7 @@ void dry_run(const ParallelismOptions& options, int world_size, const std::funct
   for (int member = 0; member < pp.size(); ++member)
     ranks[member] = std::async(pp.size() > 1 ? std::launch::async : std::launch::deferred, run_rank, member);
   for (std::future<void>& rank : ranks) rank.get();
+  return mailboxes.received;
 }
 
 }  // namespace rhea

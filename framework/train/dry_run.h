@@ -1,6 +1,7 @@
 // Runs a job's ranks on meta tensors, which have shapes and no values, and counts what they would allocate and send.
 #pragma once
 
+#include "rhea/framework/distributed/modelled_links.h"
 #include "rhea/framework/train/plan.h"
 
 namespace rhea {
@@ -30,8 +31,11 @@ class DryRank {
 /// Thrown on a rank that waits for a message from one that has ended.
 struct NoMessage {};
 
+/// What each pipeline rank has received.
+using DryMessages = std::map<int, ModelledLinks::Messages>;
+
 /// Calls `run` for the first rank of each pipeline rank's group; no other rank's shards are larger. Stages tell each
 /// other the shapes of their messages, so each call gets a thread. They take turns, so a model need not be thread-safe.
-void dry_run(const ParallelismOptions& options, int world_size, const std::function<void(DryRank&)>& run);
+DryMessages dry_run(const ParallelismOptions& options, int world_size, const std::function<void(DryRank&)>& run);
 
 }  // namespace rhea

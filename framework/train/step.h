@@ -39,6 +39,7 @@ class TrainStep {
   const BatchPlan& batch_plan() const { return plan_; }
   const parallel::Partition& partition() const { return partition_; }
   Model& model() const { return *model_; }
+  parallel::Pipeline& pipeline() { return pipeline_; }
   Optimizer& optimizer() { return optimizer_; }
   GradScaler& scaler() { return scaler_; }
 

@@ -36,7 +36,8 @@ double Timeline::idle_share(int rank) const {
   return std::max(0.0, 1 - busy / duration);
 }
 
-Timeline simulate(const std::vector<Schedule>& schedules, const std::vector<StageCost>& costs) {
+Timeline simulate(const std::vector<Schedule>& schedules, const std::vector<StageCost>& costs, double message_time) {
+  const std::vector<int> rank_of = ranks_of_stages(schedules);
   Timeline timeline;
   timeline.ranks.resize(schedules.size());
   std::map<Action, double> finished;
@@ -48,7 +49,9 @@ Timeline simulate(const std::vector<Schedule>& schedules, const std::vector<Stag
         if (!action.computes()) continue;
         const std::optional<Action> input = input_of(action, static_cast<int>(costs.size()));
         if (input && !finished.contains(*input)) break;
-        const double start = std::max(input ? finished[*input] : 0, entries.empty() ? 0 : entries.back().end);
+        const bool is_sent = input && std::cmp_not_equal(rank_of[input->stage], rank);
+        const double ready = input ? finished[*input] + (is_sent ? message_time : 0) : 0;
+        const double start = std::max(ready, entries.empty() ? 0 : entries.back().end);
         const double end = start + time_for(action, costs.at(action.stage));
         entries.push_back({action, start, end});
         if (action.kind == Action::kBackward) action.kind = Action::kBackwardInput;

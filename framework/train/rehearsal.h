@@ -1,0 +1,48 @@
+// One rank of a job on one GPU, over modelled links: what a user wants to know before queueing for a cluster.
+#pragma once
+
+#include "rhea/framework/distributed/link_speeds.h"
+#include "rhea/framework/train/plan.h"
+
+namespace rhea {
+
+struct RehearsalOptions {
+  int world_size = 1;
+  LinkSpeeds links;
+  double seconds = 3;
+  bool breakdown = true;
+
+  void describe(Schema& s);
+};
+
+/// All times are in seconds, for one step.
+struct Rehearsal {
+  struct Collective {
+    std::string kind;  ///< Such as "all-gather on tp".
+    int64_t launches;
+    double link_seconds;  ///< How long they keep their links busy.
+
+    /// How much faster the step is if they alone are free. Not measured for a kind that can hardly matter.
+    std::optional<double> lost_seconds;
+  };
+
+  struct PipelineRank {
+    double busy_seconds, peak_bytes;
+  };
+
+  RehearsalOptions options;
+  Plan plan;
+  DeviceInfo device;
+  double step_seconds = 0, peak_bytes = 0;
+  std::optional<double> free_seconds;   ///< With all links free.
+  std::vector<Collective> collectives;  ///< In a pipeline, each on the rank that has most of it.
+  std::vector<PipelineRank> ranks;      ///< Empty without a pipeline.
+
+  std::string to_string() const;
+};
+
+/// The tokens are random, and nothing is read or written. The ranks of a pipeline run one after another. Their stages
+/// are timed, and the schedule is then played with those times.
+Rehearsal rehearse(const Options& options, const RehearsalOptions& how, const std::shared_ptr<Logger>& logger);
+
+}  // namespace rhea
