@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 
 #include "rhea/kernels/batched_matmul/launch.h"
+#include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/common/op.h"
 
 namespace rhea::kernels {
@@ -39,6 +40,7 @@ Tensor product(const Tensor& a, const Tensor& b, double alpha, const OptionalTen
     return general_product(a, b, alpha, addend, beta).to(dtype);
   }
   Tensor out = a.new_empty(shape, dtype);
+  const Tensor counter = tile_counter(a);
   [[maybe_unused]] const BatchedMatmulArgs args{.out = address(out),
                                                 .a = address(a),
                                                 .b = address(b),
@@ -53,7 +55,8 @@ Tensor product(const Tensor& a, const Tensor& b, double alpha, const OptionalTen
                                                 .alpha = static_cast<float>(alpha),
                                                 .beta = static_cast<float>(beta),
                                                 .dtype = dtype_of(a),
-                                                .out_dtype = dtype_of(out)};
+                                                .out_dtype = dtype_of(out),
+                                                .next_tile = address<int>(counter)};
 #if RHEA_WITH_HOPPER
   if (args.count > 0) RHEA_LAUNCH(out, launch_batched_matmul, args);
 #endif

@@ -34,7 +34,9 @@ __device__ Place locate(const Args& a, int number) {
 }
 
 __device__ void produce(const Args& a, const Maps& maps, Stage stage) {
-  for (int tile = blockIdx.x / 2; tile < a.count * tiles_per_matrix(a); tile += gridDim.x / 2) {
+  for (int n = 0;; ++n) {
+    const int tile = TileQueue{stage.base, a.next_tile}.claim(n);
+    if (tile >= a.count * tiles_per_matrix(a)) return;
     const Place at = locate(a, tile);
     const auto corners = [&](bool k_major, int first) {
       return [=](int box, int k) {
@@ -105,7 +107,8 @@ __device__ void consume(const Args& a, const Maps& maps, Stage stage, const Outb
   float sums[128] = {};
   Strip strips[kBoxesAcross] = {};
   Place finished = nowhere;
-  for (int tile = blockIdx.x / 2;; tile += gridDim.x / 2) {
+  for (int n = 0;; ++n) {
+    const int tile = TileQueue{stage.base, a.next_tile}.await(n);
     const bool only_sending = tile >= a.count * tiles_per_matrix(a);
     const int steps = only_sending ? 0 : (a.k + kBox - 1) / kBox;
     Place current = only_sending ? nowhere : locate(a, tile);

@@ -14,6 +14,7 @@ struct BatchedMatmulArgs {
   bool symmetric;
   float alpha, beta;
   Dtype dtype, out_dtype;
+  int* next_tile = nullptr;  ///< If set, a zero from which the tiles are dealt out as multiprocessors become free.
 };
 
 /// Only for a Hopper GPU, in a build for one.

@@ -21,9 +21,9 @@ struct Axis {
   uint32_t box;
 };
 
-/// Describes a 16-bit tensor, from its innermost axis outwards. A box reads zeros where it sticks out.
+/// Describes a 16-bit or an fp32 tensor, from its innermost axis outwards. A box reads zeros where it sticks out.
 template <size_t Rank>
-CUtensorMap tensor_map(const void* data, const std::array<Axis, Rank>& axes) {
+CUtensorMap tensor_map(const void* data, const std::array<Axis, Rank>& axes, bool is_fp32 = false) {
   static const auto encode = [] {  // Looked up, not linked, so that the program starts without a driver.
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -39,15 +39,15 @@ CUtensorMap tensor_map(const void* data, const std::array<Axis, Rank>& axes) {
   cuuint32_t element_steps[Rank];
   for (size_t i = 0; i < Rank; ++i) {
     sizes[i] = axes[i].size;
-    byte_strides[i] = 2 * axes[i].stride;
+    byte_strides[i] = (is_fp32 ? 4 : 2) * axes[i].stride;
     box[i] = axes[i].box;
     element_steps[i] = 1;
   }
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank, const_cast<void*>(data), sizes, byte_strides + 1, box,
-             element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, is_fp32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank,
+             const_cast<void*>(data), sizes, byte_strides + 1, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;
 }
@@ -291,6 +291,15 @@ __device__ inline void store_box(const CUtensorMap& map, int4 at, uint32_t box) 
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(box)
+      : "memory");
+}
+
+/// A store that adds a box to what the tensor holds.
+__device__ inline void add_box(const CUtensorMap& map, int3 at, uint32_t box) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.tile.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(box)
       : "memory");
 }
 

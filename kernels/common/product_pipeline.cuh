@@ -23,12 +23,59 @@ constexpr uint32_t kStageBytes = 6 * kBoxBytes;  // Two boxes of a, then four of
 constexpr uint32_t kOutboxes = kStages * kStageBytes;
 constexpr uint32_t kStageBarriers = kOutboxes + 4 * kBoxBytes;
 constexpr uint32_t kOutboxBarriers = kStageBarriers + kStages * 16;
-constexpr size_t kSharedBytes = kAlignment + kOutboxBarriers + 16;
+constexpr uint32_t kTileSlots = kOutboxBarriers + 16;
+constexpr int kTileSlotCount = 8;  // The feeding thread is never more than kStages + 1 tiles ahead of any other.
+constexpr size_t kSharedBytes = kAlignment + kTileSlots + kTileSlotCount * 8;
 
 RHEA_HOST_DEVICE inline int tiles_along(int size, int tile = kTile) { return (size + tile - 1) / tile; }
 
 /// Which half of a tile's rows is this block's.
 __device__ inline int half_of_tile() { return static_cast<int>(blockIdx.x % 2); }
+
+/// Deals the tiles out to the clusters. With a counter, which starts at 0, a cluster takes the next tile whenever it is
+/// free. Then a cluster that starts late, because a collective holds its multiprocessors, delays nothing. Without one,
+/// the clusters take turns.
+struct TileQueue {
+  uint32_t base;
+  int* counter;
+
+  /// The cluster's n-th tile, for the feeding threads. The first block's asks the counter, and tells both blocks.
+  __device__ int claim(int n) const {
+    if (counter != nullptr && half_of_tile() == 0) {
+      const int tile = atomicAdd(counter, 1);
+      for (uint32_t block = 0; block < 2; ++block) {
+        asm volatile(
+            "{ .reg .b32 remote;\n .reg .b64 entry;\n mapa.shared::cluster.u32 remote, %0, %1;\n"
+            "mov.b64 entry, {%2, %3};\n st.relaxed.cluster.shared::cluster.b64 [remote], entry; }" ::"r"(slot(n)),
+            "r"(block), "r"(tile), "r"(n + 1)
+            : "memory");
+      }
+    }
+    return read(n);
+  }
+
+  /// The same for a whole warp that multiplies.
+  __device__ int await(int n) const { return __shfl_sync(~0U, read(n), 0); }
+
+  __device__ void clear(int n) const { asm volatile("st.shared.b64 [%0], 0;" ::"r"(slot(n)) : "memory"); }
+
+ private:
+  /// It holds the tile and n + 1 in one word, so a reader that finds the right number has the tile too.
+  __device__ uint32_t slot(int n) const { return base + kTileSlots + n % kTileSlotCount * 8; }
+
+  __device__ int read(int n) const {
+    if (counter == nullptr) return static_cast<int>(blockIdx.x / 2 + n * (gridDim.x / 2));
+    int tile = 0;
+    asm volatile(
+        "{ .reg .pred stale;\n .reg .b64 entry;\n .reg .b32 number;\n"
+        "again: ld.relaxed.cluster.shared::cta.b64 entry, [%1];\n mov.b64 {%0, number}, entry;\n"
+        "setp.ne.u32 stale, number, %2;\n @stale bra again; }"
+        : "=&r"(tile)
+        : "r"(slot(n)), "r"(n + 1)
+        : "memory");
+    return tile;
+  }
+};
 
 /// One step along the ring of stages.
 struct Stage {
@@ -105,6 +152,7 @@ __device__ void run_pipeline(const Produce& produce, const Consume& consume) {
     Stage{base, threadIdx.x}.empty().init(4);
   }
   if (threadIdx.x < 2) Outboxes{base, static_cast<int>(threadIdx.x)}.ready().init(1);
+  if (threadIdx.x < kTileSlotCount) TileQueue{base}.clear(static_cast<int>(threadIdx.x));
   sync_cluster();
   if (threadIdx.x < kWarpgroup) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

@@ -40,6 +40,20 @@ Pair cast(const Tensor& x, const Tensor& range, bool plain, bool transposed) {
   return {rows, columns};
 }
 
+Tensor transposed_codes(const Tensor& codes) {
+  const ArgCheck check("transposed_float8");
+  check("codes", codes).dtype(at::kFloat8_e4m3fn).dims(2).contiguous();
+  check.that(codes.size(0) % kFloat8Multiple == 0 && codes.size(1) % kFloat8Multiple == 0 && is_aligned(codes),
+             "a matrix of shape ", codes.sizes(), " is not aligned, or its sides are not multiples of ",
+             kFloat8Multiple);
+  if (codes.is_cpu()) return codes.t().contiguous();
+  Tensor out = blank(codes, codes.size(1), codes.size(0));
+  const Tensor unit_range = codes.new_ones({4}, at::kFloat);  // With the unit 1, each code becomes itself.
+  run(codes,
+      {Source::kCodes, codes.size(0), codes.size(1), address(codes), nullptr, nullptr, {target({}, out, unit_range)}});
+  return out;
+}
+
 Tensor normed(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range) {
   const ArgCheck check("transposed_rms_norm");
   check_quantizable(check, sum, range);
@@ -113,6 +127,7 @@ void product(const Tensor& out, const Tensor& a, const Tensor& a_range, const Te
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<cast>(library, "quantize(Tensor x, Tensor(a!) range, bool plain, bool transposed) -> (Tensor, Tensor)");
+  define<transposed_codes>(library, "transposed_float8(Tensor codes) -> Tensor");
   define<normed>(library,
                  "transposed_rms_norm(Tensor sum, Tensor inverse_rms, Tensor weight, Tensor(a!) range) -> Tensor");
   define<gated>(library, "quantized_swiglu(Tensor gate_up, Tensor(a!) range) -> Tensor");
@@ -136,6 +151,10 @@ Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts) {
   const auto [plain, transposed] =
       call<cast>("rhea::quantize", x, range, layouts != Layouts::kTransposed, layouts != Layouts::kPlain);
   return {{plain, range}, {transposed, range}};
+}
+
+Float8 transposed_float8(const Float8& x) {
+  return {call<transposed_codes>("rhea::transposed_float8", x.values), x.range};
 }
 
 Float8 transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range) {

@@ -29,6 +29,19 @@ struct Plain {
   __device__ float value(int /*result*/, int i) const { return x[i]; }
 };
 
+struct Codes {
+  static constexpr int kResults = 1;
+  uint2 bytes;
+
+  __device__ static Codes at(const Args& a, int64_t row, int64_t column) {
+    return {*reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(a.x) + row * a.columns + column)};
+  }
+  __device__ float value(int /*result*/, int i) const {
+    const auto code = static_cast<__nv_fp8_storage_t>((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8);
+    return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+  }
+};
+
 struct Normed {
   static constexpr int kResults = 1;
   Pack<Bf16> x, weight;
@@ -152,6 +165,7 @@ __global__ void __launch_bounds__(kThreads, Source::kResults == 1 ? 4 : 3)
 
 void launch_quantize(const Args& args, Stream stream) {
   const auto kernel = args.source == Args::Source::kPlain    ? quantize_kernel<Plain>
+                      : args.source == Args::Source::kCodes  ? quantize_kernel<Codes>
                       : args.source == Args::Source::kNormed ? quantize_kernel<Normed>
                       : args.source == Args::Source::kSwiglu ? quantize_kernel<Gated>
                                                              : quantize_kernel<GatedBackward>;

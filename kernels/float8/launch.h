@@ -18,9 +18,9 @@ struct Float8Target {
   Float8Range* range;
 };
 
-/// All inputs are bf16 and aligned, and `rows` and `columns` are multiples of 16.
+/// All inputs are aligned and, but for the E4M3 of kCodes, bf16; and `rows` and `columns` are multiples of 16.
 struct QuantizeArgs {
-  enum class Source : uint8_t { kPlain, kNormed, kSwiglu, kSwigluBackward };
+  enum class Source : uint8_t { kPlain, kNormed, kSwiglu, kSwigluBackward, kCodes };
 
   Source source;
   int64_t rows, columns;  ///< Of each result.

@@ -17,7 +17,8 @@ struct GatedProduct {
 GatedProduct gated_matmul(const Tensor& x, const Tensor& weight, Nonlinearity f = Nonlinearity::kSilu);
 
 /// The gradient of gate_up, where the hidden units' is grad @ down. grad: [rows, dim]; down: [dim, width].
+/// `hidden` gets the hidden units again, at hardly any cost, so that the forward pass need not keep them.
 Tensor gated_matmul_backward(const Tensor& grad, const Tensor& down, const Tensor& gate_up,
-                             Nonlinearity f = Nonlinearity::kSilu);
+                             Nonlinearity f = Nonlinearity::kSilu, const OptionalTensor& hidden = {});
 
 }  // namespace rhea::kernels

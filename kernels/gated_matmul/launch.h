@@ -15,6 +15,8 @@ struct GatedMatmulArgs {
   bool backward;
   Dtype dtype;
   Nonlinearity function = Nonlinearity::kSilu;  ///< Or kGeluTanh.
+  void* hidden = nullptr;                       ///< If set, the backward pass writes the hidden units again.
+  int* next_tile = nullptr;  ///< If set, a zero from which the tiles are dealt out as multiprocessors become free.
 };
 
 /// Only for a Hopper GPU, in a build for one.

@@ -1,7 +1,39 @@
 // cuBLASLt is not linked: its symbols resolve to the copy that LibTorch has loaded, which matches LibTorch's cuBLAS.
 #include "rhea/kernels/matmul/cublas_lt.h"
 
+#include <mutex>
+
+#include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/link/link.h"
+#include "rhea/kernels/matmul/own_product.h"
+
+namespace rhea::kernels {
+namespace {
+
+struct Choices {
+  std::mutex mutex;
+  ProductChoices places;
+};
+
+Choices& known_choices() {
+  static Choices choices;
+  return choices;
+}
+
+}  // namespace
+
+ProductChoices product_choices() {
+  const std::scoped_lock lock(known_choices().mutex);
+  return known_choices().places;
+}
+
+void adopt_product_choices(const ProductChoices& choices) {
+  const std::scoped_lock lock(known_choices().mutex);
+  for (const auto& [key, place] : choices) known_choices().places[key] = place;
+}
+
+}  // namespace rhea::kernels
 
 #if RHEA_WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
@@ -9,9 +41,7 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/Exceptions.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
-
-#include <map>
-#include <mutex>
+#include <c10/cuda/CUDAGuard.h>
 
 namespace rhea::kernels {
 namespace {
@@ -19,6 +49,11 @@ namespace {
 constexpr size_t kWorkspaceBytes = 32 << 20;
 
 bool is_row_major(const Tensor& x) { return x.stride(1) == 1; }
+
+struct Candidate {
+  std::optional<cublasLtMatmulAlgo_t> algorithm;  // Without one, it is rhea's own kernel.
+  int32_t multiprocessors = 0;                    // That it may count on; 0 means all.
+};
 
 /// cuBLASLt is column-major, so it computes out^T = b^T @ a^T.
 class Call {
@@ -41,7 +76,8 @@ class Call {
     describe(result_, p_.out);
   }
 
-  std::vector<cublasLtMatmulHeuristicResult_t> candidates(int most) {
+  std::vector<Candidate> candidates(int most, int32_t multiprocessors = 0) {
+    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors);
     cublasLtMatmulPreferenceOpaque_t wishes{};
     TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&wishes));
     const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -56,11 +92,15 @@ class Call {
     TORCH_CUDABLAS_CHECK(cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &first_, &second_, &result_, &result_,
                                                         &wishes, most, found.data(), &count));
     TORCH_CHECK(count > 0, "cuBLASLt has no kernel for ", p_.a.sizes(), " @ ", p_.b.sizes(), " in ", p_.a.dtype());
-    found.resize(count);
-    return found;
+    std::vector<Candidate> best(count);
+    for (int i = 0; i < count; ++i) best[i] = {found[i].algo, multiprocessors};
+    return best;
   }
 
-  void run(const cublasLtMatmulAlgo_t& algorithm) {
+  void run(const Candidate& candidate) {
+    if (!candidate.algorithm) return run_own_product(p_);
+    const cublasLtMatmulAlgo_t& algorithm = *candidate.algorithm;
+    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, candidate.multiprocessors);
     const float alpha = 1;
     const float beta = p_.accumulate ? 1 : 0;
     TORCH_CUDABLAS_CHECK(cublasLtMatmul(handle_, &operation_, &alpha, address(p_.b), &first_, address(p_.a), &second_,
@@ -88,32 +128,71 @@ class Call {
   cublasLtMatrixLayoutOpaque_t first_{}, second_{}, result_{};
 };
 
-/// The candidates take turns, so that all meet the same clocks. cuBLASLt's favourite wins a near tie.
-cublasLtMatmulAlgo_t fastest(Call& call) {
-  constexpr int kCandidates = 8;
+/// cuBLASLt's favourite comes first.
+std::vector<Candidate> all_candidates(Call& call, const LtProduct& p) {
+  constexpr int kOnAll = 8;
+  constexpr int kOnFewer = 3;
+  std::vector<Candidate> candidates = call.candidates(kOnAll);
+  if (!BesideCollectives::is_on()) return candidates;
+  if (const int left = multiprocessors_of(p.out) - kLinkMultiprocessors; left > 0)
+    std::ranges::copy(call.candidates(kOnFewer, left), std::back_inserter(candidates));
+  if (suits_own_product(p)) candidates.emplace_back();
+  return candidates;
+}
+
+/// The milliseconds of each. They take turns, so that all meet the same clocks. Each starts beside a collective that
+/// lasts `held_ms`, unless that is 0.
+std::vector<float> time_candidates(Call& call, const std::vector<Candidate>& candidates, at::Device device,
+                                   float held_ms) {
   constexpr int kRounds = 4;
-  constexpr float kHandicap = 0.985F;
-  const auto candidates = call.candidates(kCandidates);
+  static thread_local std::map<int, c10::cuda::CUDAStream> side_streams;
+  if (!side_streams.contains(device.index()))
+    side_streams.emplace(device.index(), c10::cuda::getStreamFromPool(/*isHighPriority=*/true));
   const size_t count = candidates.size();
-  for (const auto& candidate : candidates) call.run(candidate.algo);  // Loads the kernels.
   std::vector<at::cuda::CUDAEvent> marks;
   marks.reserve(kRounds * count + 1);
   marks.emplace_back(cudaEventDefault).record();
   for (size_t i = 0; i < kRounds * count; ++i) {
-    call.run(candidates[i % count].algo);
+    if (held_ms > 0) {
+      const c10::cuda::CUDAStreamGuard beside(side_streams.at(device.index()));
+      marks.back().block(beside.current_stream());
+      occupy_link(device, {}, held_ms / 1000);
+    }
+    if (held_ms > 0) pause_at_random(device, 0);  // One short kernel, so that the collective starts first.
+    call.run(candidates[i % count]);
     marks.emplace_back(cudaEventDefault).record();
   }
   marks.back().synchronize();
   std::vector<float> times(count);
-  for (size_t i = 0; i < kRounds * count; ++i) times[i % count] += marks[i].elapsed_time(marks[i + 1]);
-  times[0] *= kHandicap;
-  return candidates[std::ranges::min_element(times) - times.begin()].algo;
+  for (size_t i = 0; i < kRounds * count; ++i) times[i % count] += marks[i].elapsed_time(marks[i + 1]) / kRounds;
+  return times;
 }
 
-Shape key_of(const LtProduct& p) {
-  Shape key{p.out.get_device(), p.bias ? 1 : 0, p.fast_accumulation ? 1 : 0};
-  for (const Tensor& x : {p.out, p.a, p.b})
-    key.insert(key.end(), {x.size(0), x.size(1), x.stride(0), x.stride(1), static_cast<int>(x.scalar_type())});
+/// cuBLASLt's favourite wins a near tie.
+int fastest(Call& call, const std::vector<Candidate>& candidates, at::Device device) {
+  constexpr float kHandicap = 0.985F;
+  const float kHeldShare = getenv("X_DUTY") ? atof(getenv("X_DUTY")) : 0.25F;  // Of a product's time.
+  for (const Candidate& candidate : candidates) call.run(candidate);           // Loads the kernels.
+  const float held_ms =
+      BesideCollectives::is_on() ? kHeldShare * time_candidates(call, {candidates[0]}, device, 0)[0] : 0;
+  std::vector<float> times = time_candidates(call, candidates, device, held_ms);
+  if (getenv("X_SHOW")) {
+    for (const auto& row : {time_candidates(call, candidates, device, 0), times}) {
+      for (size_t i = 0; i < row.size(); ++i)
+        printf("%s%.3f ", !candidates[i].algorithm ? "own=" : candidates[i].multiprocessors ? "f" : "", row[i]);
+      printf("\n");
+    }
+  }
+  times[0] *= kHandicap;
+  if (getenv("X_OWN") && !candidates.back().algorithm) times.back() = atoi(getenv("X_OWN")) ? 0 : 1e9;
+  return static_cast<int>(std::ranges::min_element(times) - times.begin());
+}
+
+std::string key_of(const LtProduct& p) {
+  std::string key = c10::str(at::cuda::getCurrentDeviceProperties()->name, ", cuBLASLt ", cublasLtGetVersion(),
+                             BesideCollectives::is_on() ? ", beside collectives" : "", p.bias ? ", bias" : "",
+                             p.fast_accumulation ? ", fast" : "");
+  for (const Tensor& x : {p.out, p.a, p.b}) key += c10::str(", ", x.scalar_type(), x.sizes(), x.strides());
   return key;
 }
 
@@ -121,23 +200,27 @@ Shape key_of(const LtProduct& p) {
 
 void run_on_cublas_lt(const LtProduct& product) {
   constexpr int64_t kWorthTiming = int64_t{1} << 30;  // Multiplications.
-  static std::mutex mutex;
-  static std::map<Shape, cublasLtMatmulAlgo_t> chosen;
+  static std::map<std::string, std::vector<Candidate>> lists;
 
   const c10::DeviceGuard guard(product.out.device());
   Call call(product);
   if (at::globalContext().deterministicAlgorithms() || product.out.numel() * product.a.size(1) < kWorthTiming)
-    return call.run(call.candidates(1)[0].algo);
+    return call.run(call.candidates(1)[0]);
 
+  auto& [mutex, places] = known_choices();
   const std::scoped_lock lock(mutex);
-  const Shape key = key_of(product);
-  if (!chosen.contains(key)) {
-    // Trial runs would spoil a sum. A step's first product of each shape does not accumulate.
-    const bool may_try =
-        !product.accumulate && c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None;
-    chosen[key] = may_try ? fastest(call) : call.candidates(1)[0].algo;
+  const std::string key = key_of(product);
+  std::vector<Candidate>& candidates = lists[key];
+  if (candidates.empty()) candidates = all_candidates(call, product);
+  // Trial runs would spoil a sum. A step's first product of each shape does not accumulate.
+  if (!places.contains(key) && !product.accumulate &&
+      c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None) {
+    if (getenv("X_SHOW")) printf("%s\n", key.substr(key.find("coll") + 1).c_str());
+    places[key] = fastest(call, candidates, product.out.device());
   }
-  call.run(chosen[key]);
+  const size_t place = places.contains(key) ? places[key] : 0;
+  const bool fits = place < candidates.size() && (candidates[place].algorithm || suits_own_product(product));
+  call.run(candidates[fits ? place : 0]);
 }
 
 }  // namespace rhea::kernels

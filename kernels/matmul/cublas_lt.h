@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "rhea/kernels/common/tensor.h"
 
 namespace rhea::kernels {
@@ -16,6 +18,18 @@ struct LtProduct {
 
 /// The first time that it meets a large shape, it times cuBLASLt's candidates and keeps the fastest. That waits for the
 /// device, so it does not happen during a capture. With deterministic algorithms, it takes cuBLASLt's own choice.
+///
+/// Beside collectives, it times them while a stand-in for one holds some multiprocessors. Kernels that leave those
+/// free are then candidates too, and so is rhea's own.
 void run_on_cublas_lt(const LtProduct& product);
+
+/// The winner's place among the candidates, for each product that has been timed. A key also names the GPU and
+/// cuBLASLt's version, so that choices can be shared between ranks and between runs.
+using ProductChoices = std::map<std::string, int>;
+
+ProductChoices product_choices();
+
+/// They replace this process's own.
+void adopt_product_choices(const ProductChoices& choices);
 
 }  // namespace rhea::kernels

@@ -1,0 +1,39 @@
+#include "rhea/kernels/matmul/own_product.h"
+
+#include "rhea/kernels/common/beside_collectives.h"
+#include "rhea/kernels/common/op.h"
+#include "rhea/kernels/matmul/launch.h"
+
+namespace rhea::kernels {
+
+bool suits_own_product(const LtProduct& p) {
+  const bool is_weight_gradient = p.a.stride(1) != 1 && p.b.stride(1) == 1 && p.out.scalar_type() == at::kFloat;
+  const bool is_rounded = p.a.stride(1) == 1 && p.out.scalar_type() == at::kBFloat16 && !p.accumulate;
+  return RHEA_WITH_HOPPER != 0 && is_hopper(p.a) && p.a.scalar_type() == at::kBFloat16 && !p.bias &&
+         (is_weight_gradient || is_rounded);
+}
+
+void run_own_product(const LtProduct& p) {
+  using Form = MatmulArgs::Form;
+  const auto outer_stride = [](const Tensor& x) { return x.stride(x.stride(1) == 1 ? 0 : 1); };
+  const Tensor counter = tile_counter(p.a);
+  [[maybe_unused]] const MatmulArgs args{.out = address(p.out),
+                                         .a = address(p.a),
+                                         .b = address(p.b),
+                                         .m = static_cast<int>(p.a.size(0)),
+                                         .n = static_cast<int>(p.b.size(1)),
+                                         .k = static_cast<int>(p.a.size(1)),
+                                         .out_stride = outer_stride(p.out),
+                                         .a_stride = outer_stride(p.a),
+                                         .b_stride = outer_stride(p.b),
+                                         .form = p.a.stride(1) != 1   ? Form::kWeightGradient
+                                                 : p.b.stride(1) == 1 ? Form::kInputGradient
+                                                                      : Form::kForward,
+                                         .accumulate = p.accumulate,
+                                         .next_tile = address<int>(counter)};
+#if RHEA_WITH_HOPPER
+  RHEA_LAUNCH(p.out, launch_matmul, args);
+#endif
+}
+
+}  // namespace rhea::kernels
