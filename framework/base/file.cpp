@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <random>
 #include <utility>
 
 #include "rhea/framework/base/error.h"
@@ -108,6 +109,22 @@ void rename_durably(const fs::path& from, const fs::path& to) {
   File::open(from).sync();
   if (::rename(from.c_str(), to.c_str()) != 0) fail<Error>("write", to);
   File::open(fs::absolute(to).parent_path()).sync();
+}
+
+void replace_file(const fs::path& path, std::string_view bytes) {
+  std::random_device entropy;
+  const fs::path unfinished = str(path.string(), ".", entropy(), entropy());
+  fs::create_directories(path.parent_path());
+  File::create(unfinished).write(bytes);
+  fs::rename(unfinished, path);
+}
+
+fs::path cache_folder() {
+  for (const auto& [name, rest] :
+       {std::pair{"RHEA_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "rhea"}, {"HOME", ".cache/rhea"}}) {
+    if (const char* folder = std::getenv(name); folder != nullptr && *folder != '\0') return fs::path(folder) / rest;
+  }
+  return {};
 }
 
 fs::path next_numbered(const fs::path& parent) {

@@ -53,6 +53,12 @@ void write_durably(const fs::path& path, std::string_view bytes);
 /// Moves a file or folder in one step that a power cut cannot undo.
 void rename_durably(const fs::path& from, const fs::path& to);
 
+/// Writes a file whole or not at all, even while other processes write it too. It creates the folders above it.
+void replace_file(const fs::path& path, std::string_view bytes);
+
+/// Where rhea keeps what only saves time. Empty if the environment names no such place.
+fs::path cache_folder();
+
 /// `parent`/1, or the first higher number that does not exist.
 fs::path next_numbered(const fs::path& parent);
 

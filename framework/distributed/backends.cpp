@@ -50,7 +50,7 @@ class BackendCommunicator final : public Communicator {
     return pending({tensors.size() == 1 ? backend_->allreduce(tensors) : backend_->allreduce_coalesced(tensors)});
   }
   Pending all_to_all(Tensor received, Tensor sent, Shape receive_counts, Shape send_counts) override {
-    return pending({backend_->alltoall_base(received, sent, receive_counts, send_counts)});
+    return pending({backend_->alltoall_base(received, sent, receive_counts, send_counts)}, {received, sent});
   }
   Pending send(const Tensors& tensors, int member) override { return transfer(&c10d::Backend::send, tensors, member); }
   Pending receive(const Tensors& tensors, int member) override {

@@ -28,7 +28,9 @@ Pending Communicator::receive(const Tensors& /*tensors*/, int /*member*/) {
   throw Error("this communicator cannot receive, which a pipeline needs");
 }
 
-std::string Mesh::communicator_name() const { return str(size_, "x", stride_, "+", world_rank_of(0)); }
+std::string Mesh::communicator_name() const {
+  return str(size_, "x", stride_, "+", world_rank_of(0), "/", static_cast<int>(purpose_));
+}
 
 Communicator& Mesh::communicator() const {
   if (!communicator_) throw Error("the mesh ", name_, " of ", size_, " ranks is not connected");
@@ -59,14 +61,19 @@ Tensor Mesh::reduce_scatter(const Tensor& whole) const {
 }
 
 Tensor Mesh::all_to_all(const Tensor& sent, const Shape& receive_counts, const Shape& send_counts) const {
+  Tensor received;
+  start_all_to_all(received, sent, receive_counts, send_counts).wait();
+  return received;
+}
+
+Pending Mesh::start_all_to_all(Tensor& received, const Tensor& sent, const Shape& receive_counts,
+                               const Shape& send_counts) const {
   if (std::ssize(send_counts) != size_ || std::ssize(receive_counts) != size_ ||
       c10::sum_integers(send_counts) != sent.size(0)) {
     throw Error("an all-to-all on ", name_, " needs ", size_, " counts that add up to the rows sent");
   }
-  if (size_ == 1) return sent;
-  Tensor received = empty_with_rows(sent, c10::sum_integers(receive_counts));
-  communicator().all_to_all(received, sent.contiguous(), receive_counts, send_counts).wait();
-  return received;
+  received = size_ == 1 ? sent : empty_with_rows(sent, c10::sum_integers(receive_counts));
+  return size_ == 1 ? Pending() : communicator().all_to_all(received, sent.contiguous(), receive_counts, send_counts);
 }
 
 Pending Mesh::start_all_gather(const Tensors& wholes, const Tensors& pieces) const {

@@ -11,9 +11,13 @@ namespace rhea {
 /// A dimension that is off has size 1, and its collectives only hand their input on.
 class Mesh {
  public:
+  /// What a mesh's collectives carry. Each purpose has its own communicator, so that the layer that waits for its
+  /// activations does not queue behind a prefetch of weights, nor that behind a reduction of gradients.
+  enum class Purpose : uint8_t { kWeights, kGradients, kActivations };
+
   Mesh() = default;
-  Mesh(std::string name, int size, int stride, int world_rank)
-      : name_(std::move(name)), size_(size), stride_(stride), world_rank_(world_rank) {}
+  Mesh(std::string name, int size, int stride, int world_rank, Purpose purpose = Purpose::kWeights)
+      : name_(std::move(name)), size_(size), stride_(stride), world_rank_(world_rank), purpose_(purpose) {}
 
   void attach(std::shared_ptr<Communicator> communicator) { communicator_ = std::move(communicator); }
 
@@ -40,6 +44,8 @@ class Mesh {
   [[nodiscard]] Pending start_all_gather(const Tensors& wholes, const Tensors& pieces) const;
   [[nodiscard]] Pending start_reduce_scatter(const Tensors& pieces, const Tensors& wholes) const;
   [[nodiscard]] Pending start_all_reduce(const Tensors& tensors) const;
+  [[nodiscard]] Pending start_all_to_all(Tensor& received, const Tensor& sent, const Shape& receive_counts,
+                                         const Shape& send_counts) const;  ///< It also allocates `received`.
 
   /// Contiguous tensors, to or from another member.
   [[nodiscard]] Pending start_send(const Tensors& tensors, int member) const;
@@ -51,6 +57,7 @@ class Mesh {
 
   std::string name_;
   int size_ = 1, stride_ = 1, world_rank_ = 0;
+  Purpose purpose_ = Purpose::kWeights;
   std::shared_ptr<Communicator> communicator_;
 };
 

@@ -61,6 +61,20 @@ void ParallelismOptions::describe(Schema& s) {
            {{"default", Reshard::kDefault}, {"always", Reshard::kAlways}, {"never", Reshard::kNever}},
            "Free a block's gathered weights between its forward and backward pass; `default` keeps only the last "
            "block's, and in a pipeline all");
+  s.choice("fsdp_keep_between_passes", keep,
+           {{"auto", std::nullopt},
+            {"nothing", Keep::kNothing},
+            {"weights", Keep::kWeights},
+            {"weights_and_gradients", Keep::kWeightsAndGradients}},
+           "What stays whole through a step of several passes, and so is gathered or reduced only once; `auto` keeps "
+           "what fits beside the first step's peak");
+  s.require(keep.value_or(Keep::kNothing) == Keep::kNothing || reshard_after_forward != Reshard::kAlways,
+            "fsdp_keep_between_passes", "cannot keep the weights that fsdp_reshard_after_forward `always` frees");
+  s.field("fsdp_float8_all_gather", gathers_float8,
+          "With training.float8, gather the matrices as FP8 from the second step on; the results are the same");
+  s.field("tensor_parallel_chunks", tensor_chunks,
+          "Parts in which TP moves a layer's tokens, each while another is multiplied; 0 chooses by their number")
+      .between(0, 64);
   pipeline.describe(s);
 }
 
@@ -84,22 +98,26 @@ ParallelDims::ParallelDims(const ParallelismOptions& options, int world_size, in
                      shard, and_context, " x tensor_parallel_degree ", options.tensor, " = ", copy,
                      ", whose ranks it borrows");
   }
+  using enum Mesh::Purpose;
   world = {"world", world_size, 1, rank};
   batch = {"batch", options.replicate * shard, options.context * options.tensor, rank};
   model = {"model", copy, 1, rank};
-  dp_replicate = {"dp_replicate", options.replicate, copy, rank};
+  dp_replicate = {"dp_replicate", options.replicate, copy, rank, kGradients};
   dp_shard = {"dp_shard", shard * options.context, options.tensor, rank};
-  cp = {"cp", options.context, options.tensor, rank};
-  tp = {"tp", options.tensor, 1, rank};
-  ep = {"ep", options.expert, 1, rank};
+  cp = {"cp", options.context, options.tensor, rank, kActivations};
+  tp = {"tp", options.tensor, 1, rank, kActivations};
+  ep = {"ep", options.expert, 1, rank, kActivations};
   efsdp = {"efsdp", copy / options.expert, options.expert, rank};
-  pp = {"pp", pipeline, world_size / pipeline, rank};
+  dp_shard_gradients = {"dp_shard", dp_shard.size(), dp_shard.stride(), rank, kGradients};
+  efsdp_gradients = {"efsdp", efsdp.size(), efsdp.stride(), rank, kGradients};
+  pp = {"pp", pipeline, world_size / pipeline, rank, kActivations};
   if (pipeline > 1 && (pp.rank() == 0 || pp.rank() == pipeline - 1))
-    pp_ends = {"pp_ends", 2, (pipeline - 1) * pp.stride(), rank};
+    pp_ends = {"pp_ends", 2, (pipeline - 1) * pp.stride(), rank, kActivations};
 }
 
 void ParallelDims::connect(const std::function<std::shared_ptr<Communicator>(const Mesh&)>& communicator_for) {
-  for (Mesh* mesh : {&world, &batch, &model, &dp_replicate, &dp_shard, &tp, &ep, &efsdp, &pp, &pp_ends, &cp}) {
+  for (Mesh* mesh : {&world, &batch, &model, &dp_replicate, &dp_shard, &tp, &ep, &efsdp, &pp, &pp_ends, &cp,
+                     &dp_shard_gradients, &efsdp_gradients}) {
     if (mesh->size() > 1) mesh->attach(communicator_for(*mesh));
   }
 }

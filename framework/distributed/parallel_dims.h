@@ -27,12 +27,16 @@ struct PipelineOptions {
 
 struct ParallelismOptions {
   enum class Reshard : uint8_t { kDefault, kAlways, kNever };
+  enum class Keep : uint8_t { kNothing, kWeights, kWeightsAndGradients };
 
   int replicate = 1, shard = -1, tensor = 1, expert = 1;
   Reshard reshard_after_forward = Reshard::kDefault;
   ExpertDispatchOptions dispatch;
   PipelineOptions pipeline;
   int context = 1;
+  std::optional<Keep> keep;  ///< Without it, the memory decides.
+  bool gathers_float8 = true;
+  int tensor_chunks = 0;
 
   void describe(Schema& s);
 };
@@ -57,6 +61,7 @@ struct ParallelDims {
   Mesh pp;
   Mesh pp_ends;  ///< The first and the last rank of pp, which share a tied embedding. Of size 1 on the ranks between.
   Mesh cp;       ///< The ranks that share each sequence.
+  Mesh dp_shard_gradients, efsdp_gradients;  ///< The same ranks as dp_shard and efsdp, for the reductions.
 };
 
 }  // namespace rhea

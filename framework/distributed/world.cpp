@@ -54,7 +54,7 @@ struct World::Connections {
   StorePtr given_store, store;
   std::chrono::milliseconds timeout{}, farewell_timeout{};
   bool one_host = false;
-  int decisions = 0, generation = 0;
+  int decisions = 0, generation = 0, ranks_per_gpu = 1;
   std::mutex mutex;  // Guards the rest.
   std::map<std::string, Backend> backends;
   std::atomic<bool> abandoned = false;
@@ -139,6 +139,7 @@ void World::share_gpus_if_needed(at::Device device, Logger& logger) {
   const int gpus = std::stoi(decide(host_name() + '\n' + device_info(device).identity,
                                     [](const Strings& places) { return str(count_gpus(places)); }));
   if (gpus == launch_.world_size) return;
+  connections_->ranks_per_gpu = static_cast<int>(ceil_div(launch_.world_size, gpus));
   logger.warn(launch_.world_size, " ranks share ", gpus, gpus == 1 ? " GPU" : " GPUs",
               ". This is for debugging: results hold, but speed does not.");
   // NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own.
@@ -146,6 +147,8 @@ void World::share_gpus_if_needed(at::Device device, Logger& logger) {
   setenv("NCCL_IB_DISABLE", "1", 0);
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
 }
+
+int World::ranks_per_gpu() const { return connections_->ranks_per_gpu; }
 
 std::string World::decide(const std::string& text, const std::function<std::string(const Strings&)>& judge) {
   const auto judge_safely = [&](const Strings& texts) { return outcome_of([&] { return judge(texts); }); };

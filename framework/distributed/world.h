@@ -38,6 +38,9 @@ class World {
   /// Meets the other ranks, unless it already has. Each trainer calls this, and gets new communicators from then on.
   void join(const CommOptions& options, at::Device device, Logger& logger);
 
+  /// After join(): 1, unless ranks share GPUs.
+  int ranks_per_gpu() const;
+
   /// Throws InputError on every rank, showing the first line that differs, unless all pass the same text.
   void require_same(std::string_view what, const std::string& text);
 
@@ -55,7 +58,7 @@ class World {
   /// Returns every rank's text, in rank order. The bytes grow with the square of the ranks, which decide() avoids.
   Strings exchange(const std::string& text);
 
-  /// NCCL on a GPU and Gloo on the CPU. Meshes with the same members share one.
+  /// NCCL on a GPU and Gloo on the CPU. Meshes with the same members and purpose share one.
   std::shared_ptr<Communicator> communicator(const Mesh& mesh, at::Device device);
 
   /// After a failure: ends the collectives in flight, and never again waits for a peer. Any thread may call it.

@@ -10,6 +10,7 @@ namespace rhea {
 class BlockRunner;
 class DeferredGradients;
 class Float8Scales;
+class LastLayer;
 class Recomputer;
 
 /// What all layers of a model share. It outlives the model.
@@ -52,6 +53,13 @@ struct Context {
     Tensor value, grad;
   };
   std::vector<PendingLoss> pending_losses;
+
+  LastLayer* last_layer = nullptr;  ///< Set while a block runs that is recomputed.
+
+  int64_t pass_tokens = 0;  ///< That a data-parallel rank has in one pass of training, before TP shares them.
+  int tensor_chunks = 0;    ///< parallelism.tensor_parallel_chunks.
+  at::ScalarType reduce_dtype = at::kFloat;  ///< In which gradients travel between the data-parallel ranks.
+  bool keeps_gradients = false;              ///< Whole gradients are summed over the passes before they travel.
 
   Placement placement_of(const std::string& name) const { return placements ? placements->at(name) : Placement(); }
 

@@ -22,10 +22,18 @@ class Embedding : public Module {
   /// The same for ids that are already those of this rank's part of the sequences, such as Batch::positions().
   Tensor look_up(const Tensor& ids);
 
+  /// For a table that nothing else reads. If the shard ranks together have fewer tokens in a pass than the table has
+  /// rows, they then exchange the rows that they look up, and never gather the table. All of them must make the same
+  /// calls, with ids of the same shape.
+  void stay_sharded_if_cheaper();
+
   Weight& weight() const { return weight_; }
   Split split() const { return split_; }
 
  private:
+  Tensor rows_from_table(const Tensor& ids);
+  Tensor rows_from_shards(const Tensor& ids);
+
   Split split_;
   Weight& weight_;
 };

@@ -42,12 +42,20 @@ Tensor Float8Product::multiply(const Float8& a, const Float8& b, const kernels::
   return out;
 }
 
+Float8 Float8Product::matrix(Layouts layout) const {
+  const Float8 gathered{weight_.value_or_codes(), scales_.range(matrix_)};
+  if (gathered.values.scalar_type() == at::kFloat8_e4m3fn)
+    return layout == Layouts::kPlain ? gathered : kernels::transposed_float8(gathered);
+  const Quantized quantized = quantize(gathered.values, matrix_, layout);
+  return layout == Layouts::kPlain ? quantized.plain : quantized.transposed;
+}
+
 Tensor Float8Product::forward(const Float8& x, const OptionalTensor& bias) const {
-  return multiply(x, quantize(weight_.value(), matrix_, Layouts::kPlain).plain, {.bias = bias, .fast = true});
+  return multiply(x, matrix(Layouts::kPlain), {.bias = bias, .fast = true});
 }
 
 Tensor Float8Product::input_gradient(const Quantized& grad) const {
-  return multiply(grad.plain, quantize(weight_.value(), matrix_, Layouts::kTransposed).transposed, {});
+  return multiply(grad.plain, matrix(Layouts::kTransposed), {});
 }
 
 void Float8Product::add_weight_gradient(const Quantized& grad, const Float8& transposed_x) const {

@@ -6,7 +6,7 @@
 
 namespace rhea {
 
-/// x @ W^T and its two derivatives in E4M3, outside autograd. The weight is quantized for each use, so sharding,
+/// x @ W^T and its two derivatives in E4M3, outside autograd. The weight is quantized for each use or each gather, so
 /// optimizers and checkpoints never meet FP8.
 class Float8Product {
  public:
@@ -32,7 +32,11 @@ class Float8Product {
   Tensor input_gradient(const kernels::Quantized& grad) const;
   void add_weight_gradient(const kernels::Quantized& grad, const kernels::Float8& transposed_x) const;
 
+  /// See Weight::gather_in_float8(). All ranks must have the same ranges, as they do after a step.
+  void gather_in_float8() const { weight_.gather_in_float8(scales_.range(matrix_)); }
+
  private:
+  kernels::Float8 matrix(kernels::Layouts layout) const;
   kernels::Quantized quantize(const Tensor& x, Float8Scales::Slot slot, kernels::Layouts layouts) const;
   Tensor multiply(const kernels::Float8& a, const kernels::Float8& b, const kernels::Float8Sum& sum) const;
 

@@ -1,8 +1,9 @@
 #include "rhea/framework/nn/gated_mlp.h"
 
 #include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/last_layer.h"
 #include "rhea/framework/nn/recompute.h"
-#include "rhea/framework/nn/sequence_parallel.h"
+#include "rhea/framework/nn/token_chunks.h"
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 #include "rhea/kernels/matmul/matmul.h"
 
@@ -22,6 +23,15 @@ Tensor hidden_units(const Context& context, const Tensor& x, Nonlinearity f, boo
   return differentiable({x}, forward, backward)[0];
 }
 
+Tensor run_mlp(const Activation& x, Linear& down, const std::function<Tensor(const Activation&, bool)>& mlp) {
+  return LastLayer::run(down.context(), [&](bool wants_values) {
+    if (x.float8) return down.with_bias(mlp(x, wants_values));
+    const auto on_rows = [&](const Tensor& rows) { return mlp(rows, wants_values); };
+    return down.with_bias(
+        over_all_tokens(down.context(), x.value, Tokens::kShare, Tokens::kShare, on_rows, wants_values));
+  });
+}
+
 GatedMlp::GatedMlp(const Scope& scope, int64_t dim, Form form, Init gate_init, Init up_and_down_init)
     : Module(scope),
       form_(form),
@@ -31,36 +41,41 @@ GatedMlp::GatedMlp(const Scope& scope, int64_t dim, Form form, Init gate_init, I
       down_(add<Linear>("w2", form.hidden, dim, up_and_down_init, Linear::Split::kRows, form.bias)) {}
 
 Tensor GatedMlp::operator()(const Activation& x) {
-  // The kernels that join the hidden units to a product add no bias, and those for FP8 know only SiLU.
-  if (form_.bias || (down_.float8() != nullptr && form_.activation != Nonlinearity::kSilu))
-    return down_(hidden_units(context(), gate_up_(x), form_.activation, /*gated=*/true));
-  const Activation all = x.float8 ? x : gather_tokens(x.value, tp());
-  return scatter_tokens(down_.float8() != nullptr ? in_float8(all) : in_compute_dtype(all.value), tp());
+  return run_mlp(x, down_, [&](const Activation& rows, bool wants_values) {
+    // The kernels that join the hidden units to a product add no bias, and those for FP8 know only SiLU.
+    if (form_.bias || (down_.float8() != nullptr && form_.activation != Nonlinearity::kSilu))
+      return down_.product(hidden_units(context(), gate_up_.product(rows), form_.activation, /*gated=*/true),
+                           wants_values);
+    return down_.float8() != nullptr ? in_float8(rows, wants_values) : in_compute_dtype(rows.value, wants_values);
+  });
 }
 
 // gate_up = x [W1; W3]^T: [tokens, 2 * hidden]    hidden = f(gate) * up: [tokens, hidden]    y = hidden W2^T
-Tensor GatedMlp::in_compute_dtype(const Tensor& x) {
+// The hidden units are not kept: the kernel of their derivative has the gates and ups at hand, and makes them again.
+Tensor GatedMlp::in_compute_dtype(const Tensor& x, bool wants_values) {
   const auto forward = [&] {
     const auto [gate_up, hidden] = kernels::gated_matmul(x.contiguous(), gate_up_.weight().value(), form_.activation);
-    offer_to_recompute(context(), hidden,
-                       [input = gate_up, f = form_.activation] { return kernels::activate(input, {.function = f}); });
-    return Forward{{kernels::matmul(hidden, down_.weight().value().t())}, {x, gate_up, hidden}};
+    const Tensor y = wants_values ? kernels::matmul(hidden, down_.weight().value().t()) : x.new_empty(x.sizes());
+    return Forward{{y}, {x, gate_up, getenv("X_KEEP") ? hidden : Tensor()}};
   };
   const auto backward = [this](const Tensors& grads, const Tensors& saved) {
-    down_.add_weight_gradient(grads[0], saved[2]);
-    const Tensor grad = kernels::gated_matmul_backward(grads[0], down_.weight().value(), saved[1], form_.activation);
+    Tensor hidden = saved[2].defined() ? saved[2] : saved[1].new_empty({saved[1].size(0), saved[1].size(1) / 2});
+    const Tensor grad = kernels::gated_matmul_backward(grads[0], down_.weight().value(), saved[1], form_.activation,
+                                                       saved[2].defined() ? OptionalTensor() : hidden);
+    down_.add_weight_gradient(grads[0], std::exchange(hidden, {}));
     gate_up_.add_weight_gradient(grad, saved[0]);
     return Tensors{kernels::matmul(grad, gate_up_.weight().value())};
   };
   return differentiable({x}, forward, backward)[0];
 }
 
-Tensor GatedMlp::in_float8(const Activation& x) {
+Tensor GatedMlp::in_float8(const Activation& x, bool wants_values) {
   const Float8Product& first = *gate_up_.float8();
   const Float8Product& second = *down_.float8();
   const Float8Input input = first.input(x);
   const auto forward = [&] {
     const Tensor gate_up = first.forward(input.plain);
+    if (!wants_values) return Forward{{gate_up.new_empty(x.value.sizes())}, {gate_up}};
     const auto activate = [&](const Tensor& range) { return kernels::quantized_swiglu(gate_up, range); };
     return Forward{{second.forward(second.with_input_range(activate))}, {gate_up}};
   };

@@ -8,6 +8,11 @@ namespace rhea {
 /// f(x) or, if `gated`, f(x's first half) * its second half, for x of [tokens, width]. It is one kernel each way.
 Tensor hidden_units(const Context& context, const Tensor& x, Nonlinearity f, bool gated);
 
+/// Runs an MLP whose hidden units TP ranks share. `mlp` makes this rank's term of the result for some tokens, and ends
+/// in down.product(..., wants_values).
+Tensor run_mlp(const Activation& x, Linear& down,
+               const std::function<Tensor(const Activation&, bool wants_values)>& mlp);
+
 /// w2(f(w1 x) * w3 x), by default with SiLU. TP ranks share the hidden units.
 class GatedMlp : public Module {
  public:
@@ -25,8 +30,8 @@ class GatedMlp : public Module {
 
  private:
   // Each is one autograd function, so that the hidden units can join the kernels on either side of them.
-  Tensor in_compute_dtype(const Tensor& x);
-  Tensor in_float8(const Activation& x);
+  Tensor in_compute_dtype(const Tensor& x, bool wants_values);
+  Tensor in_float8(const Activation& x, bool wants_values);
 
   Form form_;
   Linear &gate_up_, &down_;

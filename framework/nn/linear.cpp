@@ -3,7 +3,8 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/framework/nn/sequence_parallel.h"
+#include "rhea/framework/nn/last_layer.h"
+#include "rhea/framework/nn/token_chunks.h"
 #include "rhea/kernels/matmul/matmul.h"
 
 namespace rhea {
@@ -41,10 +42,17 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
 }
 
 Tensor Linear::operator()(const Activation& x) {
-  if (split_ != Split::kRows)
-    return product(split_ == Split::kNone || x.float8 ? x : gather_tokens(x.value, tp()), bias_);
-  const Tensor sum = scatter_tokens(product(x, nullptr), tp());
-  return bias_ != nullptr ? sum + bias_->tensor() : sum;  // After the sum over ranks, so that it counts once.
+  return LastLayer::run(context(), [&](bool wants_values) {
+    if (split_ == Split::kNone || x.float8) return with_bias(product(x, wants_values));
+    const auto [from, to] =
+        split_ == Split::kRows ? std::pair(Tokens::kAll, Tokens::kShare) : std::pair(Tokens::kShare, Tokens::kAll);
+    const auto multiply = [&](const Tensor& rows) { return product(rows, wants_values); };
+    return with_bias(over_all_tokens(context(), x.value, from, to, multiply, wants_values));
+  });
+}
+
+Tensor Linear::with_bias(const Tensor& sum) const {
+  return split_ == Split::kRows && bias_ != nullptr ? sum + bias_->tensor() : sum;
 }
 
 void Linear::add_weight_gradient(const Tensor& grad, const Tensor& x) const {
@@ -55,13 +63,16 @@ void Linear::add_weight_gradient(const Tensor& grad, const Tensor& x) const {
 
 // y = x W^T + b    dx = dy W    dW = dy^T x    db = the sum of dy's rows
 //   x: [tokens, inputs]    W: [outputs, inputs]    y: [tokens, outputs]; under TP, this rank's part of each
-Tensor Linear::product(const Activation& x, Weight* bias) {
+Tensor Linear::product(const Activation& x, bool wants_values) {
+  Weight* bias = split_ != Split::kRows ? bias_ : nullptr;
   const Float8Product* narrow = float8();
   const Float8Input input = narrow != nullptr ? narrow->input(x) : Float8Input();
   const auto forward = [&] {
+    const Tensor saved = narrow != nullptr ? Tensor() : x.value;
+    if (!wants_values) return Forward{{x.value.new_empty({x.value.size(0), weight_->memory().size(0)})}, {saved}};
     const OptionalTensor added = bias != nullptr ? OptionalTensor(bias->value()) : std::nullopt;
     if (narrow != nullptr) return Forward{{narrow->forward(input.plain, added)}};
-    return Forward{{kernels::matmul(x.value, weight_->value().t(), added)}, {x.value}};
+    return Forward{{kernels::matmul(x.value, weight_->value().t(), added)}, {saved}};
   };
   const auto backward = [this, bias, narrow, transposed = input.transposed](const Tensors& grads,
                                                                             const Tensors& saved) {

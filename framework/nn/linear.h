@@ -29,6 +29,12 @@ class Linear : public Module {
 
   Tensor operator()(const Activation& x);
 
+  /// For a layer that joins several Linears between one gather and one scatter: this rank's product, with no
+  /// collective. A Linear that is split by rows leaves its bias to with_bias(), which takes the sum over the ranks.
+  /// Without `wants_values`, it only prepares the backward pass.
+  Tensor product(const Activation& x, bool wants_values = true);
+  Tensor with_bias(const Tensor& sum) const;
+
   /// For layers that run the product inside an autograd function of their own. add_weight_gradient() adds grad^T x,
   /// perhaps only later in the step, so neither tensor may be changed afterwards.
   Weight& weight() const { return *weight_; }
@@ -37,11 +43,14 @@ class Linear : public Module {
   /// Null unless products are in FP8 now.
   const Float8Product* float8() const { return context().float8 != nullptr && float8_ ? &*float8_ : nullptr; }
 
+  /// After a step: lets FSDP gather the matrix as FP8 from now on, if nothing has read it in 16 bits.
+  void gather_in_float8() const {
+    if (float8_) float8_->gather_in_float8();
+  }
+
   double flops_per_token(int64_t /*length*/) const override { return flops_; }
 
  private:
-  Tensor product(const Activation& x, Weight* bias);
-
   Split split_;
   Weight* weight_ = nullptr;
   Weight* bias_ = nullptr;

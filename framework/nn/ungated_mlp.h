@@ -13,7 +13,11 @@ class UngatedMlp : public Module {
         up_(add<Linear>("w1", dim, form.hidden, up_init, Linear::Split::kColumns, form.bias)),
         down_(add<Linear>("w2", form.hidden, dim, down_init, Linear::Split::kRows, form.bias)) {}
 
-  Tensor operator()(const Activation& x) { return down_(hidden_units(context(), up_(x), function_, /*gated=*/false)); }
+  Tensor operator()(const Activation& x) {
+    return run_mlp(x, down_, [&](const Activation& rows, bool wants_values) {
+      return down_.product(hidden_units(context(), up_.product(rows), function_, /*gated=*/false), wants_values);
+    });
+  }
 
  private:
   Nonlinearity function_;

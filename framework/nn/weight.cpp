@@ -1,10 +1,12 @@
 #include "rhea/framework/nn/weight.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
+#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/random/counter.h"
 #include "rhea/kernels/random/random.h"
 
@@ -38,6 +40,8 @@ void initialise(const Parameter& parameter, const Init& init, uint64_t seed) {
 Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) : context_(context) {
   if (specs.empty()) throw Error("a weight needs at least one parameter");
   shard_mesh_ = layout_of(specs[0], context).cuts().back().mesh;
+  const ParallelDims& dims = context.dims;
+  gradient_mesh_ = shard_mesh_.name() == dims.efsdp.name() ? dims.efsdp_gradients : dims.dp_shard_gradients;
   std::vector<Layout> layouts;
   Shape shard_rows;
   shape_ = with_rows(layout_of(specs[0], context).outer().box().sizes, 0);
@@ -75,11 +79,43 @@ const Tensor& Weight::value() const {
   return gathered();
 }
 
-const Tensor& Weight::gathered() const {
+void Weight::require_here() const {
   if (const Placement& placement = parameters_[0].layout().placement(); !placement.is_here()) {
     throw InputError(parameters_[0].name, " is used in ", Activity::current(), " on pipeline rank ",
                      placement.pp.rank(), ", but lives on rank ", placement.ranks[0],
                      ". For every stage to get a copy, give it to the model, ", "and leave its module out of parts().");
+  }
+}
+
+const Tensor& Weight::shard() const {
+  require_here();
+  return shard_value_;
+}
+
+const Tensor& Weight::value_or_codes() const {
+  if (gathered_ && gathers_codes()) return codes_;
+  const auto restore = c10::make_scope_exit([this, before = is_read_wide_] { is_read_wide_ = before; });
+  return value();
+}
+
+void Weight::gather_in_float8(const Tensor& range) {
+  const bool has_padding = is_sharded() && whole_.size(0) != shape_[0];
+  if (!is_sharded() || has_padding || reads_ == 0 || is_read_wide_ ||
+      shard_value_.size(0) % kernels::kFloat8Multiple != 0)
+    return;
+  codes_ = at::empty_like(whole_, at::kFloat8_e4m3fn);
+  free_storage(codes_);
+  code_range_ = range;
+}
+
+const Tensor& Weight::gathered() const {
+  require_here();
+  is_read_wide_ = true;
+  if (stays_sharded_) throw Error(parameters_[0].name, " stays sharded, so only its own layer can read it");
+  if (gathered_ && gathers_codes()) {
+    throw InputError(parameters_[0].name,
+                     " is gathered as FP8, because the first step read it only in FP8 products. To ",
+                     "read it in later steps, set parallelism.fsdp_float8_all_gather=false.");
   }
   if (!gathered_) {
     throw Error(parameters_[0].name, " is used while it is not gathered. Use a block's weights only inside that ",
@@ -98,18 +134,30 @@ Tensor Weight::tensor() {
       })[0];
 }
 
-Weight::GradientTarget Weight::claim_gradient() {
+void Weight::require_open_gradient() const {
   if (is_being_summed_) {
     throw Error(parameters_[0].name, " gets a gradient after its block's have been sent to the other replicas. Use a ",
                 "block's weights only inside that block, and give weights that several blocks share to the model.");
   }
-  if (!is_sharded()) {
-    const bool accumulate = has_grad();
-    set_has_grad(true);
-    return {shard_grad_, accumulate};
-  }
+}
+
+Weight::GradientTarget Weight::claim_shard_gradient() {
+  require_open_gradient();
+  const bool accumulate = has_grad();
+  set_has_grad(true);
+  return {shard_grad_, accumulate};
+}
+
+// A matrix's gradient that will travel in bf16 is written in bf16, as long as nothing is added to it.
+Weight::GradientTarget Weight::claim_gradient() {
+  if (!is_sharded()) return claim_shard_gradient();
+  require_open_gradient();
   const bool accumulate = whole_grad_.defined();
-  if (!accumulate) whole_grad_ = shard_grad_.new_empty(whole_.sizes());
+  const Role role = parameters_[0].role;
+  const bool is_narrow = context_.reduce_dtype == context_.dtype && (role == Role::kMatrix || role == Role::kExpert) &&
+                         context_.dims.tp.size() == 1 && context_.dims.pp.size() == 1 && !context_.keeps_gradients;
+  whole_grad_ = accumulate ? whole_grad_.to(at::kFloat)
+                           : shard_grad_.new_empty(whole_.sizes(), is_narrow ? context_.dtype : at::kFloat);
   return {whole_grad_.narrow(0, 0, shape_[0]), accumulate};
 }
 
@@ -141,6 +189,7 @@ void Weight::widen_gradient_if_reused() {
 
 void Weight::forget_gradient() {
   reads_ = 0;
+  is_read_wide_ = false;
   is_being_summed_ = false;
   set_has_grad(false);
   whole_grad_.reset();

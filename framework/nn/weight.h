@@ -60,6 +60,20 @@ class Weight {
   /// more than once, this makes it fp32 for good.
   void widen_gradient_if_reused();
 
+  /// For a layer that works on this rank's shard alone. FSDP then neither gathers it nor reduces its gradient, and
+  /// value() throws. Both results are padded like a Parameter's.
+  void stay_sharded() { stays_sharded_ = true; }
+  bool stays_sharded() const { return stays_sharded_; }
+  const Tensor& shard() const;
+  GradientTarget claim_shard_gradient();
+
+  /// For FP8 products: the gathered E4M3 codes if FSDP gathers those, and otherwise value().
+  const Tensor& value_or_codes() const;
+
+  /// From now on FSDP gathers codes of this range in training. It does nothing if this step has read the weight in any
+  /// other way, or if the shards do not suit FP8.
+  void gather_in_float8(const Tensor& range);
+
   /// Starts a new step. No memory is cleared: the first gradient overwrites.
   void forget_gradient();
 
@@ -67,11 +81,14 @@ class Weight {
   friend class Bucket;
 
   bool is_sharded() const { return shard_mesh_.size() > 1; }
+  bool gathers_codes() const { return codes_.defined() && context_.float8 != nullptr; }
+  void require_here() const;
+  void require_open_gradient() const;
   bool has_grad() const { return parameters_[0].has_grad; }
   void set_has_grad(bool has_grad);
 
   const Context& context_;
-  Mesh shard_mesh_;
+  Mesh shard_mesh_, gradient_mesh_;
   std::deque<Parameter> parameters_;
   Shape shape_;  // Of value().
   Tensor value_;
@@ -80,10 +97,12 @@ class Weight {
   // When sharded: the value's memory, held only while gathered, and the gradient that awaits its reduce-scatter.
   // Both have room for the shards' padding.
   Tensor whole_, whole_grad_;
-  bool gathered_ = false;
+  Tensor codes_, code_range_;  // In place of whole_, when it is gathered as FP8.
+  bool gathered_ = false, stays_sharded_ = false;
 
   mutable int reads_ = 0;
-  bool is_being_summed_ = false;  // Over the replicas, which ends this step's gradient.
+  mutable bool is_read_wide_ = false;  // In this step, by anything but an FP8 product.
+  bool is_being_summed_ = false;       // Over the replicas, which ends this step's gradient.
 };
 
 using Weights = std::vector<Weight*>;

@@ -28,21 +28,23 @@ class Routes {
     owned_ = ownership.box().sizes[0];
   }
 
-  Tensor assemble(Tensor parts) const {
+  Pending send_to_owners(Tensor& pieces, Tensor parts) const {
     if (parts.sizes().slice(1) != piece_)
       parts = at::constant_pad_nd(parts, {0, piece_[1] - parts.size(2), 0, piece_[0] - parts.size(1)});
-    const Tensor pieces = holders_.all_to_all(parts, Shape(holders_.size(), owned_), owned_by_each_);
-    parts.reset();
+    return holders_.start_all_to_all(pieces, parts, Shape(holders_.size(), owned_), owned_by_each_);
+  }
+
+  Tensor assemble(const Tensor& pieces) const {
     Tensor wholes = pieces.new_empty({owned_, layout_.global_shape()[0], layout_.global_shape()[1]});
     for_each_piece(pieces, wholes, [](const Tensor& piece, const Tensor& place) { place.copy_(piece); });
     return wholes;
   }
 
-  Tensor hand_back(Tensor wholes) const {
+  Pending hand_back(Tensor& parts, Tensor wholes) const {
     const Tensor pieces = wholes.new_empty({holders_.size() * owned_, piece_[0], piece_[1]});
     for_each_piece(pieces, wholes, [](const Tensor& piece, const Tensor& place) { piece.copy_(place); });
     wholes.reset();
-    return at_origin(layout_.box()).of(holders_.all_to_all(pieces, owned_by_each_, Shape(holders_.size(), owned_)));
+    return holders_.start_all_to_all(parts, pieces, owned_by_each_, Shape(holders_.size(), owned_));
   }
 
  private:
@@ -96,21 +98,43 @@ Matrices Matrices::whole(Tensor values) {
   return {std::move(values), std::move(layout)};
 }
 
-Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform) {
-  for (const Cut& cut : parts.layout.cuts()) {
-    if (!contains(group.holders, cut.mesh))
-      throw Error("matrices that are cut over ", cut.mesh.name(), " cannot be assembled on ", group.holders.name());
+MatrixExchange::MatrixExchange(Matrices parts, ExchangeGroup group)
+    : group_(std::move(group)), count_(parts.values.size(0)), parts_(std::move(parts)) {
+  for (const Cut& cut : parts_.layout.cuts()) {
+    if (!contains(group_.holders, cut.mesh))
+      throw Error("matrices that are cut over ", cut.mesh.name(), " cannot be assembled on ", group_.holders.name());
   }
-  const int64_t count = parts.values.size(0);
-  const Box share = group.ownership(count).outer().box();
-  parts.values = parts.values.narrow(0, share.offsets[0], share.sizes[0]);
-  if (parts.norms.defined()) parts.norms = share.of(parts.norms);
+  const Box share = group_.ownership(count_).outer().box();
+  share_ = share.sizes[0];
+  parts_.values = parts_.values.narrow(0, share.offsets[0], share_);
+  if (parts_.norms.defined()) parts_.norms = share.of(parts_.norms);
+  if (group_.holders.size() > 1 && share_ > 0)
+    pending_ = Routes(parts_.layout, group_.holders, share_).send_to_owners(arriving_, std::move(parts_.values));
+}
 
-  if (group.holders.size() == 1 || share.sizes[0] == 0)
-    return join_runs(checked_transform(std::move(parts), transform), count, group.replicas);
-  const Routes routes(parts.layout, group.holders, share.sizes[0]);
-  Tensor results = checked_transform(Matrices::whole(routes.assemble(std::move(parts.values))), transform);
-  return join_runs(routes.hand_back(std::move(results)), count, group.replicas).contiguous();
+void MatrixExchange::transform(const std::function<Tensor(Matrices)>& function) {
+  if (!arriving_.defined()) {
+    parts_.values = checked_transform({std::move(parts_.values), parts_.layout, parts_.norms}, function);
+    return;
+  }
+  const Routes routes(parts_.layout, group_.holders, share_);
+  pending_.wait();
+  Matrices wholes = Matrices::whole(routes.assemble(arriving_));
+  arriving_.reset();
+  pending_ = routes.hand_back(arriving_, checked_transform(std::move(wholes), function));
+}
+
+Tensor MatrixExchange::finish() {
+  pending_.wait();
+  if (!arriving_.defined()) return join_runs(std::exchange(parts_.values, {}), count_, group_.replicas);
+  const Tensor parts = at_origin(parts_.layout.box()).of(std::exchange(arriving_, {}));
+  return join_runs(parts, count_, group_.replicas).contiguous();
+}
+
+Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform) {
+  MatrixExchange exchange(std::move(parts), group);
+  exchange.transform(transform);
+  return exchange.finish();
 }
 
 void share_from_owners(const Tensor& stack, const ExchangeGroup& group) {

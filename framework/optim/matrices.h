@@ -34,6 +34,25 @@ struct ExchangeGroup {
 /// Throws before any collective starts if the matrices are cut over ranks outside `group.holders`.
 Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform);
 
+/// transform_whole() in three stages, so that one stack can travel while another is transformed.
+class MatrixExchange {
+ public:
+  /// Starts to send the parts to their owners.
+  MatrixExchange(Matrices parts, ExchangeGroup group);
+
+  /// Waits for them, and starts to send the results back.
+  void transform(const std::function<Tensor(Matrices)>& function);
+
+  Tensor finish();
+
+ private:
+  ExchangeGroup group_;
+  int64_t count_, share_;  // Of the matrices: all, and this replica's.
+  Matrices parts_;
+  Tensor arriving_;
+  Pending pending_;
+};
+
 /// Makes every rank's copy of `stack` take each entry from the rank that owns it.
 void share_from_owners(const Tensor& stack, const ExchangeGroup& group);
 

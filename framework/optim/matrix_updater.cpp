@@ -40,6 +40,37 @@ struct MatrixView {
   std::vector<Cut> leading_cuts;
 };
 
+/// Overlaps the exchanges of consecutive batches of matrices with their transforms. While one batch is transformed, the
+/// next is on its way to the owners, and the one before on its way back.
+class Conveyor {
+ public:
+  /// What is left to do for a batch whose exchange has started.
+  struct Batch {
+    std::function<void()> transform, finish;
+  };
+
+  /// A batch that does not travel is finished at once, which takes less memory.
+  void add(Batch batch, bool travels) {
+    if (travels) return advance(std::move(batch));
+    batch.transform();
+    batch.finish();
+  }
+
+  void drain() {
+    advance({});
+    advance({});
+  }
+
+ private:
+  void advance(Batch next) {
+    if (arriving_.transform) arriving_.transform();
+    if (leaving_.finish) leaving_.finish();
+    leaving_ = std::exchange(arriving_, std::move(next));
+  }
+
+  Batch arriving_, leaving_;
+};
+
 /// The parameters with one role, shape and layout, placement included.
 class Stack {
  public:
@@ -66,43 +97,49 @@ class Stack {
     }
   }
 
-  void step(const StepOptions& options, const Tensor& control) {
+  void step(const StepOptions& options, const Tensor& control, Conveyor& conveyor) {
     for_each_batch([&](int64_t first, int64_t count) {
-      MatrixBatch batch{*parameters_[0], plan_, view_.matrix, {}, control};
+      const auto batch = std::make_shared<MatrixBatch>(MatrixBatch{*parameters_[0], plan_, view_.matrix, {}, control});
       std::vector<kernels::UpdateTarget> targets;
       const Box& part = view_.matrix.box();
       for (int64_t i = first; i < first + count; ++i) {
         const Parameter& parameter = *parameters_[i / view_.local_count];
         const int64_t offset = i % view_.local_count * part.numel();
-        batch.grads.push_back(parameter.grad.local().flatten().narrow(0, offset, part.numel()).view(part.sizes));
+        batch->grads.push_back(parameter.grad.local().flatten().narrow(0, offset, part.numel()).view(part.sizes));
         targets.push_back(update_target(parameter, offset));
       }
-      for (const Tensor& state : states_) batch.state.push_back(state.narrow(0, first, count).to(at::kFloat));
-      const Matrices direction(rule_.finish(transformed(batch), batch).contiguous(), view_.matrix);
-      for (size_t s = 0; s < states_.size(); ++s) {
-        if (states_[s].scalar_type() != at::kFloat)
-          kernels::round_stochastically_into(states_[s].narrow(0, first, count), batch.state[s], control);
-      }
-      kernels::apply_directions(targets, direction.values, static_cast<float>(plan_.scale),
-                                update_args(options, *parameters_[0], control));
+      for (const Tensor& state : states_) batch->state.push_back(state.narrow(0, first, count).to(at::kFloat));
+      const auto apply = [this, batch, targets, first, count, &options](Tensor u) {
+        const Matrices direction(rule_.finish(std::move(u), *batch).contiguous(), view_.matrix);
+        for (size_t s = 0; s < states_.size(); ++s) {
+          if (states_[s].scalar_type() != at::kFloat)
+            kernels::round_stochastically_into(states_[s].narrow(0, first, count), batch->state[s], batch->control);
+        }
+        kernels::apply_directions(targets, direction.values, static_cast<float>(plan_.scale),
+                                  update_args(options, *parameters_[0], batch->control));
+      };
+      Matrices x = rule_.prepare(*batch);
+      if (!exchanged_) return apply(x.values.numel() == 0 ? x.values : rule_.transform(std::move(x), *batch));
+      const Box owned = group_.ownership(x.values.size(0)).box();
+      MatrixBatch own{batch->example, plan_, view_.matrix, {}, control};
+      for (const Tensor& state : batch->state) own.state.push_back(state.narrow(0, owned.offsets[0], owned.sizes[0]));
+      const auto transform = [this, own](Matrices wholes) { return rule_.transform(std::move(wholes), own); };
+      exchange(std::move(x), batch->state, transform, apply, conveyor);
     });
   }
 
-  void rehearse() const {
+  void rehearse(Conveyor& conveyor) const {
     for_each_batch([&](int64_t /*first*/, int64_t count) {
       const Shape& part = view_.matrix.box().sizes;
       const at::TensorOptions options = at::TensorOptions(at::kMeta).dtype(plan_.dtype);
-      const auto transform = [&](const Matrices& x) {
+      const auto transform = [this, options](const Matrices& x) {
         const Tensor workspace = at::empty({x.values.size(0), workspace_elements()}, options);
         return x.values;
       };
       Tensors widened;
       for (const Tensor& state : states_) widened.push_back(state.narrow(0, 0, count).to(at::kFloat));
       Matrices x(at::empty({count, part[0], part[1]}, options), view_.matrix);
-      if (exchanged_) transform_whole(std::move(x), group_, transform);
-      for (size_t s = 0; s < states_.size(); ++s) {
-        if (plan_.states[s].kind == Kind::kPerRow) share_from_owners(states_[s].narrow(0, 0, count), group_);
-      }
+      if (exchanged_) exchange(std::move(x), widened, transform, [](const Tensor& /*u*/) {}, conveyor);
     });
   }
 
@@ -136,18 +173,19 @@ class Stack {
             layout.placement()};
   }
 
-  Tensor transformed(MatrixBatch& batch) const {
-    Matrices x = rule_.prepare(batch);
-    if (!exchanged_) return x.values.numel() == 0 ? x.values : rule_.transform(std::move(x), batch);
-    const Box owned = group_.ownership(x.values.size(0)).box();
-    MatrixBatch own{batch.example, plan_, view_.matrix, {}, batch.control};
-    for (const Tensor& state : batch.state) own.state.push_back(state.narrow(0, owned.offsets[0], owned.sizes[0]));
-    Tensor u =
-        transform_whole(std::move(x), group_, [&](Matrices wholes) { return rule_.transform(std::move(wholes), own); });
-    for (size_t s = 0; s < states_.size(); ++s) {
-      if (plan_.states[s].kind == Kind::kPerRow) share_from_owners(batch.state[s], group_);
-    }
-    return u;
+  /// Starts the exchange of a batch, and leaves the rest to the conveyor. `apply` gets this rank's parts of the
+  /// results.
+  void exchange(Matrices x, const Tensors& state, const std::function<Tensor(Matrices)>& transform,
+                const std::function<void(Tensor)>& apply, Conveyor& conveyor) const {
+    const auto under_way = std::make_shared<MatrixExchange>(std::move(x), group_);
+    const auto finish = [this, under_way, state, apply] {
+      Tensor u = under_way->finish();
+      for (size_t s = 0; s < state.size(); ++s) {
+        if (plan_.states[s].kind == Kind::kPerRow) share_from_owners(state[s], group_);
+      }
+      apply(std::move(u));
+    };
+    conveyor.add({[under_way, transform] { under_way->transform(transform); }, finish}, group_.holders.size() > 1);
   }
 
   /// What an orthogonalizer needs beside one matrix: a second one and a small square, or five small squares.
@@ -212,11 +250,15 @@ class MatrixUpdater final : public Updater {
   }
 
   void step(const Tensor& control) override {
-    for (Stack& stack : stacks_) stack.step(group_.step, control);
+    Conveyor conveyor;
+    for (Stack& stack : stacks_) stack.step(group_.step, control, conveyor);
+    conveyor.drain();
   }
 
   void rehearse() override {
-    for (const Stack& stack : stacks_) stack.rehearse();
+    Conveyor conveyor;
+    for (const Stack& stack : stacks_) stack.rehearse(conveyor);
+    conveyor.drain();
   }
 
   std::vector<StateTensor> state() const override {

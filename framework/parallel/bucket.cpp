@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/runtime/autograd.h"
+#include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
 namespace {
@@ -52,44 +53,56 @@ Bucket::Bucket(Weights weights, const ParallelDims& dims, bool coalesce)
 }
 
 template <class Start>
-std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, const Start& start) const {
+std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, Mesh Weight::* mesh_of,
+                                    const Start& start) const {
   struct Launch {
     const Mesh* mesh;
+    at::ScalarType dtype;
     Tensors wholes, shards;
   };
   std::vector<Launch> launches;
   for (const Transfer& transfer : transfers) {
-    const Mesh& mesh = transfer.weight->shard_mesh_;
-    auto found = std::ranges::find_if(
-        launches, [&](const Launch& other) { return coalesce_ && other.mesh->name() == mesh.name(); });
-    Launch& joined = found != launches.end() ? *found : launches.emplace_back(Launch{&mesh});
+    const Mesh& mesh = transfer.weight->*mesh_of;
+    auto found = std::ranges::find_if(launches, [&](const Launch& other) {
+      return coalesce_ && other.mesh->name() == mesh.name() && other.dtype == transfer.whole.scalar_type();
+    });
+    Launch& joined =
+        found != launches.end() ? *found : launches.emplace_back(Launch{&mesh, transfer.whole.scalar_type()});
     std::ranges::copy(transfer.wholes(), std::back_inserter(joined.wholes));
     std::ranges::copy(transfer.shards(), std::back_inserter(joined.shards));
   }
   std::vector<Pending> pending;
   pending.reserve(launches.size());
-  for (const auto& [mesh, wholes, shards] : launches) pending.push_back(start(*mesh, wholes, shards));
+  for (const auto& [mesh, dtype, wholes, shards] : launches) pending.push_back(start(*mesh, wholes, shards));
   return pending;
 }
 
 void Bucket::start_gather() {
   if (!gathering_.empty()) return;
   for (Weight* weight : weights_) {
-    if (weight->gathered_) continue;
+    if (weight->gathered_ || weight->stays_sharded_) continue;
+    if (weight->gathers_codes()) {
+      allocate_storage(weight->codes_);
+      const Tensor shard =
+          kernels::quantize(weight->shard_value_, weight->code_range_, kernels::Layouts::kPlain).plain.values;
+      gathering_.push_back({weight, weight->codes_.view(at::kByte), shard.view(at::kByte)});
+      continue;
+    }
     allocate_storage(weight->whole_);
     const Tensor whole = has_inner_padding(*weight) ? at::empty_like(weight->whole_) : weight->whole_;
     gathering_.push_back({weight, whole, weight->shard_value_});
   }
-  gathers_ = launch(gathering_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
-    return mesh.start_all_gather(wholes, shards);
-  });
+  gathers_ =
+      launch(gathering_, &Weight::shard_mesh_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
+        return mesh.start_all_gather(wholes, shards);
+      });
 }
 
 void Bucket::gather() {
   start_gather();
   wait_for(gathers_);
   for (const auto& [weight, whole, shard] : std::exchange(gathering_, {})) {
-    if (!whole.is_same(weight->whole_)) {
+    if (has_inner_padding(*weight)) {
       restack(*weight, weight->whole_, whole, [](const Tensor& tight, const Tensor& padded) { tight.copy_(padded); });
     }
     weight->gathered_ = true;
@@ -101,6 +114,7 @@ void Bucket::release() {
   for (Weight* weight : weights_) {
     if (!weight->is_sharded()) continue;
     free_storage(weight->whole_);
+    if (weight->codes_.defined()) free_storage(weight->codes_);
     weight->gathered_ = false;
   }
 }
@@ -114,32 +128,70 @@ void Bucket::start_reduce() {
       const Tensor stack = std::exchange(whole, at::empty_like(whole));
       restack(*weight, stack, whole, [](const Tensor& tight, const Tensor& padded) { padded.copy_(tight); });
     }
+    whole = whole.to(weight->context_.reduce_dtype);
+    const bool is_in_place = !weight->has_grad() && whole.dtype() == weight->shard_grad_.dtype();
     reducing_.push_back(
-        {weight, whole, weight->has_grad() ? at::empty_like(weight->shard_grad_) : weight->shard_grad_});
+        {weight, whole, is_in_place ? weight->shard_grad_ : whole.new_empty(weight->shard_grad_.sizes())});
   }
-  reductions_ = launch(reducing_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
-    return mesh.start_reduce_scatter(shards, wholes);
-  });
+  reductions_ =
+      launch(reducing_, &Weight::gradient_mesh_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
+        return mesh.start_reduce_scatter(shards, wholes);
+      });
 }
 
 void Bucket::finish_reduce() {
   wait_for(reductions_);
   for (const auto& [weight, whole, shard] : std::exchange(reducing_, {})) {
-    if (weight->has_grad()) weight->shard_grad_ += shard;
+    if (!shard.is_same(weight->shard_grad_))
+      weight->has_grad() ? weight->shard_grad_.add_(shard) : weight->shard_grad_.copy_(shard);
     weight->set_has_grad(true);
   }
 }
 
+bool Bucket::has_gradients() const {
+  return std::ranges::any_of(weights_, [](const Weight* weight) { return weight->whole_grad_.defined(); });
+}
+
+bool Bucket::gathers_embedding() const {
+  return std::ranges::any_of(weights_, [](Weight* weight) {
+    return weight->is_sharded() && !weight->stays_sharded_ && weight->parameters()[0].role == Role::kEmbedding;
+  });
+}
+
+double Bucket::gathered_bytes() const {
+  double bytes = 0;
+  for (const Weight* weight : weights_) {
+    if (weight->is_sharded() && !weight->stays_sharded_)
+      bytes += static_cast<double>((weight->gathers_codes() ? weight->codes_ : weight->whole_).nbytes());
+  }
+  return bytes;
+}
+
+double Bucket::whole_gradient_bytes() const {
+  double bytes = 0;
+  for (const Weight* weight : weights_) {
+    if (weight->is_sharded() && !weight->stays_sharded_)
+      bytes += static_cast<double>(weight->whole_.numel()) * sizeof(float);
+  }
+  return bytes;
+}
+
 std::vector<Pending> Bucket::start_replica_sum() const {
+  if (replicas_.size() == 1) return {};
   std::vector<Pending> pending;
   Tensors shards;
+  std::vector<std::pair<Tensor, Tensor>> sums;  // Each shard, and what travels for it: itself, or a copy in bf16.
   for (Weight* weight : weights_) {
-    weight->is_being_summed_ = replicas_.size() > 1;
-    if (weight->has_grad() && weight->shard_grad_.numel() > 0) shards.push_back(weight->shard_grad_);
+    weight->is_being_summed_ = true;
+    if (const Tensor& shard = weight->shard_grad_; weight->has_grad() && shard.numel() > 0)
+      sums.emplace_back(shard, shards.emplace_back(shard.to(weight->context_.reduce_dtype)));
     if (!coalesce_ || weight == weights_.back())
       pending.push_back(replicas_.start_all_reduce(std::exchange(shards, {})));
   }
-  pending.emplace_back([this] {
+  pending.emplace_back([this, sums] {
+    for (const auto& [shard, sum] : sums) {
+      if (!sum.is_same(shard)) shard.copy_(sum);
+    }
     for (Weight* weight : weights_) weight->is_being_summed_ = false;
   });
   return pending;

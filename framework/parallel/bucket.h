@@ -20,6 +20,16 @@ class Bucket {
   void start_reduce();
   void finish_reduce();
 
+  /// Whether start_reduce() would send anything.
+  bool has_gradients() const;
+
+  /// Whether it gathers an embedding, which is far larger than what else lies outside the blocks.
+  bool gathers_embedding() const;
+
+  /// The memory of its gathered weights, and that of their whole gradients.
+  double gathered_bytes() const;
+  double whole_gradient_bytes() const;
+
   /// Sums the gradient shards over the replicas.
   [[nodiscard]] std::vector<Pending> start_replica_sum() const;
 
@@ -33,7 +43,7 @@ class Bucket {
   };
 
   template <class Start>
-  std::vector<Pending> launch(const std::vector<Transfer>& transfers, const Start& start) const;
+  std::vector<Pending> launch(const std::vector<Transfer>& transfers, Mesh Weight::* mesh_of, const Start& start) const;
 
   Weights weights_;
   Mesh replicas_;

@@ -34,7 +34,8 @@ void Fsdp::gather(Bucket& bucket, Bucket* next) const {
 }
 
 void Fsdp::reduce(Bucket& bucket, bool is_last) {
-  bucket.release();
+  if (is_last || (!keeps_weights_ && &bucket != &root())) bucket.release();
+  if (!is_last && !bucket.has_gradients()) return;
   finish_reduce();
   bucket.start_reduce();
   reducing_ = &bucket;

@@ -24,6 +24,9 @@ class Fsdp {
   /// Waits for `bucket`, with `next` already on its way.
   void gather(Bucket& bucket, Bucket* next = nullptr) const;
 
+  /// From now on, reduce() frees a bucket's weights only at the end of the step. The root's always stay that long.
+  void keep_weights() { keeps_weights_ = true; }
+
   /// Frees the bucket's gathered weights and starts to reduce its gradients. One reduction stays in flight until the
   /// next starts. If it `is_last` in the step, the sum over the replicas follows it.
   void reduce(Bucket& bucket, bool is_last);
@@ -39,7 +42,7 @@ class Fsdp {
   void sum_over_tp() const;
 
   Model& model_;
-  bool prefetches_;
+  bool prefetches_, keeps_weights_ = false;
   std::deque<Bucket> buckets_;  // In the model's order, which is the same on all ranks.
   std::map<const Module*, Bucket*> bucket_of_;
   Bucket* reducing_ = nullptr;

@@ -15,8 +15,10 @@ size_t block_interval(const std::string& option) {
 }  // namespace
 
 void RecomputeOptions::describe(Schema& s) {
-  s.choice("mode", mode, {{"none", Mode::kNone}, {"selective", Mode::kSelective}, {"full", Mode::kFull}},
-           "Which activations are recomputed in the backward pass; `full` keeps only each block's input");
+  s.choice("mode", mode,
+           {{"none", Mode::kNone}, {"selective", Mode::kSelective}, {"full", Mode::kFull}, {"auto", Mode::kAuto}},
+           "Which activations are recomputed in the backward pass; `full` keeps only each block's input, and `auto` "
+           "recomputes as little as training.memory_limit_gib allows");
   s.field("selective_ac_option", selective_option,
           "For `selective`: N recomputes every Nth block; `op` recomputes all norms and activations, and no product");
   s.require(selective_option == "op" || block_interval(selective_option) > 0, "selective_ac_option",
@@ -24,6 +26,7 @@ void RecomputeOptions::describe(Schema& s) {
 }
 
 bool RecomputeOptions::recomputes_block(size_t index) const {
+  if (mode == Mode::kAuto) return (index + 1) * auto_blocks / auto_of > index * auto_blocks / auto_of;
   if (mode != Mode::kSelective) return mode == Mode::kFull;
   const size_t interval = block_interval(selective_option);
   return interval > 0 && (index + 1) % interval == 0;

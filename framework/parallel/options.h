@@ -5,10 +5,13 @@
 namespace rhea {
 
 struct RecomputeOptions {
-  enum class Mode : uint8_t { kNone, kSelective, kFull };
+  enum class Mode : uint8_t { kNone, kSelective, kFull, kAuto };
 
   Mode mode = Mode::kNone;
   std::string selective_option = "2";
+
+  /// What `auto` has come to: the cheap activations of all blocks, and this many of every `auto_of` whole.
+  size_t auto_blocks = 0, auto_of = 1;
 
   void describe(Schema& s);
 
@@ -16,7 +19,7 @@ struct RecomputeOptions {
   bool recomputes_block(size_t index) const;
 
   /// Whether blocks drop just their cheap activations.
-  bool recomputes_ops() const { return mode == Mode::kSelective && selective_option == "op"; }
+  bool recomputes_ops() const { return mode == Mode::kAuto || (mode == Mode::kSelective && selective_option == "op"); }
 };
 
 namespace parallel {
@@ -26,6 +29,7 @@ struct StageOptions {
   RecomputeOptions recompute;
   ParallelismOptions::Reshard reshard = ParallelismOptions::Reshard::kDefault;
   bool bucket_blocks = true;
+  bool keeps_weights = false;  ///< Gathered, from one pass to the next.
 };
 
 }  // namespace parallel

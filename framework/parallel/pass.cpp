@@ -6,6 +6,7 @@
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/last_layer.h"
 #include "rhea/framework/nn/recompute.h"
 #include "rhea/framework/parallel/recompute_block.h"
 
@@ -127,10 +128,16 @@ void Pass::run_blocks(std::span<Block* const> blocks, Range range, Residual& x, 
     awaited_backwards_[&block] += at::GradMode::is_enabled() ? 1 : 0;
     hook_into_backward(x, [this, &block] { finish_block(block); });
     const std::shared_ptr<Recomputer> dropped = compute(block, i, x, batch);
-    hook_into_backward(x, [this, &bucket, previous, dropped] {
+    const bool puts_off = i == 0 && std::exchange(hides_root_reduction, false);
+    hook_into_backward(x, [this, &block, &bucket, previous, dropped, puts_off] {
       fsdp_.gather(bucket, previous);
       if (dropped) dropped->restore();
+      if (puts_off && reduction_ && context_.deferred == nullptr) {
+        put_off_block_ = &block;
+        context_.deferred = &deferred_;
+      }
     });
+    if (i == range.first + 1) fsdp_.finish_reduce();  // That of the pass before, whose memory this frees.
     if (!keeps_weights(/*is_last_block=*/i + 1 == end)) bucket.release();
   }
 }
@@ -140,7 +147,10 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
   const bool trains = at::GradMode::is_enabled();
   const bool is_recomputed = trains && options_.recompute.recomputes_block(index);
   const std::string name = "the block " + block.path();
-  const auto run_block = [this, &block, batch, name, is_recomputed, runs = std::make_shared<int>()](Residual& stream) {
+  const bool is_compared = check_ != nullptr && !context_.device.is_meta();  // The check reads both runs' outputs.
+  const auto last_layer = is_recomputed && !is_compared ? std::make_shared<LastLayer>() : nullptr;
+  const auto run_block = [this, &block, batch, name, is_recomputed, last_layer,
+                          runs = std::make_shared<int>()](Residual& stream) {
     using Run = Context::BlockRun;
     const auto told = set_for_now(context_.block_run, !is_recomputed ? Run::kOnly
                                                       : ++*runs == 1 ? Run::kFirstOfTwo
@@ -148,7 +158,14 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
     const HandoverCheck::Part* part = check_ != nullptr ? check_->add_part({name, is_recomputed}) : nullptr;
     if (part != nullptr) check_->give(part, all_tensors(stream));
     const HandoverCheck::Scope watching(check_, part);
-    naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); });
+    const auto forward = [&] { naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); }); };
+    if (!last_layer) {
+      forward();
+    } else if (*runs == 1) {
+      last_layer->first_run(context_, forward);
+    } else {
+      last_layer->second_run(context_, forward);
+    }
     block.report_activation_rms(stream);
     carry_losses_in(stream, context_);
   };
@@ -168,7 +185,7 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
 bool Pass::keeps_weights(bool is_last_block) const {
   if (options_.reshard == Reshard::kAlways) return false;
   if (context_.dims.pp.size() > 1) return true;
-  return at::GradMode::is_enabled() && (options_.reshard == Reshard::kNever || is_last_block);
+  return at::GradMode::is_enabled() && (options_.reshard == Reshard::kNever || options_.keeps_weights || is_last_block);
 }
 
 void Pass::finish_block(const Block& block) {
@@ -180,6 +197,7 @@ void Pass::finish_block(const Block& block) {
   };
   if (context_.deferred == nullptr) return reduce({});
   deferred_.add(block.path(), {}, reduce);  // Behind the block's own products.
+  if (put_off_block_ == &block) context_.deferred = nullptr;
 }
 
 Boundary Pass::backward(Boundary output_grads, bool defers) {
@@ -192,6 +210,10 @@ Boundary Pass::backward(Boundary output_grads, bool defers) {
     if (count > 0)
       throw Error("the loss does not depend on the input of the block ", block->path(),
                   ", so no gradient gets past it");
+  }
+  if (put_off_block_ != nullptr) {
+    fsdp_.reduce(fsdp_.root(), /*is_last=*/false);  // The block may still add to a weight that it shares.
+    run_deferred();
   }
   return std::exchange(input_grads_, {});
 }

@@ -47,6 +47,10 @@ class Pass final : public BlockRunner {
   /// The model has read the head's weight itself, so the backward pass needs it still.
   bool keeps_head = false;
 
+  /// The embedding's gradient comes last, so nothing would be left to hide its reduction. With this, the first block's
+  /// weight gradients are put off until that reduction has started.
+  bool hides_root_reduction = false;
+
  private:
   /// A model that only has Model::forward arrives here through its Blocks.
   void run(std::span<Block* const> blocks, Residual& x, const Batch& batch) override;
@@ -65,7 +69,8 @@ class Pass final : public BlockRunner {
   Boundary output_grads_, input_grads_;
   std::map<const Block*, int> awaited_backwards_;  // More than one if the model runs the block several times.
   DeferredGradients deferred_;
-  std::optional<bool> reduction_;  // If the pass reduces: whether for the last time in the step.
+  const Block* put_off_block_ = nullptr;  // Whose weight gradients wait for the root's reduction.
+  std::optional<bool> reduction_;         // If the pass reduces: whether for the last time in the step.
 };
 
 }  // namespace rhea::parallel

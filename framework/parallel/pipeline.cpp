@@ -138,6 +138,26 @@ Pipeline::Pipeline(Model& model, const Partition& partition, StageOptions option
   }
 }
 
+double Pipeline::bytes_to_keep(ParallelismOptions::Keep keep) {
+  using enum ParallelismOptions::Keep;
+  if (keep == kNothing || partition_.stages() > 1 || partition_.micro_batches() == 1) return 0;
+  double bytes = 0;
+  for (const Bucket* bucket : fsdp_.buckets())
+    bytes += bucket->gathered_bytes() + (keep == kWeightsAndGradients ? bucket->whole_gradient_bytes() : 0);
+  return bytes;
+}
+
+void Pipeline::keep_between_passes(ParallelismOptions::Keep keep) {
+  if (bytes_to_keep(keep) == 0) return;
+  options_.keeps_weights = true;
+  fsdp_.keep_weights();
+  if (keep != ParallelismOptions::Keep::kWeightsAndGradients) return;
+  model_.context().keeps_gradients = true;
+  std::erase_if(schedule_, [&](const Action& action) {
+    return action.kind == Action::kReduce && action.micro_batch + 1 < partition_.micro_batches();
+  });
+}
+
 Tensor Pipeline::train(const MicroBatches& micro_batches) {
   const at::AutoGradMode recording(true);
   const bool is_cut = partition_.stages() > 1;

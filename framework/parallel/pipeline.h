@@ -22,6 +22,13 @@ class Pipeline {
   /// Returns the same loss, and changes nothing.
   Tensor evaluate(const MicroBatches& micro_batches, int count);
 
+  /// From now on, a step of several passes gathers its weights only once, and perhaps reduces its gradients only once.
+  /// A pipeline of several stages does both anyway.
+  void keep_between_passes(ParallelismOptions::Keep keep);
+
+  /// The memory that this would add. It is 0 if it would change nothing.
+  double bytes_to_keep(ParallelismOptions::Keep keep);
+
   const Schedule& schedule() const { return schedule_; }
 
   /// If set, a step calls it before each action with its place in schedule(), and at the end with the size of that.

@@ -11,6 +11,10 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
       blocks_(partition.blocks_of(index)),
       is_first_(index == 0),
       is_last_(index == partition.stages() - 1) {
+  if (auto* sequential = dynamic_cast<SequentialModel*>(&model)) {
+    const std::span<Block* const> all = sequential->parts().blocks.all();
+    if (blocks_.first < std::min(blocks_.end, all.size())) first_block_ = &fsdp.bucket_of(*all[blocks_.first]);
+  }
   // In a pipeline, a rank's stages share the root bucket, which FSDP reduces at the end of the step.
   if (partition.stages() == 1) {
     buckets_ = fsdp.buckets();
@@ -23,7 +27,7 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
 
 std::unique_ptr<Pass> Stage::forward(const Batch& batch, const Boundary& inputs, HandoverCheck* check) {
   auto pass = std::make_unique<Pass>(model_.context(), fsdp_, options_, check);
-  fsdp_.gather(fsdp_.root());
+  fsdp_.gather(fsdp_.root(), first_block_);
   const int64_t shared_before = shared_attention_count();
   const int head_reads_before = head_reads();
   const Tensor hidden = run_model(*pass, batch, inputs);
@@ -65,6 +69,7 @@ Tensor Stage::run_model(Pass& pass, const Batch& batch, const Boundary& inputs) 
     pass.run_outside_blocks("the model's forward()", {}, [&] { hidden = with_losses(model_.forward(batch)); });
     return hidden;
   }
+  pass.hides_root_reduction = is_first_ && is_last_ && fsdp_.root().gathers_embedding();
   Residual x = is_first_ ? Residual(Tensor()) : pass.start_from(inputs);
   if (is_first_) pass.run_outside_blocks("before_blocks()", {}, [&] { x = sequential->before_blocks(batch); });
   pass.run_blocks(sequential->parts().blocks.all(), blocks_, x, batch, is_last_ ? &fsdp_.head() : nullptr);
@@ -103,7 +108,7 @@ void Stage::reduce_during(Pass& pass, bool is_last_in_step) {
 
 void Stage::reduce(bool is_last_in_step) {
   for (Bucket* bucket : buckets_) fsdp_.reduce(*bucket, is_last_in_step);
-  fsdp_.finish_reduce();
+  if (is_last_in_step) fsdp_.finish_reduce();  // Otherwise the next pass starts beside it.
 }
 
 }  // namespace rhea::parallel

@@ -39,6 +39,7 @@ class Stage {
   Range blocks_;
   bool is_first_, is_last_;
   std::vector<Bucket*> buckets_;
+  Bucket* first_block_ = nullptr;  // If it is known.
 };
 
 }  // namespace rhea::parallel

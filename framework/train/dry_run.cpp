@@ -72,11 +72,9 @@ class TrafficCounter final : public Communicator {
     return count("all-to-all", {sent}, ring());
   }
 
-  // As on a real link, a message keeps its memory until the wait.
   Pending send(const Tensors& tensors, int member) override {
     if (!tensors[0].is_meta()) mailboxes_.post(mesh_.rank(), member, tensors[0]);
-    count("send", tensors, 1);
-    return Pending([tensors] {});
+    return count("send", tensors, 1);
   }
   Pending receive(const Tensors& tensors, int member) override {
     const Tensor message = tensors[0].is_meta() ? Tensor() : mailboxes_.take(member, mesh_.rank());
@@ -96,7 +94,7 @@ class TrafficCounter final : public Communicator {
     if (entry == traffic_.end()) entry = traffic_.insert(entry, {mesh_.name(), collective, mesh_.size()});
     entry->launches += 1;
     for (const Tensor& whole : wholes) entry->bytes += static_cast<double>(whole.nbytes()) * share;
-    return {};
+    return Pending([wholes] {});  // As on a real link, the tensors keep their memory until the wait.
   }
 
   Mesh mesh_;

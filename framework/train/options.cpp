@@ -86,8 +86,9 @@ void TrainingOptions::describe(Schema& s) {
   s.choice("gradient_dtype", float32_gradients, {{"auto", false}, {"float32", true}},
            "`auto` leaves the blocks' matrix gradients in bfloat16 if nothing is added to them: on one rank, in one "
            "pass, and used once in it");
+  s.choice("mixed_precision_reduce", reduce_dtype, {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}},
+           "Dtype in which data-parallel ranks sum their gradients; the sum over passes is always in float32");
   std::string fp32 = "float32";
-  s.choice("mixed_precision_reduce", fp32, {fp32}, "Dtype in which gradients are accumulated and reduced");
   s.choice("dtype", fp32, {fp32}, "Dtype of the master weights");
   s.field("loss_chunk_tokens", loss_chunk_tokens,
           "Tokens whose logits exist at one time; 0 chooses by the vocabulary's size")
@@ -95,6 +96,15 @@ void TrainingOptions::describe(Schema& s) {
   s.field("z_loss", z_loss, "Weight of the squared log-sum-exp of the logits, which is logged as `z_loss`")
       .in_fp32()
       .at_least(0);
+  s.field("memory_limit_gib", memory_limit_gib,
+          "What a rank's tensors may take, for the options that are `auto`; null is 85% of the GPU")
+      .above(0);
+}
+
+// The rest is for the CUDA context, NCCL's buffers and the allocator's slack.
+double TrainingOptions::memory_limit(double device_bytes) const {
+  constexpr double kUsable = 0.85;
+  return memory_limit_gib ? *memory_limit_gib * 0x1p30 : kUsable * device_bytes;
 }
 
 BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
@@ -125,6 +135,9 @@ void MetricsOptions::describe(Schema& s) {
 void DebugOptions::describe(Schema& s) {
   s.field("seed", seed, "Decides the initial weights and the order of the samples").at_least(0);
   s.field("deterministic", deterministic, "Use only kernels that repeat bit for bit; attention is then slower");
+  s.field("collective_delay_ms", collective_delay_ms,
+          "Start each collective up to this late, at random, to expose code that does not wait for one")
+      .between(0, 1000);
 }
 
 Options::Options(const Config& config) {
@@ -182,7 +195,11 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
                   .training_length = training.seq_len};
   if (context.expert_dispatch.mode == Dispatch::kAuto && compile.cuda_graph == Toggle::kOn)
     context.expert_dispatch.mode = Dispatch::kFixed;  // Only that can be captured.
-  const bool is_summed = dims.world.size() > 1 || batch_plan(dims).micro_batches > 1;
+  const BatchPlan passes = batch_plan(dims);
+  context.pass_tokens = passes.size * passes.length / dims.cp.size();
+  context.tensor_chunks = parallelism.tensor_chunks;
+  context.reduce_dtype = training.reduce_dtype;
+  const bool is_summed = dims.world.size() > 1 || passes.micro_batches > 1;
   if (dtype == at::kBFloat16 && !is_summed && !training.float32_gradients) context.matrix_gradient_dtype = dtype;
   return context;
 }

@@ -36,10 +36,15 @@ struct TrainingOptions {
   bool float8 = false, float32_gradients = false;
   int64_t loss_chunk_tokens = 0;
   double z_loss = 0;
+  at::ScalarType reduce_dtype = at::kFloat;
+  std::optional<double> memory_limit_gib;
 
   void describe(Schema& s);
 
   at::ScalarType compute_dtype(bool on_gpu) const { return precision.value_or(on_gpu ? at::kBFloat16 : at::kFloat); }
+
+  /// The bytes that a rank's tensors may take on a device with this many.
+  double memory_limit(double device_bytes) const;
 
   /// Throws InputError if the batch does not fit the mesh.
   BatchPlan batch_plan(const ParallelDims& dims) const;
@@ -58,6 +63,7 @@ struct MetricsOptions {
 struct DebugOptions {
   int64_t seed = 0;
   bool deterministic = false;
+  double collective_delay_ms = 0;
 
   void describe(Schema& s);
 };

@@ -73,7 +73,8 @@ std::string memory_advice(const Plan& plan, const DeviceInfo& device) {
           : str(plan.pipeline
                     ? "Reduce parallelism.pipeline_parallel_microbatch_size"
                     : "Reduce training.local_batch_size (training.global_batch_size keeps the batch, by accumulating)",
-                " or training.seq_len, set activation_checkpoint.mode=full, or use more ranks. With "
+                " or training.seq_len, set activation_checkpoint.mode=full (or auto, with a lower "
+                "training.memory_limit_gib), or use more ranks. With "
                 "parallelism.context_parallel_degree, ranks share each sequence."),
       plan.has_experts && plan.dims.ep.size() > 1 ? " parallelism.expert_dispatch=exact also saves memory." : "",
       " `rhea plan` predicts the memory needed.");

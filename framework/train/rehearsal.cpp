@@ -6,8 +6,9 @@
 #include "rhea/framework/runtime/host_transfer.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
+#include "rhea/framework/train/auto_recomputation.h"
 #include "rhea/framework/train/dry_run.h"
-#include "rhea/framework/train/step.h"
+#include "rhea/framework/train/tuning.h"
 #include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/link/link.h"
 
@@ -66,7 +67,9 @@ class RehearsedRank {
       step_->run();
     };
     StepGraph graph(counted_step, options_.compile.cuda_graph, device_, logger_);
-    seconds_per_step(graph, 2);
+    seconds_per_step(graph, 1);
+    if (World alone{Launch()}; variant == kAsModelled) tune_after_first_step(*step_, options_, alone, logger_);
+    seconds_per_step(graph, 1);
     std::vector<double> windows{seconds_per_step(graph, 1)};
     const int64_t steps = std::max<int64_t>(1, std::llround(how_.seconds / kWindows / windows[0]));
     while (windows.size() < (windows[0] * kWindows > how_.seconds ? 3 : kWindows))
@@ -181,11 +184,16 @@ void RehearsalOptions::describe(Schema& s) {
   s.field("breakdown", breakdown, "Time the step again with each kind of collective free");
 }
 
-Rehearsal rehearse(const Options& options, const RehearsalOptions& how, const std::shared_ptr<Logger>& logger) {
+Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shared_ptr<Logger>& logger) {
   const at::Device device = choose_device(options.job.device, 0);
   if (device.is_cpu() && options.job.device != DeviceChoice::kCpu)
     throw InputError("a rehearsal needs one GPU, and none is visible. `rhea plan` gives memory and traffic without.");
   const at::ScalarType dtype = options.training.compute_dtype(device.is_cuda());
+  if (const std::string chosen = fit_recomputation(options, how.world_size, dtype, device_info(device).memory_bytes);
+      !chosen.empty())
+    logger->info(chosen);
+  World alone{Launch()};
+  recall_product_choices(alone, device);
   Rehearsal rehearsal{how, plan_to_run(options, how.world_size, device, dtype), device_info(device)};
   DryMessages messages = pipeline_messages(options, how.world_size, dtype);
 

@@ -43,6 +43,6 @@ struct Rehearsal {
 
 /// The tokens are random, and nothing is read or written. The ranks of a pipeline run one after another. Their stages
 /// are timed, and the schedule is then played with those times.
-Rehearsal rehearse(const Options& options, const RehearsalOptions& how, const std::shared_ptr<Logger>& logger);
+Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shared_ptr<Logger>& logger);
 
 }  // namespace rhea

@@ -7,6 +7,7 @@
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/kernels/attention/documents.h"
+#include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
@@ -65,6 +66,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
   }
   if (metrics_.statistics_size() > 0) results += hooks_.emplace_back(&metrics_)->statistics_size();
   results_ = batch_.new_empty({results}, at::kDouble);
+  if (options.parallelism.keep) pipeline_.keep_between_passes(*options.parallelism.keep);
   options.metrics.norms.mark_tracked(model_->parameters());
 }
 
@@ -72,6 +74,11 @@ std::unique_ptr<Model> TrainStep::build_model(const ModelOptions& options) {
   context_.float8 = float8_.get();
   context_.placements = partition_.placements();
   return options.build(context_);
+}
+
+void TrainStep::run() {
+  const kernels::BesideCollectives beside(context_.dims.world.size() > 1 && !getenv("X_ALONE"));
+  update(compute_gradients());
 }
 
 void TrainStep::set_inputs(const Tensor& batch, const StepInputs& inputs) {

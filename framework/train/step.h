@@ -23,7 +23,8 @@ class TrainStep {
   /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan.
   void set_inputs(const Tensor& batch, const StepInputs& inputs);
 
-  void run() { update(compute_gradients()); }
+  /// compute_gradients(), and then update().
+  void run();
 
   /// Returns this rank's part of the mean loss.
   Tensor compute_gradients();

@@ -3,10 +3,12 @@
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 
+#include "rhea/framework/distributed/delayed.h"
 #include "rhea/framework/metrics/meter.h"
 #include "rhea/framework/metrics/readback.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
+#include "rhea/framework/train/auto_recomputation.h"
 #include "rhea/framework/train/callbacks/progress_log.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 #include "rhea/framework/train/callbacks/tensorboard.h"
@@ -16,6 +18,7 @@
 #include "rhea/framework/train/introduction.h"
 #include "rhea/framework/train/stall_guard.h"
 #include "rhea/framework/train/stop_vote.h"
+#include "rhea/framework/train/tuning.h"
 #include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/random/counter.h"
 
@@ -75,6 +78,7 @@ struct Trainer::Loop {
   at::Device device;
   MemoryLease memory{device};
   at::ScalarType dtype;
+  std::string recomputation;  // What `auto` has chosen.
   Plan plan;
   std::shared_ptr<DataSource> data;
   std::optional<FolderLocks> locks;
@@ -104,6 +108,7 @@ Trainer::Loop::Loop(const Config& config, TrainerParts parts)
       dims(options.parallelism, world->launch().world_size, world->launch().rank),
       device(choose_device(options.job.device, world->launch().local_rank)),
       dtype(options.training.compute_dtype(device.is_cuda())),
+      recomputation(fit_recomputation(options, dims.world.size(), dtype, device_info(device).memory_bytes)),
       plan(plan_to_run(options, dims.world.size(), device, dtype)),
       data(parts.data ? parts.data
                       : open_data(options.training.data, plan.batch.length, plan.vocab_size, options.debug.seed)),
@@ -134,9 +139,16 @@ void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora) {
       check_data(corpora, options, plan.vocab_size, *logger);
       locks.emplace(options);
     });
-    dims.connect([&](const Mesh& mesh) { return world->communicator(mesh, device); });
+    if (!recomputation.empty())
+      world->require_same("memory (set training.memory_limit_gib)",
+                          recomputation.substr(0, recomputation.find(", for")));
+    dims.connect([&](const Mesh& mesh) {
+      return delayed(world->communicator(mesh, device), device, options.debug.collective_delay_ms / 1000);
+    });
+    recall_product_choices(*world, device);
   });
   introduce_run(*logger, options, plan, device_info(device), dtype, *data);
+  if (!recomputation.empty()) logger->info(recomputation);
   loader = std::make_unique<Loader>(data, plan.batch, dims.batch, plan.vocab_size, device);
   guarded([&] { train_step = std::make_unique<TrainStep>(options, dims, device, dtype); });
   checkpoints = std::make_unique<Checkpoints>(options, *train_step, DataProgress(*data, plan.samples_per_step()),
@@ -289,6 +301,10 @@ void Trainer::Loop::queue_step() {
   inputs.stop = stop_vote.is_requested() || data_failure(step + 2) ? 1 : 0;
   train_step->set_inputs(loader->load(progress.samples), inputs);
   graph.run();
+  if (progress.step == resumed_at) {
+    checkpoints->wait();  // Only one thread at a time may talk to the other ranks.
+    tune_after_first_step(*train_step, options, *world, *logger);
+  }
   progress = {step, progress.samples + samples, progress.tokens + samples * plan.batch.length};
   readback.push({.step = step, .lr = options.optimizer.main().step.lr * factors.lr, .tokens = progress.tokens},
                 train_step->results());

@@ -61,7 +61,8 @@ struct Wide {
     for (int box = 0; box < 2 * kBoxesAcross; ++box) {
       Strip& strip = strips[box % kBoxesAcross];
 #pragma unroll
-      for (int w = 0; w < 16; ++w) strip[w / 4][w % 4] = __float_as_uint(sums[16 * box + w]);
+      // Adding 0 forces a copy. The assembler would otherwise rename registers, and then not overlap the products.
+      for (int w = 0; w < 16; ++w) strip[w / 4][w % 4] = __float_as_uint(__fadd_rn(sums[16 * box + w], 0));
       if (box < kBoxesAcross) send(maps, out, box, tile, strip);
     }
   }

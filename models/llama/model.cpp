@@ -11,7 +11,9 @@ Transformer::Transformer(const Scope& scope, const Options& o, NormGain gain)
       norm_(add<RmsNorm>("norm", o.dim, o.norm_eps, gain)),
       head_(o.tie_embeddings ? add<Head>("output", embedding_, Head::Form{.cap = {o.logit_softcap.value_or(0)}})
                              : add<Head>("output", o.vocab_size, o.dim, Init::normal(1 / std::sqrt(o.dim)),
-                                         Head::Form{.cap = {o.logit_softcap.value_or(0)}})) {}
+                                         Head::Form{.cap = {o.logit_softcap.value_or(0)}})) {
+  if (!o.tie_embeddings) embedding_.stay_sharded_if_cheaper();
+}
 
 namespace {
 

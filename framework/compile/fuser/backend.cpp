@@ -74,7 +74,7 @@ class Session {
     results = trace_.compute(results);
     if (!settings_.dump_dir.empty()) {
       const fs::path path = fs::path(settings_.dump_dir) / (digest(region_.name + log_) + ".trace");
-      if (!fs::exists(path)) publish(path, str("# ", region_.name, "\n", log_));
+      if (!fs::exists(path)) replace_file(path, str("# ", region_.name, "\n", log_));
     }
     return results;
   }

@@ -1,7 +1,5 @@
 #include "rhea/framework/compile/fuser/dump.h"
 
-#include <random>
-
 #include "rhea/framework/base/text.h"
 #include "rhea/framework/compile/fuser/source.h"
 #include "rhea/kernels/random/counter.h"
@@ -9,14 +7,6 @@
 namespace rhea::fuser {
 
 std::string digest(std::string_view text) { return str(std::hex, random_key(0, text)); }
-
-void publish(const fs::path& path, std::string_view bytes) {
-  std::random_device entropy;
-  const fs::path unfinished = str(path.string(), ".", entropy(), entropy());
-  fs::create_directories(path.parent_path());
-  File::create(unfinished).write(bytes);
-  fs::rename(unfinished, path);
-}
 
 void dump_group(const Group& group) {
   if (group.dump_dir.empty()) return;
@@ -36,8 +26,8 @@ void dump_group(const Group& group) {
   }
   for (const auto& [value, target, sums_rows] : group.results)
     text += str(sums_rows ? "sum the rows of " : "store ", name_of(value), " as ", target.scalar_type(), "\n");
-  publish(stem + ".group", text);
-  publish(stem + ".cu", source);
+  replace_file(stem + ".group", text);
+  replace_file(stem + ".cu", source);
 }
 
 }  // namespace rhea::fuser

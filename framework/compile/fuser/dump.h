@@ -9,9 +9,6 @@ namespace rhea::fuser {
 /// A file name that follows from the text.
 std::string digest(std::string_view text);
 
-/// Readers see the whole file or none.
-void publish(const fs::path& path, std::string_view bytes);
-
 /// If the group has a dump folder: <digest>.cu, and its nodes as <digest>.group.
 void dump_group(const Group& group);
 

@@ -14,14 +14,6 @@ void check(nvrtcResult status) {
   if (status != NVRTC_SUCCESS) throw Error("NVRTC failed: ", nvrtcGetErrorString(status));
 }
 
-fs::path cache_folder() {
-  for (const auto& [name, rest] :
-       {std::pair{"RHEA_CACHE_DIR", "kernels"}, {"XDG_CACHE_HOME", "rhea/kernels"}, {"HOME", ".cache/rhea/kernels"}}) {
-    if (const char* folder = std::getenv(name); folder != nullptr && *folder != '\0') return fs::path(folder) / rest;
-  }
-  return {};
-}
-
 /// A cache file is a checksum, what was compiled, and the code. Anything else counts as missing.
 std::string cached_code(const fs::path& path, const std::string& key) {
   try {
@@ -48,7 +40,7 @@ std::string run_nvrtc(const std::string& source, const std::vector<const char*>&
   };
   std::string log = fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog);
   std::erase(log, '\0');
-  if (!dump_dir.empty()) publish(fs::path(dump_dir) / (digest(source) + ".log"), log);
+  if (!dump_dir.empty()) replace_file(fs::path(dump_dir) / (digest(source) + ".log"), log);
   if (status != NVRTC_SUCCESS) throw Error("a fused kernel does not compile; compile.backend=eager avoids it.\n", log);
   return fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN);
 }
@@ -64,13 +56,13 @@ std::string machine_code(const std::string& source, int capability, const std::s
   int minor = 0;
   check(nvrtcVersion(&major, &minor));
   const std::string key = str(major, ".", minor, join({options.begin(), options.end()}), source);
-  const fs::path path = cache_folder() / digest(key);
-  const bool has_cache = path.has_parent_path();
+  const fs::path path = cache_folder() / "kernels" / digest(key);
+  const bool has_cache = !cache_folder().empty();
   if (std::string code = has_cache && dump_dir.empty() ? cached_code(path, key) : ""; !code.empty()) return code;
 
   std::string code = run_nvrtc(source, options, dump_dir);
   try {
-    if (has_cache) publish(path, to_bytes(crc32c(key + code)) + key + code);
+    if (has_cache) replace_file(path, to_bytes(crc32c(key + code)) + key + code);
   } catch (const std::runtime_error&) {
     return code;  // A cache that cannot be written only costs time.
   }
