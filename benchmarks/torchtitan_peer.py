@@ -1,7 +1,7 @@
 """Times torchtitan 0.2.2's own Trainer on one workload, and prints the result as JSON. train_step.py runs this.
 
 torchtitan is set up as it is for multi-GPU runs: FSDP keeps fp32 masters and computes in bf16. Its batches wait in
-pinned memory, so that it pays nothing for data.
+pinned memory, so that it pays nothing for data. For the jobs of meshes.py, it runs as rank 0 over modelled links.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import dataclasses
 import importlib.util
 import itertools
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -25,12 +26,16 @@ MODELS: dict[str, dict[str, Any]] = {
     "160m": {"dim": 768, "n_layers": 12, "n_heads": 12, "vocab_size": 50_304},
     "1b": {**LLAMA_3, "dim": 2048, "n_layers": 16, "ffn_dim_multiplier": 1.5},
     "8b-slice": {**LLAMA_3, "dim": 4096, "n_layers": 8, "ffn_dim_multiplier": 1.3, "multiple_of": 1024},
+    "1b-x8": {**LLAMA_3, "dim": 2048, "n_layers": 16, "ffn_dim_multiplier": 1.5},
+    "8b-x8": {"n_layers": 32, "vocab_size": 128_256},
+    "70b-x256": {"n_layers": 16, "vocab_size": 128_256},
     "moe": {"dim": 1024, "n_layers": 12, "n_heads": 8, "n_kv_heads": 4, "vocab_size": 50_304, "moe_inter_dim": 512},
     "gpt-oss-slice": {"n_layers": 2, "vocab_size": 201_088},
     "deepseek-slice": {"n_layers": 4, "vocab_size": 102_400, "attn_type": "sdpa", "attn_mask_type": "causal"},
 }
 # torchtitan's model and flavor, for the workloads that change a few sizes of one.
-FLAVORS = {"gpt-oss-slice": ("gpt_oss", "20b"), "deepseek-slice": ("deepseek_v3", "16B")}
+FLAVORS = {"gpt-oss-slice": ("gpt_oss", "20b"), "deepseek-slice": ("deepseek_v3", "16B"), "8b-x8": ("llama3", "8B"), "70b-x256": ("llama3", "70B")}
+MESHES = {"70b-x256": {"parallelism.tensor_parallel_degree": 8, "activation_checkpoint.mode": "full"}}
 UNTIMED_STEPS, WINDOW, WINDOWS = 7, 4, 5
 
 
@@ -73,7 +78,10 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
         "training.seq_len": args.length,
         "metrics.log_freq": 10_000,
         "activation_checkpoint.mode": "none",
-    }
+    } | MESHES.get(args.workload, {})
+    if (ranks := int(os.environ["WORLD_SIZE"])) > 1:
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=ranks)
+        settings |= {"debug.seed": 1, "optimizer.lr": 1e-6}  # No other rank is there to ask, and gradients mean nothing.
     flags = [f"--{key}={value}" for key, value in settings.items()] + (["--compile.enable"] if args.compile else [])
     if args.float8:
         flags += ["--model.converters=quantize.linear.float8", "--quantize.linear.float8.filter_fqns=output"]
@@ -82,13 +90,15 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
 
 
 def report_steps(step: Callable[[], None]) -> None:
+    is_rehearsal = int(os.environ.get("WORLD_SIZE", "1")) > 1  # Its steps are long.
+    untimed, window, windows = (3, 2, 3) if is_rehearsal else (UNTIMED_STEPS, WINDOW, WINDOWS)
     marks = []
-    for steps in [UNTIMED_STEPS] + [WINDOW] * WINDOWS:
+    for steps in [untimed] + [window] * windows:
         for _ in range(steps):
             step()
         torch.cuda.synchronize()
         marks.append(time.perf_counter())
-    step_ms = statistics.median(1000 * (end - start) / WINDOW for start, end in itertools.pairwise(marks))
+    step_ms = statistics.median(1000 * (end - start) / window for start, end in itertools.pairwise(marks))
     print(json.dumps({"step_ms": step_ms, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}), flush=True)
 
 

@@ -108,7 +108,7 @@ class Checker {
             "--checkpoint.last_save_in_hf=false"
             " --checkpoint.exclude_from_loading=[] --parallelism.data_parallel_replicate_degree=1"
             " --parallelism.data_parallel_shard_degree=-1 --parallelism.tensor_parallel_degree=1"
-            " --parallelism.context_parallel_degree=1"
+            " --parallelism.context_parallel_degree=1 --training.mixed_precision_reduce=float32"
             " --parallelism.expert_parallel_degree=1 --parallelism.expert_capacity_factor=null"
             " --parallelism.pipeline_parallel_degree=1 --parallelism.pipeline_parallel_microbatch_size=1"
             " --parallelism.pipeline_parallel_layers_per_stage=null"
@@ -217,7 +217,10 @@ class Checker {
 
 }  // namespace
 
-void check(const Config& config) {
+void check(Config config) {
+  bool is_of_cluster = false;
+  take_arguments(config, [&](Schema& s) { s.field("cluster", is_of_cluster, "Test the job's ranks and their links"); });
+  if (is_of_cluster) return check_cluster(config);
   std::cout << std::unitbuf;
   const Options options(config);
   if (!Checker(options).run()) throw Error("the check failed");

@@ -9,7 +9,8 @@ void train(const Config& config);
 void plan(Config config);
 void rehearse(Config config);
 void print_default_ranks(const Config& config);
-void check(const Config& config);
+void check(Config config);
+void check_cluster(const Config& config);
 void export_model(Config config);
 void generate(Config config);
 

@@ -14,7 +14,8 @@ Commands:
   rehearse   Time one rank of a job with --world_size=N ranks on one GPU, over modelled links. It takes --gpus_per_node (8),
              --node_bandwidth (360 GB/s), --network_bandwidth (45), --seconds (3) and --breakdown (true).
   check      Test that the model and optimizer give one result however they are run: sharded, in a pipeline,
-             recomputed, captured and resumed.
+             recomputed, captured and resumed. With --cluster, under a launcher, it tests each mesh that fits
+             the job's ranks against one rank, and measures their links.
   export     Write a checkpoint as a Hugging Face folder: to hf/ in the dump folder, or to --output=FOLDER.
              --max_file_bytes (5,000,000,000) splits the weights.
   generate   Continue --prompt=TEXT (as bytes) or --ids=1,2,3 with a checkpoint's model. It takes --max_new_tokens (200),

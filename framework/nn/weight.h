@@ -73,6 +73,7 @@ class Weight {
   /// From now on FSDP gathers codes of this range in training. It does nothing if this step has read the weight in any
   /// other way, or if the shards do not suit FP8.
   void gather_in_float8(const Tensor& range);
+  bool gathers_codes() const { return codes_.defined() && context_.float8 != nullptr; }
 
   /// Starts a new step. No memory is cleared: the first gradient overwrites.
   void forget_gradient();
@@ -81,7 +82,6 @@ class Weight {
   friend class Bucket;
 
   bool is_sharded() const { return shard_mesh_.size() > 1; }
-  bool gathers_codes() const { return codes_.defined() && context_.float8 != nullptr; }
   void require_here() const;
   void require_open_gradient() const;
   bool has_grad() const { return parameters_[0].has_grad; }

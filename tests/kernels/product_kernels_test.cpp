@@ -1,8 +1,11 @@
 // Products with gated units as their epilogue, products through cuBLASLt, and FP8.
 #include "rhea/kernels/activation/activation.h"
+#include "rhea/kernels/batched_matmul/batched_matmul.h"
+#include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 #include "rhea/kernels/matmul/matmul.h"
+#include "rhea/kernels/matmul/own_product.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
@@ -41,10 +44,61 @@ TEST_P(ProductKernels, GatedMatmulAndItsDerivative) {
       EXPECT_TRUE(is_close(gate_up, product, tolerance(dtype)));
       EXPECT_TRUE(is_close(hidden, gated(product, f), tolerance(dtype)));
       EXPECT_TRUE(at::equal(hidden, kernels::activate(gate_up, {.function = f}))) << "recomputation relies on this";
-      EXPECT_TRUE(is_close(kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3), f), saved.grad(),
-                           tolerance(dtype)));
+      const Tensor grad = kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3), f);
+      EXPECT_TRUE(is_close(grad, saved.grad(), tolerance(dtype)));
+
+      const kernels::BesideCollectives dealing_tiles_out(true);
+      EXPECT_TRUE(at::equal(kernels::gated_matmul(on_device(0), on_device(1), f).hidden, hidden));
+      const Tensor remade = at::full_like(hidden, NAN);
+      EXPECT_TRUE(at::equal(kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3), f, remade), grad));
+      EXPECT_TRUE(is_close(remade, gated(saved, f), tolerance(dtype)));
     }
   }
+}
+
+TEST_P(ProductKernels, TheOwnProductInALinearsThreeForms) {
+  const kernels::BesideCollectives dealing_tiles_out(true);
+  // The last two have many tiles for each cluster, of few steps and of many. Rows are wider than they are used.
+  for (const Shape& s :
+       std::vector<Shape>{{8, 8, 8}, {300, 136, 200}, {131, 1096, 392}, {9000, 40, 5000}, {3000, 520, 3400}}) {
+    SCOPED_TRACE(str(at::IntArrayRef(s)));
+    const auto matrix = [&](int64_t rows, int64_t columns, at::ScalarType dtype) {
+      return at::randn({rows, round_up(columns, 8) + 8}, at::device(device()).dtype(dtype)).slice(1, 0, columns);
+    };
+    const Tensor a = matrix(s[0], s[1], at::kBFloat16);
+    const Tensor b = matrix(s[1], s[2], at::kBFloat16);
+    if (!kernels::suits_own_product({matrix(s[0], s[2], at::kBFloat16), a, b})) GTEST_SKIP() << "needs a Hopper GPU";
+    const Tensor expected = a.to(at::kDouble).mm(b.to(at::kDouble));
+    for (const Tensor& right : {b, matrix(s[2], s[1], at::kBFloat16).t().copy_(b)}) {
+      const Tensor out = matrix(s[0], s[2], at::kBFloat16);
+      kernels::run_own_product({out, a, right});
+      EXPECT_TRUE(is_close(out, expected, tolerance(at::kBFloat16)));
+    }
+    const Tensor twice = matrix(s[0], s[2], at::kFloat);
+    for (const bool accumulate : {false, true})
+      kernels::run_own_product({twice, matrix(s[1], s[0], at::kBFloat16).t().copy_(a), b, {}, accumulate});
+    EXPECT_TRUE(is_close(twice, 2 * expected, tolerance(at::kFloat)));
+  }
+}
+
+TEST_P(ProductKernels, BesideCollectivesAnyChoiceGivesTheProduct) {
+  const Tensor a = random({on_gpu() ? 1104 : 24, 1112}, at::kBFloat16).to(device());
+  const Tensor expected = a.to(at::kDouble).mm(a.to(at::kDouble).t());
+  const Tensor stack = a.expand({8, -1, -1}).contiguous();
+  const Tensor squares = kernels::batched_matmul(stack, stack.mT(), {.symmetric = true});
+  const kernels::BesideCollectives beside(true);
+  EXPECT_TRUE(at::equal(kernels::batched_matmul(stack, stack.mT(), {.symmetric = true}), squares));
+  for (int place = -1; place < 14; ++place) {  // The first is timed, and the last is no candidate's.
+    kernels::ProductChoices choices = kernels::product_choices();
+    for (auto& choice : choices) choice.second = place;
+    kernels::adopt_product_choices(choices);
+    EXPECT_TRUE(is_close(kernels::matmul(a, a.t()), expected, tolerance(at::kBFloat16))) << place;
+  }
+}
+
+TEST_P(ProductKernels, CodesAreTransposedAsTheyAre) {
+  const Tensor codes = (50 * at::randn({144, 272})).to(at::kFloat8_e4m3fn).to(device());
+  EXPECT_TRUE(at::equal(kernels::transposed_float8({codes}).values.view(at::kByte), codes.view(at::kByte).t()));
 }
 
 TEST_P(ProductKernels, EveryLayoutWithBiasAndAccumulation) {

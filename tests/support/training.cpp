@@ -11,6 +11,7 @@ constexpr std::string_view kTinyTraining = R"(
 training: {dataset: random, local_batch_size: 4, seq_len: 12, steps: 20, mixed_precision_param: float32}
 optimizer: {lr: 3e-3}
 lr_scheduler: {warmup_steps: 3}
+parallelism: {tensor_parallel_chunks: 2}
 comm: {init_timeout_seconds: 120, train_timeout_seconds: 120}
 )";
 
