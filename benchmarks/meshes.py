@@ -19,7 +19,7 @@ JOBS = {"1b-x8": (8, ""), "8b-x8": (8, ""), "70b-x256": (256, "32:8")}
 
 def rehearse(program: Path, job: str, overrides: list[str]) -> tuple[float, float]:
     command = [str(program), "rehearse", f"--job.config_file={config_of(job)}", f"--world_size={JOBS[job][0]}"]
-    report = subprocess.run([*command, "--breakdown=false", *overrides], stdout=subprocess.PIPE, text=True, check=False)
+    report = subprocess.run([*command, "--breakdown=none", *overrides], stdout=subprocess.PIPE, text=True, check=False)
     figures = re.search(r"Step: +([\d.]+) ms.*Memory: +([\d.]+) GiB", report.stdout, re.DOTALL)
     if figures is None or "not finite" in report.stdout:
         sys.exit(f"rhea failed on {job}:\n{report.stdout}")

@@ -112,6 +112,7 @@ def main() -> None:
     args = parser.parse_args()
 
     rows = torch.randint(MODELS[args.workload]["vocab_size"], (32, args.batch, args.length + 1))
+    rows[..., :-1] %= MODELS[args.workload]["vocab_size"] // int(os.environ["WORLD_SIZE"])  # As `rhea rehearse` does.
     inputs, labels = rows[..., :-1].contiguous().pin_memory(), rows[..., 1:].contiguous().pin_memory()
     batches = (({"input": inputs[i]}, labels[i]) for i in itertools.cycle(range(len(rows))))
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,7 @@ Commands:
   plan       Print the mesh, memory and traffic of a job with --world_size=N ranks. Needs no GPU.
              --draw_schedule also draws the order of a pipeline's passes.
   rehearse   Time one rank of a job with --world_size=N ranks on one GPU, over modelled links. It takes --gpus_per_node (8),
-             --node_bandwidth (360 GB/s), --network_bandwidth (45), --seconds (3) and --breakdown (true).
+             --node_bandwidth (360 GB/s), --network_bandwidth (45), --seconds (3) and --breakdown (each, total or none).
   check      Test that the model and optimizer give one result however they are run: sharded, in a pipeline,
              recomputed, captured and resumed. With --cluster, under a launcher, it tests each mesh that fits
              the job's ranks against one rank, and measures their links.

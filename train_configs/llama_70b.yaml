@@ -29,7 +29,7 @@ parallelism:
   tensor_parallel_degree: 8
 
 activation_checkpoint:
-  mode: full
+  mode: auto
 
 checkpoint:
   enable: true

@@ -30,8 +30,7 @@ parallelism:
   pipeline_parallel_schedule: 1F1B
 
 activation_checkpoint:
-  mode: selective
-  selective_ac_option: 2
+  mode: auto
 
 checkpoint:
   enable: true

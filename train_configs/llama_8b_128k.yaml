@@ -29,8 +29,7 @@ parallelism:
   context_parallel_degree: 8
 
 activation_checkpoint:
-  mode: selective
-  selective_ac_option: 2
+  mode: auto
 
 checkpoint:
   enable: true

@@ -51,12 +51,14 @@ Tensor GatedMlp::operator()(const Activation& x) {
 }
 
 // gate_up = x [W1; W3]^T: [tokens, 2 * hidden]    hidden = f(gate) * up: [tokens, hidden]    y = hidden W2^T
-// The hidden units are not kept: the kernel of their derivative has the gates and ups at hand, and makes them again.
+// The kernel of the hidden units' derivative can make them again, which costs a step about 0.5%. That is worth the
+// memory on a mesh, and whenever cheap activations are recomputed.
 Tensor GatedMlp::in_compute_dtype(const Tensor& x, bool wants_values) {
+  const bool keeps_hidden = context().dims.world.size() == 1 && context().recomputer == nullptr;
   const auto forward = [&] {
     const auto [gate_up, hidden] = kernels::gated_matmul(x.contiguous(), gate_up_.weight().value(), form_.activation);
     const Tensor y = wants_values ? kernels::matmul(hidden, down_.weight().value().t()) : x.new_empty(x.sizes());
-    return Forward{{y}, {x, gate_up, getenv("X_KEEP") ? hidden : Tensor()}};
+    return Forward{{y}, {x, gate_up, keeps_hidden ? hidden : Tensor()}};
   };
   const auto backward = [this](const Tensors& grads, const Tensors& saved) {
     Tensor hidden = saved[2].defined() ? saved[2] : saved[1].new_empty({saved[1].size(0), saved[1].size(1) / 2});

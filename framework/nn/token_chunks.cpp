@@ -14,6 +14,12 @@
 namespace rhea {
 namespace {
 
+/// LibTorch copies a strided tensor one element at a time, so this makes the elements 16 bytes wide where it can.
+void copy_rows(const Tensor& to, const Tensor& from) {
+  const auto fits = [](const Tensor& x) { return (x.size(-1) | x.storage_offset()) * x.element_size() % 16 == 0; };
+  fits(to) && fits(from) ? to.view(at::kComplexDouble).copy_(from.view(at::kComplexDouble)) : to.copy_(from);
+}
+
 class Chunking {
  public:
   Chunking(const Context& context, const Tensor& x, Tokens has)
@@ -41,14 +47,14 @@ class Chunking {
   /// Starts to fill chunk c from `x`.
   Pending read(const Tensor& chunk, int c, const Tensor& x, Tokens has) const {
     if (has == Tokens::kShare) return tp_.start_all_gather({chunk}, {part_of(x, 0, c)});
-    by_rank(chunk).copy_(part_of(by_rank(x), 1, c));
+    copy_rows(by_rank(chunk), part_of(by_rank(x), 1, c));
     return {};
   }
 
   /// Starts to put chunk c into `y`: as it is, or summed over the ranks.
   Pending write(const Tensor& chunk, int c, const Tensor& y, Tokens has) const {
     if (has == Tokens::kShare) return tp_.start_reduce_scatter({part_of(y, 0, c)}, {chunk.contiguous()});
-    part_of(by_rank(y), 1, c).copy_(by_rank(chunk));
+    copy_rows(part_of(by_rank(y), 1, c), by_rank(chunk.contiguous()));
     return {};
   }
 

@@ -15,6 +15,8 @@
 namespace rhea {
 namespace {
 
+using Breakdown = RehearsalOptions::Breakdown;
+
 // A variant of the job is named by the kind of collective that is free in it, or by one of these.
 const std::string kAsModelled = "none", kAllFree = "all";
 
@@ -27,7 +29,7 @@ struct RankTiming {
 struct RankResult {
   std::map<std::string, RankTiming> variants;
   std::map<std::string, ModelledLinks::Use> uses;
-  double peak_bytes = 0;
+  PeakMemory peak{};
 };
 
 class RehearsedRank {
@@ -37,8 +39,12 @@ class RehearsedRank {
       : options_(options), how_(how), device_(device), logger_(logger), links_(how.links, device, std::move(messages)) {
     dims.connect([&](const Mesh& mesh) { return links_.communicator(mesh); });
     step_ = std::make_unique<TrainStep>(options, dims, device, options.training.compute_dtype(device.is_cuda()));
-    // The gradients mean nothing, so the learning rate is 0. The optimizer does all its work all the same.
-    step_->set_inputs(at::randint(step_->model().head().vocab_size(), step_->batch_plan().shape(), at::kLong), {});
+    const int64_t vocab_size = step_->model().head().vocab_size();
+    const Tensor batch = at::randint(vocab_size, step_->batch_plan().shape(), at::kLong);
+    // Only this rank's rows of the embedding are real. A token of zeros would make the norms' gradients overflow.
+    batch[0].remainder_(std::max<int64_t>(1, vocab_size / dims.model.size()));
+    step_->set_inputs(batch,
+                      {});  // The gradients mean nothing, so the learning rate is 0. The optimizer works as ever.
     if (dims.pp.size() == 1) return;
     clock_ = at::zeros({std::ssize(step_->pipeline().schedule()) + 1}, at::device(device).dtype(at::kLong));
     step_->pipeline().on_action = [this](int64_t place) { kernels::read_clock_into(clock_[place]); };
@@ -48,10 +54,11 @@ class RehearsedRank {
     constexpr double kWorthTiming = 0.005;  // Of the step.
     RankResult result{.variants = {{kAsModelled, time(kAsModelled)}}};
     result.uses = links_.uses;
-    result.peak_bytes = peak_memory(device_).allocated_bytes;
-    if (!how_.breakdown || result.uses.empty()) return result;
+    result.peak = peak_memory(device_);
+    if (how_.breakdown == Breakdown::kNone || result.uses.empty()) return result;
     for (const auto& [kind, use] : result.uses) {
-      if (use.seconds > kWorthTiming * result.variants[kAsModelled].step_seconds) result.variants[kind] = time(kind);
+      if (how_.breakdown == Breakdown::kEach && use.seconds > kWorthTiming * result.variants[kAsModelled].step_seconds)
+        result.variants[kind] = time(kind);
     }
     result.variants[kAllFree] = time(kAllFree);
     return result;
@@ -78,7 +85,17 @@ class RehearsedRank {
     std::ranges::sort(windows);
     RankTiming timing{.step_seconds = windows[windows.size() / 2]};
     if (clock_.defined()) split_into_stages(timing, last);
+    if (options_.profiling.enable_profiling && variant == kAsModelled) trace(graph);
     return timing;
+  }
+
+  void trace(StepGraph& graph) {
+    const int rank = step_->model().context().dims.world.rank();
+    const fs::path file = fs::path(options_.job.dump_folder) / "profile" / "rehearsal" / str("rank-", rank, ".json");
+    Trace recording(device_);
+    seconds_per_step(graph, 1);
+    recording.save(file);
+    logger_.info("A trace of one step is in ", file.string());
   }
 
   double seconds_per_step(StepGraph& graph, int64_t steps) {
@@ -159,8 +176,10 @@ void summarise(const std::vector<RankResult>& ranks, Rehearsal& rehearsal) {
   if (ranks[0].variants.contains(kAllFree)) rehearsal.free_seconds = job_seconds(ranks, rehearsal.plan, kAllFree);
   std::map<std::string, Rehearsal::Collective> collectives;
   for (const RankResult& rank : ranks) {
-    rehearsal.peak_bytes = std::max(rehearsal.peak_bytes, rank.peak_bytes);
-    if (ranks.size() > 1) rehearsal.ranks.push_back({rank.variants.at(kAsModelled).step_seconds, rank.peak_bytes});
+    rehearsal.peak_bytes = std::max(rehearsal.peak_bytes, rank.peak.allocated_bytes);
+    rehearsal.reserved_bytes = std::max(rehearsal.reserved_bytes, rank.peak.reserved_bytes);
+    if (ranks.size() > 1)
+      rehearsal.ranks.push_back({rank.variants.at(kAsModelled).step_seconds, rank.peak.allocated_bytes});
     for (const auto& [kind, use] : rank.uses) {
       Rehearsal::Collective& known = collectives[kind];
       if (use.seconds > known.link_seconds) known = {kind, use.launches, use.seconds, known.lost_seconds};
@@ -181,7 +200,9 @@ void RehearsalOptions::describe(Schema& s) {
   s.field("node_bandwidth", links.inside_node, "GB/s for one GPU inside a node").between(kSlowest, kFastest);
   s.field("network_bandwidth", links.between_nodes, "GB/s for one GPU between nodes").between(kSlowest, kFastest);
   s.field("seconds", seconds, "How long each timing runs").above(0).at_most(3600);
-  s.field("breakdown", breakdown, "Time the step again with each kind of collective free");
+  s.choice("breakdown", breakdown,
+           {{"each", Breakdown::kEach}, {"total", Breakdown::kTotal}, {"none", Breakdown::kNone}},
+           "Which timings with free links follow");
 }
 
 Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shared_ptr<Logger>& logger) {

@@ -7,10 +7,13 @@
 namespace rhea {
 
 struct RehearsalOptions {
+  /// What is timed with free links besides: each kind of collective alone and all together, only that, or nothing.
+  enum class Breakdown : uint8_t { kEach, kTotal, kNone };
+
   int world_size = 1;
   LinkSpeeds links;
   double seconds = 3;
-  bool breakdown = true;
+  Breakdown breakdown = Breakdown::kEach;
 
   void describe(Schema& s);
 };
@@ -33,7 +36,7 @@ struct Rehearsal {
   RehearsalOptions options;
   Plan plan;
   DeviceInfo device;
-  double step_seconds = 0, peak_bytes = 0;
+  double step_seconds = 0, peak_bytes = 0, reserved_bytes = 0;
   std::optional<double> free_seconds;   ///< With all links free.
   std::vector<Collective> collectives;  ///< In a pipeline, each on the rank that has most of it.
   std::vector<PipelineRank> ranks;      ///< Empty without a pipeline.
@@ -41,8 +44,8 @@ struct Rehearsal {
   std::string to_string() const;
 };
 
-/// The tokens are random, and nothing is read or written. The ranks of a pipeline run one after another. Their stages
-/// are timed, and the schedule is then played with those times.
+/// The tokens are random, and only a trace is written, if the options ask for one. The ranks of a pipeline run one
+/// after another. Their stages are timed, and the schedule is then played with those times.
 Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shared_ptr<Logger>& logger);
 
 }  // namespace rhea

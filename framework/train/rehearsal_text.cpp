@@ -28,7 +28,8 @@ std::string Rehearsal::to_string() const {
       "\nSpeed:   ", with_commas(std::llround(tokens_per_second)), " tokens/s, ", with_commas(std::llround(per_gpu)),
       " for each GPU",
       device.peak_flops ? str(", MFU ", fixed(100 * per_gpu * plan.flops_per_token / *device.peak_flops, 1), "%") : "",
-      "\nMemory:  ", format_bytes(peak_bytes), " at the peak, without NCCL's buffers\n");
+      "\nMemory:  ", format_bytes(peak_bytes), " at the peak (", format_bytes(reserved_bytes),
+      " reserved), without NCCL's buffers\n");
   if (plan.pipeline) {
     text += str("\nPipeline: ", plan.pipeline->summary, '\n', table_row("rank: layers", {"busy, ms", "idle", "peak"}));
     for (size_t r = 0; r < ranks.size(); ++r) {
@@ -43,6 +44,7 @@ std::string Rehearsal::to_string() const {
   for (const auto& [kind, launches, link_seconds, lost_seconds] : collectives)
     text +=
         table_row(kind, {str(launches), milliseconds(link_seconds), lost_seconds ? milliseconds(*lost_seconds) : "-"});
+  if (options.breakdown != RehearsalOptions::Breakdown::kEach) return text;
   return text +
          "  Lost time is how much faster the step is when that kind alone is free. No rank waits for a slower one.\n";
 }

@@ -77,7 +77,7 @@ std::unique_ptr<Model> TrainStep::build_model(const ModelOptions& options) {
 }
 
 void TrainStep::run() {
-  const kernels::BesideCollectives beside(context_.dims.world.size() > 1 && !getenv("X_ALONE"));
+  const kernels::BesideCollectives beside(context_.dims.world.size() > 1);
   update(compute_gradients());
 }
 

@@ -50,10 +50,7 @@ constexpr size_t kWorkspaceBytes = 32 << 20;
 
 bool is_row_major(const Tensor& x) { return x.stride(1) == 1; }
 
-struct Candidate {
-  std::optional<cublasLtMatmulAlgo_t> algorithm;  // Without one, it is rhea's own kernel.
-  int32_t multiprocessors = 0;                    // That it may count on; 0 means all.
-};
+using Candidate = std::optional<cublasLtMatmulAlgo_t>;  // An empty one is rhea's own kernel.
 
 /// cuBLASLt is column-major, so it computes out^T = b^T @ a^T.
 class Call {
@@ -76,8 +73,7 @@ class Call {
     describe(result_, p_.out);
   }
 
-  std::vector<Candidate> candidates(int most, int32_t multiprocessors = 0) {
-    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors);
+  std::vector<Candidate> candidates(int most) {
     cublasLtMatmulPreferenceOpaque_t wishes{};
     TORCH_CUDABLAS_CHECK(cublasLtMatmulPreferenceInit(&wishes));
     const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -93,18 +89,16 @@ class Call {
                                                         &wishes, most, found.data(), &count));
     TORCH_CHECK(count > 0, "cuBLASLt has no kernel for ", p_.a.sizes(), " @ ", p_.b.sizes(), " in ", p_.a.dtype());
     std::vector<Candidate> best(count);
-    for (int i = 0; i < count; ++i) best[i] = {found[i].algo, multiprocessors};
+    for (int i = 0; i < count; ++i) best[i] = found[i].algo;
     return best;
   }
 
   void run(const Candidate& candidate) {
-    if (!candidate.algorithm) return run_own_product(p_);
-    const cublasLtMatmulAlgo_t& algorithm = *candidate.algorithm;
-    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, candidate.multiprocessors);
+    if (!candidate) return run_own_product(p_);
     const float alpha = 1;
     const float beta = p_.accumulate ? 1 : 0;
     TORCH_CUDABLAS_CHECK(cublasLtMatmul(handle_, &operation_, &alpha, address(p_.b), &first_, address(p_.a), &second_,
-                                        &beta, address(p_.out), &result_, address(p_.out), &result_, &algorithm,
+                                        &beta, address(p_.out), &result_, address(p_.out), &result_, &*candidate,
                                         address(workspace_), kWorkspaceBytes, stream_of(p_.out)));
   }
 
@@ -128,15 +122,11 @@ class Call {
   cublasLtMatrixLayoutOpaque_t first_{}, second_{}, result_{};
 };
 
-/// cuBLASLt's favourite comes first.
+/// The favourite comes first: cuBLASLt's, or beside collectives rhea's own kernel.
 std::vector<Candidate> all_candidates(Call& call, const LtProduct& p) {
-  constexpr int kOnAll = 8;
-  constexpr int kOnFewer = 3;
-  std::vector<Candidate> candidates = call.candidates(kOnAll);
-  if (!BesideCollectives::is_on()) return candidates;
-  if (const int left = multiprocessors_of(p.out) - kLinkMultiprocessors; left > 0)
-    std::ranges::copy(call.candidates(kOnFewer, left), std::back_inserter(candidates));
-  if (suits_own_product(p)) candidates.emplace_back();
+  constexpr int kFromLibrary = 8;
+  std::vector<Candidate> candidates = call.candidates(kFromLibrary);
+  if (BesideCollectives::is_on() && suits_own_product(p)) candidates.emplace(candidates.begin());
   return candidates;
 }
 
@@ -145,17 +135,15 @@ std::vector<Candidate> all_candidates(Call& call, const LtProduct& p) {
 std::vector<float> time_candidates(Call& call, const std::vector<Candidate>& candidates, at::Device device,
                                    float held_ms) {
   constexpr int kRounds = 4;
-  static thread_local std::map<int, c10::cuda::CUDAStream> side_streams;
-  if (!side_streams.contains(device.index()))
-    side_streams.emplace(device.index(), c10::cuda::getStreamFromPool(/*isHighPriority=*/true));
+  const c10::cuda::CUDAStream side_stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/true);
   const size_t count = candidates.size();
   std::vector<at::cuda::CUDAEvent> marks;
   marks.reserve(kRounds * count + 1);
   marks.emplace_back(cudaEventDefault).record();
   for (size_t i = 0; i < kRounds * count; ++i) {
     if (held_ms > 0) {
-      const c10::cuda::CUDAStreamGuard beside(side_streams.at(device.index()));
-      marks.back().block(beside.current_stream());
+      const c10::cuda::CUDAStreamGuard beside(side_stream);
+      marks.back().block(side_stream);
       occupy_link(device, {}, held_ms / 1000);
     }
     if (held_ms > 0) pause_at_random(device, 0);  // One short kernel, so that the collective starts first.
@@ -168,23 +156,15 @@ std::vector<float> time_candidates(Call& call, const std::vector<Candidate>& can
   return times;
 }
 
-/// cuBLASLt's favourite wins a near tie.
+/// The favourite wins a near tie. For rhea's own kernel that margin is wide: in a step, where collectives come at any
+/// moment, it does better than in these trials.
 int fastest(Call& call, const std::vector<Candidate>& candidates, at::Device device) {
-  constexpr float kHandicap = 0.985F;
-  const float kHeldShare = getenv("X_DUTY") ? atof(getenv("X_DUTY")) : 0.25F;  // Of a product's time.
-  for (const Candidate& candidate : candidates) call.run(candidate);           // Loads the kernels.
+  constexpr float kHeldShare = 0.25F;                                 // Of a product's time.
+  for (const Candidate& candidate : candidates) call.run(candidate);  // Loads the kernels.
   const float held_ms =
       BesideCollectives::is_on() ? kHeldShare * time_candidates(call, {candidates[0]}, device, 0)[0] : 0;
   std::vector<float> times = time_candidates(call, candidates, device, held_ms);
-  if (getenv("X_SHOW")) {
-    for (const auto& row : {time_candidates(call, candidates, device, 0), times}) {
-      for (size_t i = 0; i < row.size(); ++i)
-        printf("%s%.3f ", !candidates[i].algorithm ? "own=" : candidates[i].multiprocessors ? "f" : "", row[i]);
-      printf("\n");
-    }
-  }
-  times[0] *= kHandicap;
-  if (getenv("X_OWN") && !candidates.back().algorithm) times.back() = atoi(getenv("X_OWN")) ? 0 : 1e9;
+  times[0] *= candidates[0] ? 0.985F : 0.9F;
   return static_cast<int>(std::ranges::min_element(times) - times.begin());
 }
 
@@ -215,12 +195,11 @@ void run_on_cublas_lt(const LtProduct& product) {
   // Trial runs would spoil a sum. A step's first product of each shape does not accumulate.
   if (!places.contains(key) && !product.accumulate &&
       c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None) {
-    if (getenv("X_SHOW")) printf("%s\n", key.substr(key.find("coll") + 1).c_str());
     places[key] = fastest(call, candidates, product.out.device());
   }
   const size_t place = places.contains(key) ? places[key] : 0;
-  const bool fits = place < candidates.size() && (candidates[place].algorithm || suits_own_product(product));
-  call.run(candidates[fits ? place : 0]);
+  const Candidate& chosen = candidates[place < candidates.size() ? place : 0];
+  call.run(chosen || suits_own_product(product) ? chosen : candidates[1]);  // It cannot add to a 16-bit result.
 }
 
 }  // namespace rhea::kernels

@@ -19,8 +19,8 @@ struct LtProduct {
 /// The first time that it meets a large shape, it times cuBLASLt's candidates and keeps the fastest. That waits for the
 /// device, so it does not happen during a capture. With deterministic algorithms, it takes cuBLASLt's own choice.
 ///
-/// Beside collectives, it times them while a stand-in for one holds some multiprocessors. Kernels that leave those
-/// free are then candidates too, and so is rhea's own.
+/// Beside collectives, it times them while a stand-in for one holds some multiprocessors. rhea's own kernel is
+/// then a candidate too.
 void run_on_cublas_lt(const LtProduct& product);
 
 /// The winner's place among the candidates, for each product that has been timed. A key also names the GPU and

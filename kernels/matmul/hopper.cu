@@ -13,10 +13,10 @@ struct Maps {
   bool accumulate;
 };
 
-template <bool WeightIsKMajor>
+template <bool XIsKMajor, bool WeightIsKMajor>
 struct Rounded : RoundingPass<Bf16> {
   static constexpr int kPhases = kBoxesAcross;
-  static constexpr bool kWeightIsKMajor = WeightIsKMajor;
+  static constexpr bool kXIsKMajor = XIsKMajor, kWeightIsKMajor = WeightIsKMajor;
 
   __device__ static int3 weight_corner(int column, int box, int k) {
     return WeightIsKMajor ? int3{k, column + box * kBox, 0} : int3{column + box * kBox, k, 0};
@@ -82,15 +82,16 @@ CUtensorMap matrix_map(const void* data, uint64_t outer, uint64_t inner, uint64_
 
 void launch_matmul(const MatmulArgs& a, Stream stream) {
   using Form = MatmulArgs::Form;
-  const bool is_wide = a.form == Form::kWeightGradient;
+  const bool is_transposed = a.form == Form::kWeightGradient;
   const Maps maps{
-      is_wide ? matrix_map(a.a, a.k, a.m, a.a_stride) : matrix_map(a.a, a.m, a.k, a.a_stride),
+      is_transposed ? matrix_map(a.a, a.k, a.m, a.a_stride) : matrix_map(a.a, a.m, a.k, a.a_stride),
       a.form == Form::kForward ? matrix_map(a.b, a.n, a.k, a.b_stride) : matrix_map(a.b, a.k, a.n, a.b_stride),
-      matrix_map(a.out, a.m, a.n, a.out_stride, is_wide), a.accumulate};
+      matrix_map(a.out, a.m, a.n, a.out_stride, a.is_fp32), a.accumulate};
   const ProductShape shape{a.m, a.k, a.n, a.next_tile};
-  if (is_wide) return launch_tiled_product<Bf16, Wide>(maps, shape, stream);
-  if (a.form == Form::kForward) return launch_tiled_product<Bf16, Rounded<true>>(maps, shape, stream);
-  launch_tiled_product<Bf16, Rounded<false>>(maps, shape, stream);
+  if (a.is_fp32) return launch_tiled_product<Bf16, Wide>(maps, shape, stream);
+  if (is_transposed) return launch_tiled_product<Bf16, Rounded<false, false>>(maps, shape, stream);
+  if (a.form == Form::kForward) return launch_tiled_product<Bf16, Rounded<true, true>>(maps, shape, stream);
+  launch_tiled_product<Bf16, Rounded<true, false>>(maps, shape, stream);
 }
 
 }  // namespace rhea::kernels

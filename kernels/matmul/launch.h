@@ -10,7 +10,7 @@ struct MatmulArgs {
   enum class Form : uint8_t {
     kForward,         ///< a is row-major, and b column-major.
     kInputGradient,   ///< Both are row-major.
-    kWeightGradient,  ///< a is column-major and b row-major. `out` is fp32, and may be added to.
+    kWeightGradient,  ///< a is column-major and b row-major.
   };
 
   void* out;
@@ -18,8 +18,8 @@ struct MatmulArgs {
   int m, n, k;
   int64_t out_stride, a_stride, b_stride;  ///< In elements: whichever of the tensor's strides is not 1.
   Form form;
-  bool accumulate;
-  int* next_tile;  ///< If set, a zero from which the tiles are dealt out as multiprocessors become free.
+  bool is_fp32, accumulate;  ///< Only a weight's gradient may be in fp32, and only fp32 is added to.
+  int* next_tile;            ///< If set, a zero from which the tiles are dealt out as multiprocessors become free.
 };
 
 /// Only for a Hopper GPU, in a build for one.

@@ -7,10 +7,10 @@
 namespace rhea::kernels {
 
 bool suits_own_product(const LtProduct& p) {
-  const bool is_weight_gradient = p.a.stride(1) != 1 && p.b.stride(1) == 1 && p.out.scalar_type() == at::kFloat;
-  const bool is_rounded = p.a.stride(1) == 1 && p.out.scalar_type() == at::kBFloat16 && !p.accumulate;
-  return RHEA_WITH_HOPPER != 0 && is_hopper(p.a) && p.a.scalar_type() == at::kBFloat16 && !p.bias &&
-         (is_weight_gradient || is_rounded);
+  const bool is_weight_gradient = p.a.stride(1) != 1 && p.b.stride(1) == 1;
+  const bool has_form = p.out.scalar_type() == at::kFloat ? is_weight_gradient
+                                                          : !p.accumulate && (is_weight_gradient || p.a.stride(1) == 1);
+  return RHEA_WITH_HOPPER != 0 && is_hopper(p.a) && p.a.scalar_type() == at::kBFloat16 && !p.bias && has_form;
 }
 
 void run_own_product(const LtProduct& p) {
@@ -29,6 +29,7 @@ void run_own_product(const LtProduct& p) {
                                          .form = p.a.stride(1) != 1   ? Form::kWeightGradient
                                                  : p.b.stride(1) == 1 ? Form::kInputGradient
                                                                       : Form::kForward,
+                                         .is_fp32 = p.out.scalar_type() == at::kFloat,
                                          .accumulate = p.accumulate,
                                          .next_tile = address<int>(counter)};
 #if RHEA_WITH_HOPPER

@@ -69,14 +69,14 @@ TEST_P(ProductKernels, TheOwnProductInALinearsThreeForms) {
     const Tensor b = matrix(s[1], s[2], at::kBFloat16);
     if (!kernels::suits_own_product({matrix(s[0], s[2], at::kBFloat16), a, b})) GTEST_SKIP() << "needs a Hopper GPU";
     const Tensor expected = a.to(at::kDouble).mm(b.to(at::kDouble));
-    for (const Tensor& right : {b, matrix(s[2], s[1], at::kBFloat16).t().copy_(b)}) {
+    const auto column_major = [&](const Tensor& x) { return matrix(x.size(1), x.size(0), at::kBFloat16).t().copy_(x); };
+    for (const auto& [left, right] : {std::pair{a, b}, {a, column_major(b)}, {column_major(a), b}}) {
       const Tensor out = matrix(s[0], s[2], at::kBFloat16);
-      kernels::run_own_product({out, a, right});
+      kernels::run_own_product({out, left, right});
       EXPECT_TRUE(is_close(out, expected, tolerance(at::kBFloat16)));
     }
     const Tensor twice = matrix(s[0], s[2], at::kFloat);
-    for (const bool accumulate : {false, true})
-      kernels::run_own_product({twice, matrix(s[1], s[0], at::kBFloat16).t().copy_(a), b, {}, accumulate});
+    for (const bool accumulate : {false, true}) kernels::run_own_product({twice, column_major(a), b, {}, accumulate});
     EXPECT_TRUE(is_close(twice, 2 * expected, tolerance(at::kFloat)));
   }
 }
@@ -88,7 +88,7 @@ TEST_P(ProductKernels, BesideCollectivesAnyChoiceGivesTheProduct) {
   const Tensor squares = kernels::batched_matmul(stack, stack.mT(), {.symmetric = true});
   const kernels::BesideCollectives beside(true);
   EXPECT_TRUE(at::equal(kernels::batched_matmul(stack, stack.mT(), {.symmetric = true}), squares));
-  for (int place = -1; place < 14; ++place) {  // The first is timed, and the last is no candidate's.
+  for (int place = -1; place < 10; ++place) {  // The first is timed, and the last is no candidate's.
     kernels::ProductChoices choices = kernels::product_choices();
     for (auto& choice : choices) choice.second = place;
     kernels::adopt_product_choices(choices);

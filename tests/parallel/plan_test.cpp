@@ -1,3 +1,4 @@
+#include "rhea/framework/train/auto_recomputation.h"
 #include "rhea/framework/train/step.h"
 #include "support/process.h"
 #include "support/training.h"
@@ -41,7 +42,8 @@ TEST(ShardedTensor, ShardsAreCeilDivRunsThatMayBeEmpty) {
 
 TEST(Plan, ShardingDividesTheStateAndMovesEachByteAsOftenAsItShould) {
   const Plan one = plan_of(1, {"model.flavor=1b", "training.gradient_dtype=float32"});
-  const Plan four = plan_of(4, {"model.flavor=1b", "parallelism.fsdp_reshard_after_forward=never"});
+  const Plan four =
+      plan_of(4, {"model.flavor=1b", "parallelism.fsdp_reshard_after_forward=never", "training.local_batch_size=16"});
   const auto parameters = static_cast<double>(one.parameters);
   EXPECT_NEAR(one.persistent_bytes() / parameters, 18, 1e-6);
   EXPECT_NEAR(four.persistent_bytes() / parameters, 4.5, 1e-6);
@@ -60,7 +62,8 @@ TEST(Plan, MemoryFollowsTheOptions) {
   const double plain = peak(8, {});
   const double by_op =
       peak(8, {"activation_checkpoint.mode=selective", "activation_checkpoint.selective_ac_option=op"});
-  EXPECT_LT(by_op, plain - 2e9);
+  constexpr double kNormed = 2.0 * 31 * 2048 * 4096 * 2;  // Two in each block but the one at work, in bf16.
+  EXPECT_LT(by_op, plain - kNormed);
   EXPECT_LT(peak(8, {"activation_checkpoint.mode=full"}), by_op - 2e9);
   EXPECT_GT(peak(8, {"parallelism.fsdp_reshard_after_forward=never"}), plain + 12e9);
   EXPECT_NEAR(peak(1, {"training.global_batch_size=8"}) / peak(1, {"training.gradient_dtype=float32"}), 1, 1e-4)
@@ -71,7 +74,9 @@ TEST(Plan, MemoryFollowsTheOptions) {
 TEST(Plan, TheShippedConfigsFitTheirGpus) {
   for (const auto& [name, ranks] :
        {std::pair{"llama_8b.yaml", 8}, {"llama_8b_128k.yaml", 8}, {"llama_70b.yaml", 256}}) {
-    const Plan plan = plan_of(ranks, {"--job.config_file", source_dir() / "train_configs" / name});
+    Options options(Config::from_file(source_dir() / "train_configs" / name));
+    fit_recomputation(options, ranks, at::kBFloat16, 80e9);
+    const Plan plan = make_plan(options, ranks, at::kBFloat16);
     EXPECT_EQ(plan.obstacle, "") << name;
     EXPECT_LT(plan.peak_bytes, 70e9) << name;
   }
@@ -104,7 +109,7 @@ TEST(Bucketing, TheNextGatherIsQueuedBeforeABlockComputesAndReductionsTrailByOne
   TrainStep(Options(tiny_config("cpu", {"model.n_layers=3"})), dims, at::kMeta, at::kFloat).compute_gradients();
   // Gathers: the embedding, blocks 0 to 2, the head, and blocks 1 and 0 again. A block computes after its wait.
   EXPECT_EQ(journal->text,
-            "gather1 wait-gather1 gather2 gather3 wait-gather2 gather4 wait-gather3 gather5 wait-gather4 wait-gather5 "
+            "gather1 gather2 wait-gather1 gather3 wait-gather2 gather4 wait-gather3 gather5 wait-gather4 wait-gather5 "
             "reduce1 "
             "gather6 wait-reduce1 reduce2 gather7 wait-gather6 wait-reduce2 reduce3 wait-gather7 wait-reduce3 reduce4 "
             "wait-reduce4 reduce5 wait-reduce5 ");

@@ -74,8 +74,9 @@ std::vector<Strings> each_schedule(int degree, const Strings& more = {}) {
 void check_mesh(const std::string& device, int degree, int other_ranks, const Strings& model, const Strings& mesh) {
   on_ranks(degree * other_ranks, [&](const WorldPtr& world) {
     const Strings layers{str("model.n_layers=", 2 * degree + 1)};
+    // With eps at 1e-8, a gradient that cancels to about that size would turn its rounding error into an update.
     for (const Strings& optimizer :
-         {Strings{"optimizer.name=adamw"}, {"optimizer.name=muon", "model.tie_embeddings=true"}})
+         {Strings{"optimizer.name=adamw", "optimizer.eps=1e-7"}, {"optimizer.name=muon", "model.tie_embeddings=true"}})
       check_parity(world, device, tiny_config, layers + model + optimizer, each_schedule(degree, mesh));
   });
 }

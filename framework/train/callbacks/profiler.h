@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "rhea/framework/config/schema.h"
+#include "rhea/framework/runtime/trace.h"
 #include "rhea/framework/train/callback.h"
 
 namespace rhea {
@@ -17,15 +18,10 @@ struct ProfilingOptions {
 /// Traces every profile_freq-th step into <dump_folder>/profile/step-N/rank-R.json, which Perfetto opens.
 class Profiler final : public Callback {
  public:
-  Profiler() = default;
-  ~Profiler() override;
-  Profiler(const Profiler&) = delete;
-  Profiler& operator=(const Profiler&) = delete;
-
   void after_step(Trainer& trainer) override;
 
  private:
-  bool tracing_ = false;
+  std::optional<Trace> trace_;
 };
 
 }  // namespace rhea
