@@ -150,29 +150,53 @@ TestRun& TestRun::steps(int count) {
   return *this;
 }
 
-Named TestRun::weights() const {
+// One all-reduce serves all tensors, since each collective is slow between ranks that share a GPU.
+Named TestRun::gather(const std::map<std::string, ShardedTensor>& tensors) const {
+  const Mesh& world = trainer->dims().world;
   Named all;
-  for (const Parameter* parameter : trainer->model().parameters())
-    all[parameter->name] = parameter->master.gather().cpu();
-  return all;
-}
-
-Named TestRun::gradients() const {
-  Named all;
-  for (const Parameter* parameter : trainer->model().parameters()) {
-    const Tensor stages_with_gradient =
-        at::full({1}, parameter->has_grad ? 1.0F : 0.0F, parameter->master.local().options());
-    trainer->dims().pp.all_reduce(stages_with_gradient);
-    if (stages_with_gradient.item<float>() > 0)
-      all[parameter->name] = parameter->grad.gather().cpu() / metrics.back().loss_scale;
+  Tensors flat{at::zeros({0}, at::kDouble)};
+  for (const auto& [name, tensor] : tensors) {
+    const Tensor whole = all[name] = at::zeros(tensor.global_shape(), at::kDouble);
+    if (std::ranges::count(tensor.layout().first_holders(), world.rank()) > 0)
+      tensor.layout().box().of(whole).copy_(tensor.local());
+    flat.push_back(whole.flatten());
+  }
+  Tensor sum = at::cat(flat);
+  if (world.size() > 1) world.all_reduce(sum = sum.to(trainer->model().context().device));
+  sum = sum.cpu();
+  for (int64_t first = 0; auto& [name, whole] : all) {
+    whole = sum.narrow(0, first, whole.numel()).view_as(whole).to(tensors.at(name).local().scalar_type(), false, true);
+    first += whole.numel();
   }
   return all;
 }
 
-Named TestRun::optimizer_state() const {
-  Named all;
-  for (const StateTensor& state : trainer->optimizer().state()) all[state.name] = state.value.gather().cpu();
+Named TestRun::weights() const {
+  std::map<std::string, ShardedTensor> masters;
+  for (const Parameter* parameter : trainer->model().parameters()) masters.emplace(parameter->name, parameter->master);
+  return gather(masters);
+}
+
+Named TestRun::gradients() const {
+  const Parameters parameters = trainer->model().parameters();
+  std::vector<float> has_grad;
+  for (const Parameter* parameter : parameters) has_grad.push_back(parameter->has_grad ? 1 : 0);
+  Tensor stages_with_gradient = at::tensor(has_grad).to(trainer->model().context().device);
+  trainer->dims().pp.all_reduce(stages_with_gradient);
+  stages_with_gradient = stages_with_gradient.cpu();
+  std::map<std::string, ShardedTensor> grads;
+  for (int64_t i = 0; i < std::ssize(parameters); ++i) {
+    if (stages_with_gradient[i].item<float>() > 0) grads.emplace(parameters[i]->name, parameters[i]->grad);
+  }
+  Named all = gather(grads);
+  for (auto& entry : all) entry.second /= metrics.back().loss_scale;
   return all;
+}
+
+Named TestRun::optimizer_state() const {
+  std::map<std::string, ShardedTensor> states;
+  for (const StateTensor& state : trainer->optimizer().state()) states.insert_or_assign(state.name, state.value);
+  return gather(states);
 }
 
 testing::AssertionResult all_close(const Named& actual, const Named& expected, double tolerance) {

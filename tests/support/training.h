@@ -53,6 +53,9 @@ struct TestRun {
   std::shared_ptr<Messages> log = std::make_shared<Messages>();
   std::vector<StepMetrics> metrics;
   std::unique_ptr<Trainer> trainer;
+
+ private:
+  Named gather(const std::map<std::string, ShardedTensor>& tensors) const;
 };
 
 testing::AssertionResult all_close(const Named& actual, const Named& expected, double tolerance);
