@@ -34,7 +34,12 @@ MODELS: dict[str, dict[str, Any]] = {
     "deepseek-slice": {"n_layers": 4, "vocab_size": 102_400, "attn_type": "sdpa", "attn_mask_type": "causal"},
 }
 # torchtitan's model and flavor, for the workloads that change a few sizes of one.
-FLAVORS = {"gpt-oss-slice": ("gpt_oss", "20b"), "deepseek-slice": ("deepseek_v3", "16B"), "8b-x8": ("llama3", "8B"), "70b-x256": ("llama3", "70B")}
+FLAVORS = {
+    "gpt-oss-slice": ("gpt_oss", "20b"),
+    "deepseek-slice": ("deepseek_v3", "16B"),
+    "8b-x8": ("llama3", "8B"),
+    "70b-x256": ("llama3", "70B"),
+}
 MESHES = {"70b-x256": {"parallelism.tensor_parallel_degree": 8, "activation_checkpoint.mode": "full"}}
 UNTIMED_STEPS, WINDOW, WINDOWS = 7, 4, 5
 
@@ -81,7 +86,10 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
     } | MESHES.get(args.workload, {})
     if (ranks := int(os.environ["WORLD_SIZE"])) > 1:
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=ranks)
-        settings |= {"debug.seed": 1, "optimizer.lr": 1e-6}  # No other rank is there to ask, and gradients mean nothing.
+        settings |= {
+            "debug.seed": 1,
+            "optimizer.lr": 1e-6,
+        }  # No other rank is there to ask, and gradients mean nothing.
     flags = [f"--{key}={value}" for key, value in settings.items()] + (["--compile.enable"] if args.compile else [])
     if args.float8:
         flags += ["--model.converters=quantize.linear.float8", "--quantize.linear.float8.filter_fqns=output"]

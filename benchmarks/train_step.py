@@ -64,14 +64,18 @@ def time_rhea(program: Path, workload: str, overrides: list[str]) -> Timing:
     return Timing(step_ms, steps[-1]["peak_gib"], f"{first_step:.1f}")
 
 
-def time_peer(script: str, workload: str, flags: list[str], note: str = "", variables: dict[str, str] | None = None) -> Timing:
+def time_peer(
+    script: str, workload: str, flags: list[str], note: str = "", variables: dict[str, str] | None = None
+) -> Timing:
     config = dict(re.findall(r"(\w+): (\d+)$", config_of(workload).read_text(), re.MULTILINE))
     command = [sys.executable, str(ROOT / "benchmarks" / script), workload]
     command += [config["local_batch_size"], config["seq_len"], *flags]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    result = subprocess.run(command, env=os.environ | alone | (variables or {}), capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, env=os.environ | alone | (variables or {}), capture_output=True, text=True, check=False
+    )
     if result.returncode != 0:
         sys.exit(f"{script} failed on {workload}:\n{result.stderr[-3000:]}")
     return Timing(**json.loads(re.findall(r'^\{"step_ms.*', result.stdout, re.MULTILINE)[-1]), note=note)

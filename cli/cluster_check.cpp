@@ -36,6 +36,7 @@ std::vector<Trial> trials_for(int ranks) {
   std::vector<Trial> trials{{str("shard ", ranks)},
                             {str("shard ", ranks, ", Muon"), {}, {"optimizer.name=muon"}},
                             {str("replicate ", ranks), {degree("data_parallel_replicate", ranks)}}};
+  if (ranks % 3 == 0) trials.push_back({"pipeline 3", {degree("pipeline_parallel", 3)}});
   if (inner == 1) return trials;
   if (ranks > 2) trials.push_back({"replicate 2 x shard", {degree("data_parallel_replicate", 2)}});
   trials.push_back(
@@ -130,7 +131,7 @@ class ClusterCheck {
   const std::map<std::string, Tensor>& reference(Strings model) {
     auto& results = references_[join(model)];
     if (!results.empty()) return results;
-    model.push_back(str("training.local_batch_size=", 4 * launch_.world_size));
+    model.push_back(str("training.local_batch_size=", 4 * std::gcd(launch_.world_size, 64)));
     const fs::path folder = scratch_ / str("alone-", launch_.rank);
     results = train(config_of(model, folder), std::make_shared<World>(Launch{.local_rank = launch_.local_rank}));
     fs::remove_all(folder);
@@ -228,6 +229,13 @@ class ClusterCheck {
 void check_cluster(const Config& config) {
   std::setvbuf(stdout, nullptr, _IONBF, 0);
   if (const Launch launch = Launch::detect(); launch.world_size > 1) name_rank_in_errors(launch.rank);
+  for (const Value& section : config.root().items) {
+    if (section.key != "job" && section.key != "comm" && section.key != "debug") {
+      throw InputError(
+          "rhea check --cluster trains a model of its own, so it takes only the sections job, comm and debug, and not ",
+          quote(section.key), ". To test your config, leave out --cluster.");
+    }
+  }
   const Options options(config);
   if (!ClusterCheck(options).run()) throw Error("the check failed");
 }

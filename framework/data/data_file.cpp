@@ -1,5 +1,7 @@
 #include "rhea/framework/data/data_file.h"
 
+#include <unistd.h>
+
 #include <atomic>
 
 #include "rhea/framework/base/error.h"
@@ -7,7 +9,11 @@
 namespace rhea {
 namespace {
 
-constexpr int kMostKeptOpen = 256;  // A quarter of the usual limit.
+/// A quarter of the limit on descriptors, or of the usual one if that is less.
+int most_kept_open() {
+  static const int most = static_cast<int>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), 1024) / 4);
+  return most;
+}
 
 std::atomic<int> kept_open = 0;
 
@@ -23,7 +29,7 @@ struct KeptFile {
 }  // namespace
 
 DataFile::DataFile(File opened, int64_t size) : path_(opened.path()), size_(size) {
-  if (kept_open >= kMostKeptOpen) return;
+  if (kept_open >= most_kept_open()) return;
   const auto kept = std::make_shared<KeptFile>(std::move(opened));
   kept_open_ = {kept, &kept->file};
 }

@@ -22,8 +22,8 @@ std::string fit_recomputation(Options& options, int world_size, at::ScalarType d
   const double limit = options.training.memory_limit(device_bytes);
   Options trial = options;
   if (const ParallelDims dims(options.parallelism, world_size, 0); dims.pp.size() == 1) {
-    const BatchPlan passes = options.batch_plan(dims);  // A third pass would need no more memory than the second.
-    trial.training.global_batch_size = std::min<int64_t>(passes.micro_batches, 2) * passes.size * dims.batch.size();
+    const BatchPlan passes = options.batch_plan(dims);  // A fourth pass would need no more memory than the third.
+    trial.training.global_batch_size = std::min<int64_t>(passes.micro_batches, 3) * passes.size * dims.batch.size();
   }
   std::string obstacle;
   const auto peak_with = [&](const RecomputeOptions& recompute) {

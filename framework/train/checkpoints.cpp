@@ -214,7 +214,7 @@ void Checkpoints::save(const Progress& progress, bool was_skipped) {
   leave_resumed_step();
   Manifest run{progress, options_.resolved};
   data_.record(run);
-  if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only) {
+  if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only && !was_skipped) {
     // No run can go on from it, so it takes no other checkpoint's place.
     CheckpointWriter(state_of(model_), folder_, world_, /*in_background=*/false).save(run, 0);
   } else {

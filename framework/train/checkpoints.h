@@ -29,6 +29,9 @@ class Checkpoints {
   /// Writes a saved step to hf/, unless that holds it already.
   void export_step(int64_t step);
 
+  /// The newest step that this run has saved or resumed from, or 0.
+  int64_t saved_step() const { return std::max<int64_t>(saved_step_, 0); }
+
  private:
   Shape own_candidates();
   void leave_resumed_step();

@@ -63,6 +63,7 @@ struct Trainer::Loop {
   void queue_step();
   void run_callbacks(Trainer& trainer);
   void deliver_oldest();
+  Error divergence(int64_t step, int64_t skips) const;
   void guarded(const std::function<void()>& action) { guarded(action, next_step()); }
   void guarded(const std::function<void()>& action, Wait wait);
 
@@ -148,7 +149,10 @@ void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora) {
     recall_product_choices(*world, device);
   });
   introduce_run(*logger, options, plan, device_info(device), dtype, *data);
-  if (!recomputation.empty()) logger->info(recomputation);
+  if (!recomputation.empty()) {
+    const bool fits = recomputation.find("still above") == std::string::npos;
+    logger->write(fits ? Logger::Level::kInfo : Logger::Level::kWarning, recomputation);
+  }
   loader = std::make_unique<Loader>(data, plan.batch, dims.batch, plan.vocab_size, device);
   guarded([&] { train_step = std::make_unique<TrainStep>(options, dims, device, dtype); });
   checkpoints = std::make_unique<Checkpoints>(options, *train_step, DataProgress(*data, plan.samples_per_step()),
@@ -334,13 +338,16 @@ void Trainer::Loop::deliver_oldest() {
     for (const auto& callback : callbacks) callback->on_metrics(logged);
   }
   if (!hopeless) return;
-  save_if_it_throws([&] {
-    throw Error("the loss or gradient was not finite in ", m.consecutive_skips, " steps in a row, up to step ", m.step,
-                " (grad_scaler.max_consecutive_skips). The weights are still those of step ",
-                m.step - m.consecutive_skips,
-                ". Start from earlier ones (checkpoint.load_step), with a lower optimizer.lr or a longer warm-up",
-                dtype == at::kHalf ? ", or bfloat16." : ".");
-  });
+  const auto give_up = [&] { throw divergence(m.step, m.consecutive_skips); };
+  if (m.step - m.consecutive_skips <= checkpoints->saved_step()) give_up();  // No good step is unsaved.
+  save_if_it_throws(give_up);
+}
+
+Error Trainer::Loop::divergence(int64_t step, int64_t skips) const {
+  return Error("the loss or gradient was not finite in ", skips, " steps in a row, up to step ", step,
+               " (grad_scaler.max_consecutive_skips). The weights were then still those of step ", step - skips,
+               ". Start from earlier ones (checkpoint.load_step), with a lower optimizer.lr or a longer warm-up",
+               dtype == at::kHalf ? ", or bfloat16." : ".");
 }
 
 void Trainer::flush() {
@@ -357,6 +364,10 @@ void Trainer::save() {
 
 void Trainer::finish() {
   flush();
+  if (steps_taken() == loop_->resumed_at) {  // A run that has diverged in its last steps is not finished.
+    const auto skips = scaler().consecutive_skips().item<int64_t>();
+    if (skips >= options().grad_scaler.max_consecutive_skips) throw loop_->divergence(steps_taken(), skips);
+  }
   if (options().checkpoint.enable) save();
   loop_->guarded([&] { loop_->checkpoints->wait(); }, Wait::kForDisk);
   loop_->save_and_throw_if_failed();

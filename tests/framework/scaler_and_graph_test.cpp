@@ -71,9 +71,28 @@ TEST_P(Scaler, ADivergedRunKeepsItsLastGoodCheckpoints) {
   run.steps(7);
   poison.fill_(NAN);
   EXPECT_TRUE(throws<Error>([&] { run.trainer->train(); }, {"still those of step 7", "checkpoint.load_step"}));
-  // The last is the save that the error makes. A GPU has queued one more step by then.
-  EXPECT_EQ(CheckpointFolder(run.folder.path() / "checkpoint").steps(),
-            (Shape{4, 6, 8, 10, 12, device().is_cuda() ? 14 : 13}));
+  EXPECT_EQ(CheckpointFolder(run.folder.path() / "checkpoint").steps(), (Shape{4, 6, 8, 10, 12}));
+}
+
+TEST_P(Scaler, ADivergedRunSavesItsGoodStepsOnceAndNeverCountsAsFinished) {
+  const Tensor poison = at::ones({1}, device());
+  const ProbeHook hook([&](const Tensor& hidden, Weight& /*spare*/) { return scale_gradient(hidden, poison); });
+  for (const int steps : {6, 20}) {
+    const TempDir dir;
+    const Config config =
+        probe_config(device_name(), {"checkpoint.enable=true", "checkpoint.folder=" + dir.path().string(),
+                                     str("training.steps=", steps), "checkpoint.last_save_model_only=true",
+                                     "grad_scaler.max_consecutive_skips=2"});
+    for (const int good_steps : {4, 0, 0}) {
+      TestRun run(config);
+      poison.fill_(1);
+      run.steps(good_steps);
+      poison.fill_(NAN);
+      EXPECT_TRUE(throws<Error>([&] { run.trainer->train(); }, {"still those of step 4"}));
+      // A GPU has queued one more step by then.
+      EXPECT_EQ(CheckpointFolder(dir.path()).steps(), Shape{on_gpu() && steps > 6 ? 7 : 6});
+    }
+  }
 }
 
 /// The learning rate, weight decay, bias correction, loss scale and count of valid tokens all change as it runs.

@@ -46,7 +46,7 @@ class Unpickler {
       case 'r': memo_[number<uint32_t>()] = &top(); break;
       case 'h': recall(number<uint8_t>()); break;
       case 'j': recall(number<uint32_t>()); break;
-      default: throw InputError("its pickle has the opcode ", int{opcode}, ", which no dict of tensors needs");
+      default: throw InputError("its pickle has the opcode ", int{opcode}, ", and rhea reads only dicts of tensors in torch.save's default protocol");
     }
     // clang-format on
   }
