@@ -13,6 +13,7 @@ using rhea::kernels::LinkArgs;
 using rhea::kernels::LinkCopy;
 using rhea::kernels::Stream;
 
+// NOLINTBEGIN(misc-use-internal-linkage): the functions that take these would not be exported otherwise.
 struct Group {
   int size, rank, stride;
 };
@@ -20,6 +21,7 @@ struct Group {
 struct NcclId {
   char bytes[128];
 };
+// NOLINTEND(misc-use-internal-linkage)
 
 namespace {
 

@@ -114,7 +114,7 @@ class RehearsedRank {
   void split_into_stages(RankTiming& timing, double last) const {
     using parallel::Action;
     const Tensor clock = copy_to_host(clock_);
-    const int64_t* readings = clock.const_data_ptr<int64_t>();
+    const auto* readings = clock.const_data_ptr<int64_t>();
     const parallel::Schedule& schedule = step_->pipeline().schedule();
     timing.other_seconds = timing.step_seconds;
     for (size_t i = 0; i < schedule.size(); ++i) {
