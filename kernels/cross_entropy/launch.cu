@@ -110,29 +110,16 @@ __global__ void __launch_bounds__(kMaxThreads) cross_entropy_kernel(CrossEntropy
   // With p = softmax(capped logits), the gradient is scale * slope * (p * (1 + 2 z_loss log_sum_exp) - one_hot(label)).
   const float scale = label < 0 ? 0 : *a.grad_scale;
   const float of_p = 1 + 2 * a.z_loss * log_sum_exp;
-  // From the row's end, since the L2 cache is likeliest to hold what was read last.
-  const int threads = static_cast<int>(blockDim.x);
-  const int stretch = kLoadsInFlight * threads;
-  for (int first = (a.columns - 1) / kPack / stretch * stretch + static_cast<int>(threadIdx.x); first >= 0;
-       first -= stretch) {
-    Pack<T> packs[kLoadsInFlight];
+  for (int index = static_cast<int>(threadIdx.x); index * kPack < a.columns; index += static_cast<int>(blockDim.x)) {
+    const int column = index * kPack;
+    const Pack<T> logits = index < cached_packs ? cache[index] : load(row + column, a.columns - column);
+    Floats<> grad;
 #pragma unroll
-    for (int j = 0; j < kLoadsInFlight; ++j) {
-      const int index = first + j * threads;
-      packs[j] = index < cached_packs ? cache[index] : load(row + index * kPack, a.columns - index * kPack);
+    for (int i = 0; i < kPack; ++i) {
+      const auto [z, slope] = cap(logits[i]);
+      grad[i] = scale * slope * (of_p * __expf(z - log_sum_exp) - (column + i == target ? 1.0F : 0.0F));
     }
-#pragma unroll
-    for (int j = 0; j < kLoadsInFlight; ++j) {
-      const int column = (first + j * threads) * kPack;
-      if (column >= a.columns) break;
-      Floats<> grad;
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        const auto [z, slope] = cap(packs[j][i]);
-        grad[i] = scale * slope * (of_p * __expf(z - log_sum_exp) - (column + i == target ? 1.0F : 0.0F));
-      }
-      store(row + column, grad, a.columns - column);
-    }
+    store(row + column, grad, a.columns - column);
   }
 }
 
