@@ -133,6 +133,8 @@ def main() -> None:
             trainer.train_step(batches)
 
         report_steps(step)
+        if not all(weight.to_local().isfinite().all() for weight in trainer.model_parts[0].parameters()):
+            sys.exit("the weights are not finite, and products of such values run too fast to be timed")
     torch.distributed.destroy_process_group()
 
 

@@ -37,12 +37,13 @@ __device__ void copy_shifted(void* to, const void* from, size_t bytes, size_t sh
 __device__ void carry_out(const LinkCopy& copy) {
   constexpr size_t kShift = 37;
   const size_t piece = min(copy.to_bytes, copy.from_bytes);
-  const size_t total = piece == 0 || copy.to == copy.from ? 0 : max(copy.to_bytes, copy.from_bytes);
+  const size_t total = piece == 0 ? 0 : max(copy.to_bytes, copy.from_bytes);
   for (int64_t index = total == 0 ? -1 : ceil_div(total, piece) - 1; index >= 0; --index) {
     const size_t done = index * piece;
     char* to = static_cast<char*>(copy.to) + (piece < copy.to_bytes ? done : 0);
     const char* from = static_cast<const char*>(copy.from) + (piece < copy.from_bytes ? done : 0);
     const size_t bytes = min(piece, total - done);
+    if (to == from) continue;  // In place. A gather must still fill the other ranks' pieces.
     if ((reinterpret_cast<size_t>(to) | reinterpret_cast<size_t>(from) | bytes) % sizeof(uint4) == 0) {
       copy_shifted<uint4>(to, from, bytes, copy.varies ? index * kShift : 0);
     } else {

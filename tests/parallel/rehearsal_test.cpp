@@ -34,6 +34,10 @@ TEST_P(Rehearse, TheStandInRepeatsAShortSourceAndCutsALongOne) {
                          size == 5 ? 0 : 1e-4);
     EXPECT_TRUE(at::equal(whole, piece.repeat({4}).slice(0, 0, 3 * size + 2)));
     EXPECT_TRUE(at::equal(one, many.slice(0, 0, size)));
+
+    // FSDP in PyTorch gathers in place.
+    kernels::occupy_link(device(), {kernels::link_copy(many, many.slice(0, 0, size))}, 0);
+    EXPECT_TRUE(at::equal(many, one.repeat({4})));
   }
 }
 
