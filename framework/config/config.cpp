@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/config/convert.h"
 
 namespace rhea {
 namespace {
@@ -42,6 +43,16 @@ std::vector<Override> split_arguments(const Strings& arguments) {
     std::ranges::replace(overrides.back().key, '-', '_');
   }
   return overrides;
+}
+
+/// The item of a list that an override names by its place. The place just past the end adds one.
+Value& item_at(Value& list, int64_t place, std::string_view key, const std::string& origin) {
+  list = {.kind = Kind::kList, .key = list.key, .items = detail::items_of(list), .origin = list.origin};
+  if (place < 0 || place > std::ssize(list.items)) {
+    throw InputError(origin, ": cannot set ", quote(key), ", because ", quote(list.key), " has ", list.items.size(),
+                     list.items.size() == 1 ? " item" : " items", ". They count from 0.");
+  }
+  return place < std::ssize(list.items) ? list.items[place] : list.items.emplace_back(Value{.origin = origin});
 }
 
 }  // namespace
@@ -107,15 +118,21 @@ void Config::put(std::string_view key, Value value) {
   if (parts.size() > kMaxKeyParts) throw InputError(value.origin, ": unknown key ", quote(key));
   Value* node = &root_;
   for (const std::string& part : parts) {
+    if (int64_t place = 0; node != &root_ && detail::convert(raw_text(part, ""), place)) {
+      node = &item_at(*node, place, key, value.origin);
+      continue;
+    }
     if (node->kind == Kind::kNull) node->kind = Kind::kMap;
     if (node->kind != Kind::kMap) {
-      throw InputError(value.origin, ": cannot set ", quote(key), ", because ", quote(node->key), " is not a section");
+      throw InputError(
+          value.origin, ": cannot set ", quote(key), ", because ", quote(node->key), " is not a section",
+          node->kind == Kind::kList ? str(". Name an item by its place, as in ", node->key, ".0.", part) : "");
     }
     Value* child = node->find(part);
     node = child != nullptr ? child : &node->items.emplace_back(Value{.key = part, .origin = value.origin});
     node->is_template = false;
   }
-  value.key = parts.back();
+  value.key = node->key;
   *node = std::move(value);
 }
 

@@ -19,7 +19,8 @@ class Config {
   /// `--section.key`. The last override of a key wins.
   static Config from_arguments(const Strings& arguments);
 
-  /// Overrides one key, such as set("optimizer.lr", "3e-4"). A list is written "[a, b]".
+  /// Overrides one key, such as set("optimizer.lr", "3e-4"). A list is written "[a, b]", and a number in
+  /// the key names one of its items: "optimizer.groups.0.lr".
   Config& set(std::string_view key, std::string text);
 
   template <class Number>

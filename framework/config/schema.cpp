@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/config/convert.h"
@@ -124,8 +125,19 @@ Schema::Field Schema::field(std::string_view name, T& value, std::string_view he
                    .type = Traits<T>::name(),
                    .default_value = to_yaml(detail::to_value(value)),
                    .help = std::string(help)});
-  if (const Value* given = given_.find(name); given != nullptr && !detail::convert(*given, value)) {
-    throw InputError(complaint(name, str("must be ", Traits<T>::name(), ", but is ", shown(*given))));
+  const Value* given = given_.find(name);
+  if constexpr (std::is_floating_point_v<T>) {
+    if (given != nullptr && ramp_step_ && Ramp::is_meant_by(*given)) {
+      Ramp& ramp = ramps_.emplace_back(RampedOption{std::string(name)}).ramp;
+      Field points = record_ramp(name, ramp);
+      value = static_cast<T>(ramp.at(ramp_step_.value_or(1)));
+      return points;
+    }
+  }
+  if (given != nullptr && !detail::convert(*given, value)) {
+    throw InputError(complaint(name, Ramp::is_meant_by(*given)
+                                         ? str("cannot follow a ramp. It must be ", Traits<T>::name(), ".")
+                                         : str("must be ", Traits<T>::name(), ", but is ", shown(*given))));
   }
   record(name, detail::to_value(value));
   std::vector<double> numbers;
@@ -145,6 +157,41 @@ template Schema::Field Schema::field(std::string_view, std::optional<std::string
 template Schema::Field Schema::field(std::string_view, std::vector<int64_t>&, std::string_view);
 template Schema::Field Schema::field(std::string_view, std::vector<double>&, std::string_view);
 template Schema::Field Schema::field(std::string_view, Strings&, std::string_view);
+
+Schema::Field Schema::field(std::string_view name, Tunable& value, std::string_view help) {
+  const size_t before = ramps_.size();
+  Field declared = field(name, value.initial, help);
+  docs_.back().type = "a number or a ramp";
+  value.ramp = ramps_.size() > before ? static_cast<int>(before) : -1;
+  if (value.ramp >= 0) ramps_.back().is_tunable = true;
+  return declared;
+}
+
+Schema::Field Schema::field(std::string_view name, Ramp& value, std::string_view help) {
+  docs_.push_back(
+      {.key = path_of(name), .type = "a list of [step, value]", .default_value = "[]", .help = std::string(help)});
+  return record_ramp(name, value);
+}
+
+/// The limits that follow hold for every point, and so for all values between them.
+Schema::Field Schema::record_ramp(std::string_view name, Ramp& ramp) {
+  if (const Value* given = given_.find(name)) {
+    const std::optional<Ramp> parsed = Ramp::parse(*given);
+    if (!parsed) throw InputError(complaint(name, "must be written [[step, value], ...], with whole and rising steps"));
+    ramp = *parsed;
+  }
+  record(name, ramp.to_value());
+  std::vector<double> numbers(ramp.points.size());
+  std::ranges::transform(ramp.points, numbers.begin(), &Ramp::Point::value);
+  return {*this, std::move(numbers)};
+}
+
+std::vector<Schema::RampedOption> Schema::with_ramps(int64_t step, const Describe& describe) {
+  ramp_step_ = step;
+  describe(*this);
+  ramp_step_.reset();
+  return std::exchange(ramps_, {});
+}
 
 std::string Schema::absolute(std::string path) const {
   constexpr std::string_view kMarker = "$CONFIG_DIR";
@@ -207,6 +254,15 @@ void Schema::section(std::string_view name, const Describe& describe) {
   const Schema inner = read(given != nullptr ? *given : Value{}, describe, path_of(name), folder_);
   docs_.insert(docs_.end(), inner.docs_.begin(), inner.docs_.end());
   record(name, inner.resolved_);
+}
+
+Value Schema::changes(std::string_view name, std::string_view help) {
+  docs_.push_back({.key = path_of(name), .type = "a section", .default_value = "{}", .help = std::string(help)});
+  const Value* given = given_.find(name);
+  Value written = Schema(given != nullptr ? *given : Value{}, path_of(name)).given_;
+  written.kind = Kind::kMap;
+  record(name, written);
+  return written;
 }
 
 void Schema::list(std::string_view name, std::string_view help, const Describe& describe) {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <type_traits>
 
-#include "rhea/framework/config/value.h"
+#include "rhea/framework/config/ramp.h"
 
 namespace rhea {
 
@@ -68,6 +68,21 @@ class Schema {
   template <class T>
   Field field(std::string_view name, T& value, std::string_view help);
 
+  Field field(std::string_view name, Tunable& value, std::string_view help);
+
+  /// An option that is always a list of [step, value], which may be empty.
+  Field field(std::string_view name, Ramp& value, std::string_view help);
+
+  /// A number that the user has written as a ramp.
+  struct RampedOption {
+    std::string name;
+    Ramp ramp;
+    bool is_tunable = false;
+  };
+
+  /// Within `describe`, any float, double or Tunable may be written as a ramp, and then gets its value at `step`.
+  std::vector<RampedOption> with_ramps(int64_t step, const Describe& describe);
+
   /// Paths of inputs. They are made absolute, since the resolved config lies in another folder and may be run from
   /// anywhere. A leading $CONFIG_DIR or ~ is expanded.
   void path(std::string_view name, std::string& value, std::string_view help);
@@ -104,6 +119,9 @@ class Schema {
     section(name, [&](Schema& schema) { options.describe(schema); });
   }
 
+  /// A section of changes to another one. It is kept as the user wrote it, for the caller to read.
+  Value changes(std::string_view name, std::string_view help);
+
   /// A list of maps: `describe` runs once for each.
   void list(std::string_view name, std::string_view help, const Describe& describe);
 
@@ -136,6 +154,7 @@ class Schema {
   std::string complaint(std::string_view name, std::string_view reason) const;
   std::string match(std::string_view name, std::string_view word, const Strings& names) const;
   void record(std::string_view name, Value value);
+  Field record_ramp(std::string_view name, Ramp& ramp);
   void finish() const;
 
   Value given_, resolved_{.kind = Value::Kind::kMap};
@@ -143,6 +162,8 @@ class Schema {
   std::filesystem::path folder_;
   std::vector<OptionDoc> docs_;
   std::optional<std::string> failure_;
+  std::optional<int64_t> ramp_step_;  // Set within with_ramps().
+  std::vector<RampedOption> ramps_;
 };
 
 }  // namespace rhea

@@ -170,12 +170,12 @@ void emit(YAML::Emitter& out, const Value& value) {
       out << (value.is_text ? YAML::DoubleQuoted : YAML::Auto) << value.text;
       break;
     case Kind::kList:
-      out << (value.items.empty() || value.items[0].kind == Kind::kScalar ? YAML::Flow : YAML::Block) << YAML::BeginSeq;
+      out << (value.items.empty() || value.items[0].kind != Kind::kMap ? YAML::Flow : YAML::Block) << YAML::BeginSeq;
       for (const Value& item : value.items) emit(out, item);
       out << YAML::EndSeq;
       break;
     case Kind::kMap:
-      out << YAML::BeginMap;
+      out << (value.items.empty() ? YAML::Flow : YAML::Block) << YAML::BeginMap;
       for (const Value& item : value.items) emit(out << YAML::Key << item.key << YAML::Value, item);
       out << YAML::EndMap;
       break;
