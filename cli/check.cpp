@@ -99,7 +99,7 @@ class Checker {
     Strings all = split(
         str("--training.steps=", kSteps, " --checkpoint.interval=", kHalfway,
             " --training.local_batch_size=", std::min<int64_t>(options_.training.local_batch_size, 2),
-            " --training.global_batch_size=2 --lr_scheduler.warmup_steps=2"
+            " --training.global_batch_size=2 --training.batch_size_ramp=[] --lr_scheduler.warmup_steps=2"
             " --debug.deterministic --compile.cuda_graph=false --validation.enable=false "
             "--profiling.enable_profiling=false"
             " --metrics.log_freq=1 --metrics.enable_tensorboard=false --metrics.save_tb_folder=tb"

@@ -29,7 +29,8 @@ constexpr std::string_view kPreface = R"(# Options
 
 `build/rhea options` generates this page. [Configuration](configuration.md) explains files and overrides.
 A model's defaults are those of its first flavor. A key that several models share is described once, and
-`build/rhea train --help --model.name=NAME` shows its default for each.
+`build/rhea train --help --model.name=NAME` shows its default for each. An optimizer's key is described again only
+where its default differs.
 )";
 
 std::string section_of(const OptionDoc& doc) { return split(doc.key, '.')[0]; }
@@ -43,7 +44,8 @@ std::string table(const std::string& title, const std::string& section, const Co
   for (const OptionDoc& doc : Options(config).docs) {
     if (section_of(doc) != section) continue;
     const std::string key = doc.key.substr(section.size() + 1);
-    if (listed == nullptr || listed->insert(key + doc.help).second || key == "flavor") {
+    const std::string meaning = key + doc.help + (section == "optimizer" ? doc.type + doc.default_value : "");
+    if (listed == nullptr || listed->insert(meaning).second || key == "flavor") {
       text += str("| `", key, "` | ", values_of(doc), " | `", doc.default_value, "` | ", doc.help, " |\n");
     } else if (const std::string group = str("`", split(key, '.')[0], "`"); std::ranges::count(known, group) == 0) {
       known.push_back(group);
@@ -77,8 +79,7 @@ std::string reference_page() {
     std::ranges::stable_partition(names, [](const std::string& name) { return model_registry().is_reserved(name); });
     std::set<std::string> listed;
     for (const std::string& name : names) {
-      page += table(str(section, ": ", name), section, Config().set(section + ".name", name),
-                    section == "model" ? &listed : nullptr);
+      page += table(str(section, ": ", name), section, Config().set(section + ".name", name), &listed);
     }
   }
   return page;

@@ -19,5 +19,6 @@
 #include "rhea/framework/nn/ungated_mlp.h"
 #include "rhea/framework/optim/matrix_rule.h"
 #include "rhea/framework/optim/orthogonalizer.h"
+#include "rhea/framework/train/plugin_callback.h"
 #include "rhea/framework/train/trained_model.h"
 #include "rhea/framework/train/trainer.h"

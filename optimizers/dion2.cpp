@@ -96,7 +96,7 @@ Tensor Dion2::finish(Tensor u, MatrixBatch& batch) const {
     refine(u, batch.note, batch);
     u = put_back(u, axis, batch.note, batch.state[0].size(axis));
   }
-  kernels::scale_marked_(batch.state[0], u, batch.control.new_full({}, decay_).masked_fill_(batch.skipped(), 1));
+  kernels::scale_marked_(batch.state[0], u, batch.value(decay_).masked_fill(batch.skipped(), 1));
   return u;
 }
 

@@ -27,7 +27,8 @@ class Dion2 : public OrthogonalRule {
  private:
   int64_t selected_count(int64_t slices) const;
 
-  double fraction_ = 0.25, decay_ = 0.95;
+  double fraction_ = 0.25;
+  Tunable decay_{0.95F};
   bool local_scope_ = false;
 };
 

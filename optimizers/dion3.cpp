@@ -28,11 +28,11 @@ class Dion3 final : public Dion2 {
     const Tensor state = by_head(batch.state[1]);
     const Tensor padded = at::constant_pad_nd(state, {1, 0});  // An entry for the index -1.
     Tensor variance = padded.gather(1, index + 1);
-    normalise_rows(u, variance, beta2_);
+    normalise_rows(u, variance, batch.value(beta2_));
     batch.commit(state, padded.scatter_(1, index + 1, variance).slice(1, 1));
   }
 
-  double beta2_ = 0.95;
+  Tunable beta2_{0.95F};
 };
 
 RHEA_REGISTER_MATRIX_OPTIMIZER("dion3", Dion3);

@@ -31,8 +31,10 @@ MatrixPlan Muon::plan(const Parameter& parameter) const {
 }
 
 Matrices Muon::prepare(MatrixBatch& batch) const {
-  return batch.accumulate(batch.state[0],
-                          {.keep = mu_, .of_momentum = nesterov_ ? mu_ : 1, .of_gradient = nesterov_ ? 1.0F : 0});
+  const Tensor mu = batch.value(mu_);
+  const Tensor one = at::ones_like(mu);
+  // M <- mu M + G, and then X = mu M + G with Nesterov's look ahead, or M without it.
+  return batch.accumulate(batch.state[0], at::stack({mu, one, nesterov_ ? mu : one, nesterov_ ? one : 0 * one}));
 }
 
 Tensor Muon::transform(Matrices x, const MatrixBatch& batch) const {

@@ -19,7 +19,7 @@ class Muon : public OrthogonalRule {
   bool flatten_ = false;
 
  private:
-  float mu_ = 0.95F;
+  Tunable mu_{0.95F};
   bool nesterov_ = false;
   Shape split_sizes_;
 };

@@ -22,11 +22,11 @@ class NorMuon final : public Muon {
   void refine(const Tensor& u, int64_t first_row, const MatrixBatch& batch) const override {
     const Tensor state = by_head(batch.state[1]).narrow(1, first_row, u.size(1));
     Tensor variance = state;
-    normalise_rows(u, variance, beta2_);
+    normalise_rows(u, variance, batch.value(beta2_));
     batch.commit(state, variance);
   }
 
-  double beta2_ = 0.95;
+  Tunable beta2_{0.95F};
 };
 
 RHEA_REGISTER_MATRIX_OPTIMIZER("normuon", NorMuon);

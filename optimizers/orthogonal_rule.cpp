@@ -28,7 +28,8 @@ MatrixPlan OrthogonalRule::plan(const Parameter& parameter) const {
   }
   return {.states = {{"momentum"}},
           .dtype = orthogonalize_.working_dtype(parameter.compute.local().scalar_type()),
-          .scale = shape_factor(shape[shape.size() - 2] / heads, shape.back())};
+          .scale = shape_factor(shape[shape.size() - 2] / heads, shape.back()),
+          .runs_without_data = true};
 }
 
 double OrthogonalRule::shape_factor(int64_t rows, int64_t columns) const {
@@ -41,7 +42,7 @@ Tensor OrthogonalRule::by_head(const Tensor& stack) const {
   return stack.unflatten(1, {heads, stack.size(1) / heads}).flatten(0, 1);
 }
 
-void normalise_rows(const Tensor& u, Tensor& variance, double beta) {
+void normalise_rows(const Tensor& u, Tensor& variance, const Tensor& beta) {
   constexpr double kEps = 1e-8;
   const Tensor squares = kernels::slice_sums(u, 1, 2);
   variance = at::lerp(squares / u.size(2), variance, beta);

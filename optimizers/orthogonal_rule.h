@@ -14,6 +14,10 @@ class OrthogonalRule : public MatrixRule {
   /// One state, the momentum.
   MatrixPlan plan(const Parameter& parameter) const override;
 
+  std::optional<double> direction_norm(int64_t rows, int64_t columns) const override {
+    return shape_factor(rows / num_heads_.value_or(1), columns);
+  }
+
  protected:
   enum class Adjust : uint8_t { kSpectralNorm, kRmsNorm, kNone };
 
@@ -30,6 +34,6 @@ class OrthogonalRule : public MatrixRule {
 
 /// NorMuon's step: updates `variance` ([count, rows]) with the rows' mean squares, divides each row of `u` by its
 /// root, and restores each matrix's norm.
-void normalise_rows(const Tensor& u, Tensor& variance, double beta);
+void normalise_rows(const Tensor& u, Tensor& variance, const Tensor& beta);
 
 }  // namespace rhea

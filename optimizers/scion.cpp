@@ -82,7 +82,8 @@ class Scion final : public MatrixRule {
     MatrixPlan plan{.states = {{"momentum"}},
                     .dtype = comm_dtype_.value_or(working),
                     .scale = scale_for(shape),
-                    .flatten = shape.size() > 3};
+                    .flatten = shape.size() > 3,
+                    .runs_without_data = true};
     if (plain && row_exponent()) plan.dtype = at::kFloat;
     if (plain && norm_ != Norm::kBiasRms)
       plan.reach = shape.size() == 2 && row_exponent() ? Reach::kRow : Reach::kElement;
@@ -90,10 +91,13 @@ class Scion final : public MatrixRule {
   }
 
   Matrices prepare(MatrixBatch& batch) const override {
-    const float keep = 1 - kappa_;
-    if (kappa_ == 0 || kappa_ >= 1) return batch.accumulate(batch.state[0], {.keep = 0});
-    if (light_) return batch.accumulate(batch.state[0], {.keep = keep});
-    return batch.accumulate(batch.state[0], nesterov_ ? Momentum{keep, kappa_, keep, kappa_} : Momentum{keep, kappa_});
+    const Tensor kappa = batch.value(kappa_);
+    const Tensor one = at::ones_like(kappa);
+    const Tensor has_history = (kappa > 0) & (kappa < 1);
+    const Tensor keep = (1 - kappa) * has_history;
+    const Tensor add = light_ ? one : at::where(has_history, kappa, one);
+    // M <- keep M + add G, and then X = keep M + add G with Nesterov's look ahead, or M without it.
+    return batch.accumulate(batch.state[0], at::stack({keep, add, nesterov_ ? keep : one, nesterov_ ? add : 0 * one}));
   }
 
   Tensor transform(Matrices x, const MatrixBatch& batch) const override {
@@ -108,6 +112,12 @@ class Scion final : public MatrixRule {
     }
     const Tensor y = orthogonalized(std::move(x), batch);
     return (axes > 3 ? y : bounded(y)).to(dtype);
+  }
+
+  std::optional<double> direction_norm(int64_t rows, int64_t columns) const override {
+    if (norm_ == Norm::kSign || norm_ == Norm::kBiasRms) return std::sqrt(rows * columns);
+    if (row_exponent()) return std::sqrt(rows) * scale_for({rows, columns});
+    return needs_orthogonalizer() ? std::optional(scale_for({rows, columns})) : std::nullopt;
   }
 
  private:
@@ -151,7 +161,7 @@ class Scion final : public MatrixRule {
     return y;
   }
 
-  float kappa_ = 0.95F;
+  Tunable kappa_{0.95F};
   bool nesterov_ = false, light_ = false, in_out_ = false;
   Toggle unconstrained_ = Toggle::kAuto;
   Norm norm_ = Norm::kSpectral;

@@ -110,4 +110,19 @@ void CheckpointReader::load_model(const Module& model) {
   for (const Parameter* parameter : model.parameters()) parameter->refresh();
 }
 
+std::string CheckpointReader::evaluated_name(const std::string& name) const {
+  const std::string other = kEvaluatedPrefix + name.substr(kModelPrefix.size());
+  return manifest_.tensors.contains(other) ? other : name;
+}
+
+void CheckpointReader::load_evaluated_model(const Module& model) {
+  load_model(model);
+  for (const Parameter* parameter : model.parameters()) {
+    const std::string name = kEvaluatedPrefix + parameter->name;
+    if (!manifest_.tensors.contains(name)) continue;
+    read(name, parameter->layout().box(), parameter->master.local());
+    parameter->refresh();
+  }
+}
+
 }  // namespace rhea

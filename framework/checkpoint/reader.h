@@ -32,6 +32,12 @@ class CheckpointReader {
   /// Loads the masters and buffers, and refreshes the compute copies.
   void load_model(const Module& model);
 
+  /// For a name under kModelPrefix: the tensor that sampling and export take in its place, which may be the same.
+  std::string evaluated_name(const std::string& name) const;
+
+  /// load_model(), with those.
+  void load_evaluated_model(const Module& model);
+
  private:
   void require_whole(int64_t rank) const;
   const ShardReader& shard(int64_t rank);

@@ -11,10 +11,15 @@ using State = std::map<std::string, ShardedTensor>;
 
 inline const std::string kModelPrefix = "model/", kOptimizerPrefix = "optimizer/", kScalerPrefix = "grad_scaler/";
 
+/// The weights' moving average, and the state of plugins' callbacks.
+inline const std::string kAveragePrefix = "average/", kCallbackPrefix = "callbacks/";
+
+/// For the parameters that have them, the weights to sample from and to export. A resumed run does not read them.
+inline const std::string kEvaluatedPrefix = "evaluated/";
+
 /// Adds tensors that are the same on every rank.
 inline void add_replicated(State& state, const std::string& prefix, const std::map<std::string, Tensor>& tensors) {
-  for (const auto& [name, tensor] : tensors)
-    state.insert_or_assign(prefix + name, ShardedTensor(tensor, Layout(tensor.sizes().vec(), {})));
+  for (const auto& [name, tensor] : tensors) state.insert_or_assign(prefix + name, ShardedTensor::replicated(tensor));
 }
 
 /// Masters and buffers. In a pipeline, a buffer is that of the rank which runs its module.

@@ -63,8 +63,8 @@ void CheckpointWriter::take_copy() {
     for (size_t j = 0; j < live_[i].chunks.size(); ++j)
       copy_[i].chunks[j].copy_(live_[i].chunks[j], /*non_blocking=*/true);
   }
-  if (live_.empty() || !live_[0].chunks[0].is_cuda()) return;
-  c10::impl::VirtualGuardImpl(at::kCUDA).getStream(live_[0].chunks[0].device()).synchronize();
+  const auto on_gpu = std::ranges::find_if(live_, [](const ShardPiece& piece) { return piece.chunks[0].is_cuda(); });
+  if (on_gpu != live_.end()) c10::impl::VirtualGuardImpl(at::kCUDA).getStream(on_gpu->chunks[0].device()).synchronize();
 }
 
 void CheckpointWriter::write(Manifest manifest, const std::vector<ShardPiece>& pieces, int64_t keep_latest) const {

@@ -30,7 +30,9 @@ Strings reasons_for_other_samples(const DataBookmark& saved, const DataBookmark&
   // Samples that are read in order go on at the same token, whatever their length.
   if (saved.length != present.length && present.seed) reasons.emplace_back("training.seq_len has changed");
   if (saved.seed != present.seed)
-    reasons.push_back(str(saved.seed && present.seed ? "debug.seed" : "training.shuffle", " has changed"));
+    reasons.push_back(
+        str(saved.seed && present.seed ? "the seed (training.data_seed, or else debug.seed)" : "training.shuffle",
+            " has changed"));
   return reasons;
 }
 

@@ -10,37 +10,39 @@ Loader::Loader(std::shared_ptr<const DataSource> source, const BatchPlan& plan, 
                at::Device device)
     : source_(std::move(source)), plan_(plan), mesh_(std::move(batch_mesh)), vocab_size_(vocab_size), device_(device) {}
 
-Tensor Loader::load(int64_t first_sample) {
-  Tensor batch = request(first_sample).get();
-  const int64_t newest = batches_.rbegin()->first;
-  batches_.erase(batches_.begin(), batches_.upper_bound(first_sample));
-  request(newest + plan_.samples_per_rank() * mesh_.size());
+Tensor Loader::load(int64_t first_sample, int64_t micro_batches) {
+  Tensor batch = request(first_sample, micro_batches).get();
+  const auto [newest, its_micro_batches] = batches_.rbegin()->first;
+  batches_.erase(batches_.begin(), batches_.upper_bound({first_sample, INT64_MAX}));
+  request(newest + its_micro_batches * plan_.size * mesh_.size(), its_micro_batches);
   return batch;
 }
 
-std::exception_ptr Loader::failure_of(int64_t first_sample) {
+std::exception_ptr Loader::failure_of(int64_t first_sample, int64_t micro_batches) {
   try {
-    request(first_sample).get();
+    request(first_sample, micro_batches).get();
     return nullptr;
   } catch (...) {
     return std::current_exception();
   }
 }
 
-std::shared_future<Tensor> Loader::request(int64_t first_sample) {
-  if (!batches_.contains(first_sample)) {
+std::shared_future<Tensor> Loader::request(int64_t first_sample, int64_t micro_batches) {
+  const std::pair key(first_sample, micro_batches);
+  if (!batches_.contains(key)) {
     for (const auto& earlier : batches_) earlier.second.wait();  // The source is never read by two threads at once.
-    batches_[first_sample] = std::async(std::launch::async, &Loader::read, this, first_sample);
+    batches_[key] = std::async(std::launch::async, &Loader::read, this, first_sample, micro_batches);
   }
-  return batches_[first_sample];
+  return batches_[key];
 }
 
-Tensor Loader::read(int64_t first_sample) const {
+Tensor Loader::read(int64_t first_sample, int64_t micro_batches) const {
   const c10::DeviceGuard guard(device_);
+  const BatchPlan plan{micro_batches, plan_.size, plan_.length};
   // LibTorch's pinned allocator reuses a buffer only once the copy from it has finished.
-  Tensor batch = at::empty(plan_.shape(), at::TensorOptions(at::kLong).pinned_memory(device_.is_cuda()));
+  Tensor batch = at::empty(plan.shape(), at::TensorOptions(at::kLong).pinned_memory(device_.is_cuda()));
   const std::span<int64_t> all(batch.data_ptr<int64_t>(), batch.numel());
-  const int64_t rows = plan_.samples_per_rank();
+  const int64_t rows = plan.samples_per_rank();
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t sample = first_sample + mesh_.rank() * rows + row;
     const auto tokens = all.subspan(row * plan_.length, plan_.length);

@@ -24,22 +24,26 @@ class Loader {
 
   /// int64 of the plan's shape, in host memory that is pinned if the device is a GPU.
   /// `first_sample` is the global number of the step's first sample.
-  Tensor load(int64_t first_sample);
+  Tensor load(int64_t first_sample) { return load(first_sample, plan_.micro_batches); }
+
+  /// With another number of micro-batches, which must not fall from one step to the next.
+  Tensor load(int64_t first_sample, int64_t micro_batches);
 
   /// What load() would throw, or null. The batch is kept for it.
-  std::exception_ptr failure_of(int64_t first_sample);
+  std::exception_ptr failure_of(int64_t first_sample, int64_t micro_batches);
 
  private:
-  std::shared_future<Tensor> request(int64_t first_sample);
-  Tensor read(int64_t first_sample) const;
+  std::shared_future<Tensor> request(int64_t first_sample, int64_t micro_batches);
+  Tensor read(int64_t first_sample, int64_t micro_batches) const;
 
   std::shared_ptr<const DataSource> source_;
   BatchPlan plan_;
   Mesh mesh_;
   int64_t vocab_size_;
   at::Device device_;
-  std::map<int64_t, std::shared_future<Tensor>>
-      batches_;  // By their first sample. Last, so that its thread is joined first.
+
+  // By their first sample and their micro-batches. Last, so that its thread is joined first.
+  std::map<std::pair<int64_t, int64_t>, std::shared_future<Tensor>> batches_;
 };
 
 }  // namespace rhea

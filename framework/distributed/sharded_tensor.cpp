@@ -102,7 +102,8 @@ Tensor ShardedTensor::gather() const {
   const Placement& placement = layout_.placement();
   if (placement.is_everywhere()) return join_shards();
   // The first pipeline rank that holds it hands it to the others, which add zeros.
-  Tensor whole = placement.pp.rank() == placement.ranks[0] ? join_shards() : local_.new_zeros(global_shape());
+  Tensor whole = placement.is_here() ? join_shards() : local_.new_empty(global_shape());
+  if (placement.pp.rank() != placement.ranks[0]) whole.zero_();
   placement.pp.all_reduce(whole);
   return whole;
 }

@@ -26,7 +26,8 @@ struct Cut {
   Mesh mesh;
 };
 
-/// The ranks of a pipeline that hold a tensor. On the others its part is empty.
+/// The ranks of a pipeline that hold a tensor. On the others its part is empty. For optimizer state that one rank owns,
+/// `pp` is the whole world.
 struct Placement {
   Mesh pp;
   std::vector<int> ranks{0};  ///< Of pp, in rising order.
@@ -77,6 +78,9 @@ class ShardedTensor {
   ShardedTensor(const Tensor& storage, Layout layout);
 
   static ShardedTensor zeros(const Layout& layout, const at::TensorOptions& options);
+
+  /// Of a tensor that is the same on every rank.
+  static ShardedTensor replicated(const Tensor& tensor) { return {tensor, Layout(tensor.sizes().vec(), {})}; }
 
   const Layout& layout() const { return layout_; }
   const Shape& global_shape() const { return layout_.global_shape(); }

@@ -54,7 +54,7 @@ std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter
   };
   for (const auto& [source, entry] : checkpoint.manifest().tensors) {
     if (!source.starts_with(kModelPrefix)) continue;
-    const Part whole{source, Box::whole(entry.type.shape)};
+    const Part whole{checkpoint.evaluated_name(source), Box::whole(entry.type.shape)};
     const auto counterparts = converter.counterparts(source.substr(kModelPrefix.size()), entry.type.shape.at(0));
     if (counterparts.empty() && read_part(checkpoint, whole).any().item<bool>())
       throw InputError(source, " is not zero, and transformers has no place for it");
@@ -175,7 +175,8 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
     fs::remove_all(unfinished, ignored);
     throw;
   }
-  const std::string done = str("Exported ", checkpoint.folder().string(), " to ", folder.string());
+  const std::string done = str("Exported ", checkpoint.holds(kEvaluatedPrefix) ? "the evaluated weights of " : "",
+                               checkpoint.folder().string(), " to ", folder.string());
   if (!assets.empty() && !fs::is_directory(assets)) {
     return str(done, ", without a tokenizer, special ids or context length from ", assets.string(),
                ", which is gone. Name its new place in model.hf_assets_path, and export again.");

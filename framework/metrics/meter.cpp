@@ -6,11 +6,8 @@
 
 namespace rhea {
 
-Meter::Meter(c10::Device device, double tokens_per_step, double flops_per_token)
-    : device_(device),
-      tokens_per_step_(tokens_per_step),
-      flops_per_token_(flops_per_token),
-      peak_flops_(device_info(device).peak_flops.value_or(NAN)) {}
+Meter::Meter(c10::Device device, double flops_per_token)
+    : device_(device), flops_per_token_(flops_per_token), peak_flops_(device_info(device).peak_flops.value_or(NAN)) {}
 
 void Meter::count(const StepMetrics& metrics) {
   counted_ = metrics;
@@ -22,9 +19,10 @@ void Meter::count(const StepMetrics& metrics) {
 const StepMetrics& Meter::log(const StepMetrics::Values& extra) {
   constexpr double kGib = 1 << 30;
   if (const int64_t steps = counted_.step - logged_.step; steps > 0) {
+    const double tokens_per_step = static_cast<double>(counted_.tokens - logged_.tokens) / static_cast<double>(steps);
     logged_ = counted_;
     logged_.step_ms = std::exchange(unlogged_ms_, 0) / static_cast<double>(steps);
-    logged_.tokens_per_s = tokens_per_step_ / logged_.step_ms * 1000;
+    logged_.tokens_per_s = tokens_per_step / logged_.step_ms * 1000;
     logged_.mfu = logged_.tokens_per_s * flops_per_token_ / peak_flops_;
     logged_.dropped_choices = std::exchange(unlogged_drops_, 0);
     const PeakMemory peak = peak_memory(device_);

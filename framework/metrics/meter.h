@@ -12,9 +12,12 @@ namespace rhea {
 class Meter {
  public:
   /// `flops_per_token` is one rank's share.
-  Meter(c10::Device device, double tokens_per_step, double flops_per_token);
+  Meter(c10::Device device, double flops_per_token);
 
-  void resume_at(int64_t step) { logged_.step = step; }
+  void resume_at(int64_t step, int64_t tokens) {
+    logged_.step = step;
+    logged_.tokens = tokens;
+  }
 
   /// Takes every step, with its own step_ms.
   void count(const StepMetrics& metrics);
@@ -29,7 +32,7 @@ class Meter {
 
  private:
   c10::Device device_;
-  double tokens_per_step_, flops_per_token_, peak_flops_;
+  double flops_per_token_, peak_flops_;
   StepMetrics counted_, logged_;
   double unlogged_ms_ = 0;
   int64_t unlogged_drops_ = 0;

@@ -31,17 +31,46 @@ Attention::Attention(const Scope& scope, const AttentionShape& shape, Tensor rop
                             {"k_norm.weight", {shape.head_size}, Role::kVector, init}});
   }
   if (shape.sinks) sinks_ = &add_weight({{"sinks", {shape.heads}, Role::kVector, Init::constant(0), 0}});
+  if (context().watches_scores) watch_scores();
 }
 
-Tensor Attention::operator()(const Activation& x, const Batch& batch) { return attend(rotated_heads(x, batch), batch); }
+void Attention::watch_scores() {
+  using enum ScoreWatch::Makes;
+  if (shape_.qk_norm || shape_.softcap) {
+    throw InputError("optimizer.qk_clip would do nothing in ", path(), ", whose scores are bounded by ",
+                     shape_.qk_norm ? "a QK norm" : "a soft cap");
+  }
+  std::vector<ScoreWatch::Rows> rows;
+  for (Weight* weight : {&qkv_.weight(), qkv_.bias()}) {
+    if (weight == nullptr) continue;
+    rows.push_back({&weight->parameters()[0], {{shape_.head_size, kQueries}}});
+    rows.push_back({&weight->parameters()[1], {{shape_.head_size, kKeys}}});
+  }
+  scores_ = &add<ScoreWatch>("scores", shape_.kv_heads, std::move(rows));
+}
+
+Tensor Attention::operator()(const Activation& x, const Batch& batch) {
+  return attend_and_watch(rotated_heads(x, batch), batch);
+}
 
 Tensor Attention::attend(const Heads& heads, const Batch& batch) {
+  if (scores_ != nullptr) {
+    throw InputError("optimizer.qk_clip does not work in ", path(),
+                     ", because the model changes the heads between their projections and the scores");
+  }
+  return attend_and_watch(heads, batch);
+}
+
+Tensor Attention::attend_and_watch(const Heads& heads, const Batch& batch) {
   AttentionSpec spec = AttentionSpec::of(batch);
   spec.window = shape_.window;
   spec.scale = shape_.scale;
   spec.softcap = shape_.softcap;
   if (sinks_ != nullptr) spec.sinks = sinks_->tensor();
-  return output_(attention(heads.q, heads.k, heads.v, spec).out.view({batch.size() * batch.local_length(), -1}));
+  spec.wants_max_score = scores_ != nullptr;
+  const Attended attended = attention(heads.q, heads.k, heads.v, spec);
+  if (scores_ != nullptr) scores_->see(attended.max_score);
+  return output_(attended.out.view({batch.size() * batch.local_length(), -1}));
 }
 
 double Attention::flops_per_token(int64_t length) const {

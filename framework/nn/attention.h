@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/attention/function.h"
+#include "rhea/framework/nn/attention/score_watch.h"
 #include "rhea/framework/nn/linear.h"
 #include "rhea/framework/nn/norm.h"
 #include "rhea/kernels/rope/rope.h"
@@ -39,8 +40,11 @@ class Attention : public Module {
   Tensor attend(const Heads& heads, const Batch& batch);
 
   double flops_per_token(int64_t length) const override;
+  const AttentionShape& shape() const { return shape_; }
 
  private:
+  void watch_scores();
+  Tensor attend_and_watch(const Heads& heads, const Batch& batch);
   Tensor by_head(const Tensor& qkv, const Batch& batch) const;
   Tensors split_heads(const Tensor& heads) const;
   OptionalTensor norm_weight() const;
@@ -49,6 +53,7 @@ class Attention : public Module {
   Tensor rope_table_, unit_gains_;
   Linear &qkv_, &output_;
   Weight *qk_norm_ = nullptr, *sinks_ = nullptr;
+  const ScoreWatch* scores_ = nullptr;
 };
 
 }  // namespace rhea

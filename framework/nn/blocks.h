@@ -14,6 +14,10 @@ class Block : public Module {
   using Module::Module;
   virtual void forward(Residual& x, const Batch& batch) = 0;
 
+  /// For muP in depth: a regular expression that finds, in their names, the parameters which end the block's branches.
+  /// Multiplying all of them by a number must multiply each branch by it. Without one, the block cannot change depth.
+  virtual std::string branch_outputs() const { return ""; }
+
   /// With metrics.activation_rms, the pass calls this on the block's output.
   void report_activation_rms(const Residual& x) const {
     if (output_rms_ != nullptr && output_rms_->is_wanted()) output_rms_->report(Residual(x.terms()).value());

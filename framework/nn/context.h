@@ -61,6 +61,8 @@ struct Context {
   at::ScalarType reduce_dtype = at::kFloat;  ///< In which gradients travel between the data-parallel ranks.
   bool keeps_gradients = false;              ///< Whole gradients are summed over the passes before they travel.
 
+  bool watches_scores = false;  ///< Set for optimizer.qk_clip. Each attention layer then adds a ScoreWatch.
+
   Placement placement_of(const std::string& name) const { return placements ? placements->at(name) : Placement(); }
 
   /// The same for validation, which never uses FP8 and drops no token for lack of an expert's capacity.

@@ -38,6 +38,7 @@ class Linear : public Module {
   /// For layers that run the product inside an autograd function of their own. add_weight_gradient() adds grad^T x,
   /// perhaps only later in the step, so neither tensor may be changed afterwards.
   Weight& weight() const { return *weight_; }
+  Weight* bias() const { return bias_; }  ///< Null without one.
   void add_weight_gradient(const Tensor& grad, const Tensor& x) const;
 
   /// Null unless products are in FP8 now.

@@ -10,23 +10,25 @@ namespace rhea {
 
 using Reduction = ModelMetric::Reduction;
 
-MetricTable::MetricTable(const Module& model) : world_(model.context().dims.world) {
+MetricTable::MetricTable(const Module& model, const std::vector<ModelMetric*>& of_optimizer)
+    : world_(model.context().dims.world) {
   const Strings taken = split(
       "step loss val_loss grad_norm lr loss_scale skipped tokens step_ms tokens_per_s mfu peak_gib expert_imbalance "
       "dropped_choices expert_load",
       ' ');
   std::vector<ModelMetric*> metrics = model.metrics();
+  metrics.insert(metrics.end(), of_optimizer.begin(), of_optimizer.end());
   std::ranges::stable_partition(metrics, [](const ModelMetric* m) { return m->reduction() == Reduction::kMax; });
   std::map<std::string, int64_t> rows;
   for (const ModelMetric* metric : metrics) {
     if (metric->name().empty() || std::ranges::count(taken, metric->name()) > 0)
-      throw InputError("a model's metric or loss cannot have the name ", quote(metric->name()),
+      throw InputError("a metric or loss cannot have the name ", quote(metric->name()),
                        ". rhea logs these itself: ", join(taken));
     const auto [row, is_new] = rows.emplace(metric->name(), entries_.size());
     if (is_new) entries_.push_back(metric);
     if (is_new && metric->reduction() == Reduction::kMax) ++maxima_;
     if (entries_[row->second]->reduction() != metric->reduction())
-      throw InputError("the model has two metrics named ", quote(metric->name()), " with different reductions");
+      throw InputError("there are two metrics named ", quote(metric->name()), " with different reductions");
   }
   slots_ = at::zeros({std::ssize(entries_), 2}, model.context().options().dtype(at::kDouble));
   for (ModelMetric* metric : metrics) metric->slot_ = slots_[rows.at(metric->name())];

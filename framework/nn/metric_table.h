@@ -10,7 +10,7 @@ namespace rhea {
 class MetricTable final : public StepHook {
  public:
   /// Throws InputError for a name that rhea logs itself, or that has two reductions.
-  explicit MetricTable(const Module& model);
+  explicit MetricTable(const Module& model, const std::vector<ModelMetric*>& of_optimizer = {});
 
   void start_step() const;
 

@@ -12,7 +12,7 @@ bool ModelMetric::is_wanted() const {
   return slot_.defined() && context_.is_training && context_.block_run != Context::BlockRun::kRecomputation;
 }
 
-void ModelMetric::report(const Tensor& values) const {
+void ModelMetric::report(const Tensor& values, double share) const {
   if (is_inside_region())
     throw Error("a compiled function cannot report the metric ", quote(name_),
                 ". Return the values, and report them outside.");
@@ -30,11 +30,11 @@ void ModelMetric::report(const Tensor& values) const {
     total.copy_(at::maximum(total, x.amax()));
   } else if (reduction_ == Reduction::kRootMeanSquare) {
     const Tensor norm = at::linalg_vector_norm(x, 2, {}, /*keepdim=*/false, wide);
-    total.addcmul_(norm, norm);
+    total.addcmul_(norm, norm, share);
   } else {
-    total.add_(x.sum(at::IntArrayRef(), /*keepdim=*/false, wide));
+    total.add_(x.sum(at::IntArrayRef(), /*keepdim=*/false, wide), share);
   }
-  slot_[1].add_(x.numel());
+  slot_[1].add_(static_cast<double>(x.numel()) * share);
 }
 
 }  // namespace rhea

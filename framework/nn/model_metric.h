@@ -14,7 +14,10 @@ class ModelMetric {
       : context_(context), name_(std::move(name)), reduction_(reduction) {}
 
   /// `values` has any shape and is on the model's device. Nothing is read on the host, and no gradient flows.
-  void report(const Tensor& values) const;
+  void report(const Tensor& values) const { report(values, 1); }
+
+  /// For values of which several ranks report a copy: each counts for its `share`.
+  void report(const Tensor& values, double share) const;
 
   /// False where report() would do nothing: in validation, and while a block is being recomputed.
   bool is_wanted() const;

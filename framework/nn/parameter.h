@@ -42,6 +42,8 @@ struct Parameter {
   /// If each expert has several matrices, which take turns along axis 0: their names, for the last part of `name`.
   std::vector<std::string> interleaved;
 
+  Init init;  ///< As the model asked for it.
+
   const Layout& layout() const { return master.layout(); }
   bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
 

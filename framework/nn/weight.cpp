@@ -62,6 +62,7 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
     const auto part = [&](const Tensor& all) { return ShardedTensor(all.narrow(0, row, shard_rows[i]), layouts[i]); };
     parameters_.push_back({specs[i].name, specs[i].role, part(master), part(shard_grad_), part(shard_value_)});
     parameters_.back().interleaved = specs[i].interleaved;
+    parameters_.back().init = specs[i].init;
     initialise(parameters_.back(), specs[i].init, context.seed);
   }
 

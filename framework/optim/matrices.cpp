@@ -20,13 +20,12 @@ Box at_origin(const Box& box) { return {{0, 0}, box.sizes}; }
 /// Who sends what, all of it derived from global sizes.
 class Routes {
  public:
-  Routes(const Layout& layout, const Mesh& holders, int64_t count)
-      : layout_(layout), holders_(holders), piece_(layout.box_of(0).sizes) {  // Rank 0's part is the largest.
-    const Layout ownership({count}, {{0, holders}});
-    for (int member = 0; member < holders.size(); ++member)
-      owned_by_each_.push_back(ownership.box_of(holders.world_rank_of(member)).sizes[0]);
-    owned_ = ownership.box().sizes[0];
-  }
+  Routes(const Layout& layout, const Mesh& holders, Shape owned_by_each)
+      : layout_(layout),
+        holders_(holders),
+        piece_(layout.box_of(0).sizes),  // Rank 0's part is the largest.
+        owned_by_each_(std::move(owned_by_each)),
+        owned_(owned_by_each_[holders.rank()]) {}
 
   Pending send_to_owners(Tensor& pieces, Tensor parts) const {
     if (parts.sizes().slice(1) != piece_)
@@ -74,12 +73,32 @@ Tensor checked_transform(Matrices wholes, const std::function<Tensor(Matrices)>&
   return result.contiguous();
 }
 
-/// Joins the runs of a stack of `count` that the members of `mesh` hold.
-Tensor join_runs(const Tensor& run, int64_t count, const Mesh& mesh) {
+/// Joins the runs of a stack that the members of `mesh` hold.
+Tensor join_runs(const Tensor& run, const Shape& runs, const Mesh& mesh) {
   if (mesh.size() == 1) return run;
   Shape shape = run.sizes().vec();
-  shape[0] = count;
-  return ShardedTensor(run, Layout(shape, {{0, mesh}})).gather();
+  shape[0] = std::ranges::max(runs);
+  const Tensor padded = run.new_zeros(shape);
+  padded.narrow(0, 0, run.size(0)).copy_(run);
+  if (shape[0] == 0) return padded;
+  Tensor all = mesh.all_gather(padded);
+  if (std::ranges::min(runs) == shape[0]) return all;
+  Tensors found;
+  for (int member = 0; member < mesh.size(); ++member) found.push_back(all.narrow(0, member * shape[0], runs[member]));
+  return at::cat(found);
+}
+
+/// Of the owners' runs: those of one replica's holders, and each replica's sum.
+Shape runs_of_holders(const Shape& runs, const ExchangeGroup& group, int replica) {
+  const auto first = runs.begin() + int64_t{replica} * group.holders.size();
+  return {first, first + group.holders.size()};
+}
+
+Shape runs_of_replicas(const Shape& runs, const ExchangeGroup& group) {
+  Shape sums(group.replicas.size());
+  for (int replica = 0; replica < group.replicas.size(); ++replica)
+    sums[replica] = c10::sum_integers(runs_of_holders(runs, group, replica));
+  return sums;
 }
 
 }  // namespace
@@ -98,18 +117,32 @@ Matrices Matrices::whole(Tensor values) {
   return {std::move(values), std::move(layout)};
 }
 
-MatrixExchange::MatrixExchange(Matrices parts, ExchangeGroup group)
-    : group_(std::move(group)), count_(parts.values.size(0)), parts_(std::move(parts)) {
+Shape ExchangeGroup::even_runs(int64_t count) const {
+  const auto run = [](int64_t all, int members, int member) {
+    return std::clamp<int64_t>(all - member * ceil_div(all, members), 0, ceil_div(all, members));
+  };
+  Shape runs(size());
+  for (int owner = 0; owner < size(); ++owner)
+    runs[owner] = run(run(count, replicas.size(), owner / holders.size()), holders.size(), owner % holders.size());
+  return runs;
+}
+
+Tensor run_of(const Tensor& stack, const Shape& runs, int member) {
+  return stack.narrow(0, c10::sum_integers(runs.begin(), runs.begin() + member), runs[member]);
+}
+
+MatrixExchange::MatrixExchange(Matrices parts, ExchangeGroup group, Shape runs)
+    : group_(std::move(group)), runs_(std::move(runs)), parts_(std::move(parts)) {
   for (const Cut& cut : parts_.layout.cuts()) {
     if (!contains(group_.holders, cut.mesh))
       throw Error("matrices that are cut over ", cut.mesh.name(), " cannot be assembled on ", group_.holders.name());
   }
-  const Box share = group_.ownership(count_).outer().box();
-  share_ = share.sizes[0];
-  parts_.values = parts_.values.narrow(0, share.offsets[0], share_);
-  if (parts_.norms.defined()) parts_.norms = share.of(parts_.norms);
-  if (group_.holders.size() > 1 && share_ > 0)
-    pending_ = Routes(parts_.layout, group_.holders, share_).send_to_owners(arriving_, std::move(parts_.values));
+  const int replica = group_.replicas.rank();
+  parts_.values = run_of(parts_.values, runs_of_replicas(runs_, group_), replica);
+  if (parts_.norms.defined()) parts_.norms = run_of(parts_.norms, runs_of_replicas(runs_, group_), replica);
+  if (group_.holders.size() == 1 || parts_.values.size(0) == 0) return;
+  pending_ = Routes(parts_.layout, group_.holders, runs_of_holders(runs_, group_, replica))
+                 .send_to_owners(arriving_, std::move(parts_.values));
 }
 
 void MatrixExchange::transform(const std::function<Tensor(Matrices)>& function) {
@@ -117,7 +150,7 @@ void MatrixExchange::transform(const std::function<Tensor(Matrices)>& function) 
     parts_.values = checked_transform({std::move(parts_.values), parts_.layout, parts_.norms}, function);
     return;
   }
-  const Routes routes(parts_.layout, group_.holders, share_);
+  const Routes routes(parts_.layout, group_.holders, runs_of_holders(runs_, group_, group_.replicas.rank()));
   pending_.wait();
   Matrices wholes = Matrices::whole(routes.assemble(arriving_));
   arriving_.reset();
@@ -126,23 +159,24 @@ void MatrixExchange::transform(const std::function<Tensor(Matrices)>& function) 
 
 Tensor MatrixExchange::finish() {
   pending_.wait();
-  if (!arriving_.defined()) return join_runs(std::exchange(parts_.values, {}), count_, group_.replicas);
+  const Shape runs = runs_of_replicas(runs_, group_);
+  if (!arriving_.defined()) return join_runs(std::exchange(parts_.values, {}), runs, group_.replicas);
   const Tensor parts = at_origin(parts_.layout.box()).of(std::exchange(arriving_, {}));
-  return join_runs(parts, count_, group_.replicas).contiguous();
+  return join_runs(parts, runs, group_.replicas).contiguous();
 }
 
 Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform) {
-  MatrixExchange exchange(std::move(parts), group);
+  const Shape runs = group.even_runs(parts.values.size(0));
+  MatrixExchange exchange(std::move(parts), group, runs);
   exchange.transform(transform);
   return exchange.finish();
 }
 
-void share_from_owners(const Tensor& stack, const ExchangeGroup& group) {
-  if (group.holders.size() * group.replicas.size() == 1) return;
-  const Layout ownership = group.ownership(stack.size(0));
-  const ShardedTensor owned(stack.narrow(0, ownership.box().offsets[0], ownership.box().sizes[0]),
-                            Layout(stack.sizes().vec(), ownership.cuts()));
-  stack.copy_(owned.gather());
+void share_from_owners(const Tensor& stack, const ExchangeGroup& group, const Shape& runs) {
+  if (group.size() == 1) return;
+  const Shape of_holders = runs_of_holders(runs, group, group.replicas.rank());
+  const Tensor of_replica = join_runs(run_of(stack, runs, group.rank()), of_holders, group.holders);
+  stack.copy_(join_runs(of_replica, runs_of_replicas(runs, group), group.replicas));
 }
 
 }  // namespace rhea

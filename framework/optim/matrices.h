@@ -25,6 +25,13 @@ struct ExchangeGroup {
 
   /// How a stack of `count` is dealt out: a replica takes a run, and each of its holders a run of that.
   Layout ownership(int64_t count) const { return {{count}, {{0, replicas}, {0, holders}}}; }
+
+  /// The owners are numbered replica by replica.
+  int size() const { return replicas.size() * holders.size(); }
+  int rank() const { return replicas.rank() * holders.size() + holders.rank(); }
+
+  /// The length of each owner's run under ownership().
+  Shape even_runs(int64_t count) const;
 };
 
 /// The megabatch exchange. Each matrix is assembled on exactly one rank of the group, `transform` runs there on all
@@ -37,8 +44,8 @@ Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::fu
 /// transform_whole() in three stages, so that one stack can travel while another is transformed.
 class MatrixExchange {
  public:
-  /// Starts to send the parts to their owners.
-  MatrixExchange(Matrices parts, ExchangeGroup group);
+  /// Starts to send the parts to their owners, which take `runs` of them in turn.
+  MatrixExchange(Matrices parts, ExchangeGroup group, Shape runs);
 
   /// Waits for them, and starts to send the results back.
   void transform(const std::function<Tensor(Matrices)>& function);
@@ -47,13 +54,20 @@ class MatrixExchange {
 
  private:
   ExchangeGroup group_;
-  int64_t count_, share_;  // Of the matrices: all, and this replica's.
+  Shape runs_;
   Matrices parts_;
   Tensor arriving_;
   Pending pending_;
 };
 
 /// Makes every rank's copy of `stack` take each entry from the rank that owns it.
-void share_from_owners(const Tensor& stack, const ExchangeGroup& group);
+void share_from_owners(const Tensor& stack, const ExchangeGroup& group, const Shape& runs);
+
+inline void share_from_owners(const Tensor& stack, const ExchangeGroup& group) {
+  share_from_owners(stack, group, group.even_runs(stack.size(0)));
+}
+
+/// The entries of `stack` that one member takes, if all take their `runs` in turn.
+Tensor run_of(const Tensor& stack, const Shape& runs, int member);
 
 }  // namespace rhea

@@ -2,16 +2,85 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/optim/cohort.h"
 #include "rhea/framework/runtime/device_struct.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
 
 namespace rhea {
 
+namespace {
+
 using kernels::UpdateControl;
+
+Tensor is_skipped(const Tensor& control) { return DeviceStruct<UpdateControl>(control)[&UpdateControl::skip] != 0; }
+
+/// Views of the batch's matrices in the masters, or in the 16-bit copies.
+Tensors views_in(ShardedTensor Parameter::* tensor, const MatrixBatch& batch) {
+  if (batch.offsets.empty())
+    throw Error("a rule's transform and refresh have no parts of the weights. Read them in prepare or finish.");
+  const Box& part = batch.layout.box();
+  Tensors views;
+  for (size_t i = 0; i < batch.offsets.size(); ++i)
+    views.push_back(
+        (batch.parameters[i]->*tensor).local().flatten().narrow(0, batch.offsets[i], part.numel()).view(part.sizes));
+  return views;
+}
+
+}  // namespace
+
+void GroupStep::commit(const Tensor& target, const Tensor& value) const {
+  target.copy_(at::where(is_skipped(control), target, value));
+}
+
+void GroupStep::report(const std::string& metric, const Tensor& values, double share) const {
+  const auto found = metrics.find(metric);
+  if (found == metrics.end()) throw Error("the rule reports ", quote(metric), ", which its group_plan() does not name");
+  found->second.report(values, share);
+}
 
 Tensor MatrixBatch::gradients() const {
   const Tensor factor = DeviceStruct<UpdateControl>(control)[&UpdateControl::grad_factor];
   return at::stack(grads).to(at::kFloat).mul_(factor).masked_fill_(skipped(), 0);
+}
+
+Tensor MatrixBatch::weights() const { return at::stack(views_in(&Parameter::master, *this)); }
+
+void MatrixBatch::set_weights(const Tensor& parts) const {
+  if (cohort->is_on_ball)
+    throw InputError("optimizer.hyperball does not work with a rule that sets the weights itself");
+  const Tensors kept = at::where(skipped(), weights(), parts).unbind();
+  at::_foreach_copy_(views_in(&Parameter::master, *this), kept);
+  if (example.has_compute_copy()) at::_foreach_copy_(views_in(&Parameter::compute, *this), kept);
+}
+
+Tensor MatrixBatch::lr() const {
+  return DeviceStruct<UpdateControl>(control)[&UpdateControl::lr_factor] * cohort->step.lr;
+}
+
+Tensor MatrixBatch::weight_decay() const {
+  return DeviceStruct<UpdateControl>(control)[&UpdateControl::decay_factor] * cohort->step.weight_decay;
+}
+
+Tensor MatrixBatch::value(const Tunable& option) const {
+  return option.ramp < 0 ? control.new_full({}, option.initial) : cohort->ramped[option.ramp];
+}
+
+Tensor MatrixBatch::sum_over_shards(const Tensor& partial) const {
+  Tensor sum = partial.clone(at::MemoryFormat::Contiguous);
+  if (offsets.empty()) return sum;  // An owner has whole matrices.
+  for (const Cut& cut : layout.cuts()) cut.mesh.all_reduce(sum);
+  return sum;
+}
+
+void MatrixBatch::add_to_total(int64_t total, const Tensor& parts) const {
+  if (total < 0 || total >= group->totals.numel())
+    throw Error("the rule adds to the total ", total, ", but its group_plan() has ", group->totals.numel());
+  group->totals[total].add_(parts.sum(at::IntArrayRef(), /*keepdim=*/false, at::kDouble), element_share);
+}
+
+Matrices MatrixBatch::accumulate(const Tensor& momentum, const Tensor& weights) const {
+  auto [x, norms] = kernels::accumulate_momentum(grads, momentum, {}, control, plan.dtype, weights);
+  return {std::move(x), layout, std::move(norms)};
 }
 
 Matrices MatrixBatch::accumulate(const Tensor& momentum, const Momentum& weights) const {
@@ -23,6 +92,10 @@ void MatrixBatch::commit(const Tensor& target, const Tensor& value) const {
   target.copy_(at::where(skipped(), target, value));
 }
 
-Tensor MatrixBatch::skipped() const { return DeviceStruct<UpdateControl>(control)[&UpdateControl::skip] != 0; }
+void MatrixBatch::average(const Tensor& target, const Tensor& value, const Tensor& keep) const {
+  target.lerp_(value.to(at::kFloat), (1 - keep) * ~skipped());
+}
+
+Tensor MatrixBatch::skipped() const { return is_skipped(control); }
 
 }  // namespace rhea

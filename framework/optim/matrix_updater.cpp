@@ -2,43 +2,16 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/optim/matrix_rule.h"
+#include <list>
+#include <set>
+
+#include "rhea/framework/optim/matrix_stack.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
 
 namespace rhea {
 namespace {
 
-using Kind = MatrixPlan::State::Kind;
-using Reach = MatrixPlan::Reach;
-
-constexpr int64_t kScratchBytes = int64_t{1200} << 20;
-
-/// A parameter's layout as a number of matrices, and the layout of one.
-struct MatrixView {
-  MatrixView(const Parameter& parameter, bool flatten) : matrix({0, 0}, {}) {
-    const Shape& shape = parameter.layout().global_shape();
-    flatten = flatten || shape.size() == 1;
-    leading_axes = flatten ? 0 : std::ssize(shape) - 2;
-    std::vector<Cut> cuts;
-    for (const Cut& cut : parameter.layout().cuts()) {
-      if (cut.mesh.size() == 1) continue;
-      if (cut.axis > leading_axes && std::ssize(shape) > leading_axes + 2) {
-        throw InputError(parameter.name, " cannot be flattened, because ", cut.mesh.name(), " cuts its axis ",
-                         cut.axis);
-      }
-      if (cut.axis < leading_axes) leading_cuts.push_back(cut);
-      if (cut.axis >= leading_axes) cuts.push_back({cut.axis - leading_axes, cut.mesh});
-    }
-    matrix = Layout({shape[leading_axes], c10::multiply_integers(shape.begin() + leading_axes + 1, shape.end())}, cuts);
-    const Shape& local = parameter.layout().box().sizes;
-    local_count = c10::multiply_integers(local.begin(), local.begin() + leading_axes);
-    if (!parameter.layout().placement().is_here()) local_count = 0;
-  }
-
-  Layout matrix;
-  int64_t leading_axes, local_count;
-  std::vector<Cut> leading_cuts;
-};
+using Run = MatrixStack::Run;
 
 /// Overlaps the exchanges of consecutive batches of matrices with their transforms. While one batch is transformed, the
 /// next is on its way to the owners, and the one before on its way back.
@@ -71,162 +44,114 @@ class Conveyor {
   Batch arriving_, leaving_;
 };
 
-/// The parameters with one role, shape and layout, placement included.
-class Stack {
+std::vector<Run> batches_with_gradients(const MatrixStack& stack) {
+  return stack.batches([&](int64_t p) { return stack.parameters()[p]->has_grad; });
+}
+
+/// Starts the exchange of a batch, and leaves the rest to the conveyor. `apply` gets this rank's parts of the results.
+void exchange(const MatrixStack& stack, Run run, Matrices x, const Tensors& state,
+              const std::function<Tensor(Matrices)>& transform, const std::function<void(Tensor)>& apply,
+              Conveyor& conveyor) {
+  const ExchangeGroup group = stack.exchange().value_or(ExchangeGroup());
+  const Shape runs = stack.runs_of_owners(run);
+  const auto under_way = std::make_shared<MatrixExchange>(std::move(x), group, runs);
+  const auto finish = [&stack, group, runs, under_way, state, apply] {
+    Tensor u = under_way->finish();
+    for (size_t s = 0; s < state.size(); ++s) {
+      if (stack.plan().states[s].kind == MatrixPlan::State::Kind::kPerRow) share_from_owners(state[s], group, runs);
+    }
+    apply(std::move(u));
+  };
+  conveyor.add({[under_way, transform] { under_way->transform(transform); }, finish}, group.holders.size() > 1);
+}
+
+void step_batch(const MatrixStack& stack, Run run, const GroupStep& group, Conveyor& conveyor) {
+  const MatrixRule& rule = stack.rule();
+  const auto batch = std::make_shared<MatrixBatch>(stack.batch(run, group));
+  const auto apply = [&stack, &rule, batch, run](Tensor u) {
+    const Matrices direction(rule.finish(std::move(u), *batch).contiguous(), stack.layout());
+    std::vector<kernels::UpdateTarget> targets(run.count);
+    for (int64_t i = 0; i < run.count; ++i)
+      targets[i] = stack.cohort().target(*batch->parameters[i], batch->offsets[i]);
+    kernels::apply_directions(targets, direction.values, static_cast<float>(stack.plan().scale),
+                              stack.cohort().args(batch->control));
+    rule.after_update(*batch);
+    stack.store(run, *batch);
+  };
+  Matrices x = rule.prepare(*batch);
+  if (!stack.exchange()) return apply(x.values.numel() == 0 ? x.values : rule.transform(std::move(x), *batch));
+  const auto transform = [&rule, own = stack.owned(run, *batch)](Matrices wholes) {
+    return rule.transform(std::move(wholes), own);
+  };
+  exchange(stack, run, std::move(x), batch->state, transform, apply, conveyor);
+}
+
+/// For a rule that may not run on meta tensors: the exchange, and the scratch memory of an orthogonalizer.
+void imitate_batch(const MatrixStack& stack, Run run, const GroupStep& group, Conveyor& conveyor) {
+  const Shape& part = stack.layout().box().sizes;
+  const at::TensorOptions options = at::TensorOptions(at::kMeta).dtype(stack.plan().dtype);
+  const auto transform = [&stack, options](const Matrices& x) {
+    const Tensor workspace = at::empty({x.values.size(0), stack.workspace_elements()}, options);
+    return x.values;
+  };
+  const Tensors state = stack.batch(run, group).state;
+  Matrices x(at::empty({run.count, part[0], part[1]}, options), stack.layout());
+  if (stack.exchange()) exchange(stack, run, std::move(x), state, transform, [](const Tensor& /*u*/) {}, conveyor);
+}
+
+/// Calls the rule's refresh when a parameter has had a number of updates that it asks for.
+///
+/// Only the device knows which steps were skipped. The host counts as if none were, so it is never behind, and reads
+/// the true counts only when a refresh may be due.
+class Refresher {
  public:
-  Stack(Parameters parameters, const MatrixRule& rule, at::ScalarType state_type, const ParallelDims& dims)
-      : parameters_(std::move(parameters)),
-        rule_(rule),
-        plan_(rule.plan(*parameters_[0])),
-        view_(*parameters_[0], plan_.flatten) {
-    const auto cuts_columns = [](const Cut& cut) { return cut.axis == 1; };
-    exchanged_ = plan_.reach == Reach::kMatrix ||
-                 (plan_.reach == Reach::kRow && std::ranges::any_of(view_.matrix.cuts(), cuts_columns));
-    if (exchanged_) group_ = {holders(dims), dims.dp_replicate};
-    for (const MatrixPlan::State& state : plan_.states) {
-      if (std::ranges::count(plan_.states, state.name, &MatrixPlan::State::name) > 1)
-        throw InputError("its plan names the state ", state.name, " twice");
-      const Shape& part = view_.matrix.box().sizes;
-      Shape shape{std::ssize(parameters_) * view_.local_count,
-                  state.kind == Kind::kPerRow ? view_.matrix.global_shape()[0] : part[0]};
-      if (state.kind == Kind::kPerWeight) shape.push_back(part[1]);
-      if (state.kind == Kind::kPerRow && !exchanged_)
-        throw Error("the state ", state.name, " needs a rule that reaches whole matrices");
-      states_.push_back(
-          parameters_[0]->master.local().new_zeros(shape, state.kind == Kind::kPerWeight ? state_type : at::kFloat));
+  explicit Refresher(const MatrixStack& stack) : stack_(stack) {}
+
+  /// Before the first step of this process, whose state may come from a checkpoint.
+  void begin() { known_ = at_most_ = read_counts(); }
+
+  void after_step(const GroupStep& group) {
+    const auto is_due = [&](int64_t updates) { return stack_.rule().refreshes_after(updates); };
+    bool may_be_due = false;
+    for (size_t p = 0; p < at_most_.size(); ++p)
+      may_be_due = (stack_.parameters()[p]->has_grad && is_due(++at_most_[p])) || may_be_due;
+    if (!may_be_due) return;
+    const Shape before = std::exchange(known_, at_most_ = read_counts());
+    for (const int64_t updates : std::set(known_.begin(), known_.end())) {
+      if (is_due(updates))
+        refresh(updates, group, [&](int64_t p) { return known_[p] == updates && before[p] < updates; });
     }
   }
 
-  void step(const StepOptions& options, const Tensor& control, Conveyor& conveyor) {
-    for_each_batch([&](int64_t first, int64_t count) {
-      const auto batch = std::make_shared<MatrixBatch>(MatrixBatch{*parameters_[0], plan_, view_.matrix, {}, control});
-      std::vector<kernels::UpdateTarget> targets;
-      const Box& part = view_.matrix.box();
-      for (int64_t i = first; i < first + count; ++i) {
-        const Parameter& parameter = *parameters_[i / view_.local_count];
-        const int64_t offset = i % view_.local_count * part.numel();
-        batch->grads.push_back(parameter.grad.local().flatten().narrow(0, offset, part.numel()).view(part.sizes));
-        targets.push_back(update_target(parameter, offset));
-      }
-      for (const Tensor& state : states_) batch->state.push_back(state.narrow(0, first, count).to(at::kFloat));
-      const auto apply = [this, batch, targets, first, count, &options](Tensor u) {
-        const Matrices direction(rule_.finish(std::move(u), *batch).contiguous(), view_.matrix);
-        for (size_t s = 0; s < states_.size(); ++s) {
-          if (states_[s].scalar_type() != at::kFloat)
-            kernels::round_stochastically_into(states_[s].narrow(0, first, count), batch->state[s], batch->control);
-        }
-        kernels::apply_directions(targets, direction.values, static_cast<float>(plan_.scale),
-                                  update_args(options, *parameters_[0], batch->control));
-      };
-      Matrices x = rule_.prepare(*batch);
-      if (!exchanged_) return apply(x.values.numel() == 0 ? x.values : rule_.transform(std::move(x), *batch));
-      const Box owned = group_.ownership(x.values.size(0)).box();
-      MatrixBatch own{batch->example, plan_, view_.matrix, {}, control};
-      for (const Tensor& state : batch->state) own.state.push_back(state.narrow(0, owned.offsets[0], owned.sizes[0]));
-      const auto transform = [this, own](Matrices wholes) { return rule_.transform(std::move(wholes), own); };
-      exchange(std::move(x), batch->state, transform, apply, conveyor);
-    });
-  }
-
-  void rehearse(Conveyor& conveyor) const {
-    for_each_batch([&](int64_t /*first*/, int64_t count) {
-      const Shape& part = view_.matrix.box().sizes;
-      const at::TensorOptions options = at::TensorOptions(at::kMeta).dtype(plan_.dtype);
-      const auto transform = [this, options](const Matrices& x) {
-        const Tensor workspace = at::empty({x.values.size(0), workspace_elements()}, options);
-        return x.values;
-      };
-      Tensors widened;
-      for (const Tensor& state : states_) widened.push_back(state.narrow(0, 0, count).to(at::kFloat));
-      Matrices x(at::empty({count, part[0], part[1]}, options), view_.matrix);
-      if (exchanged_) exchange(std::move(x), widened, transform, [](const Tensor& /*u*/) {}, conveyor);
-    });
-  }
-
-  void list_state(std::vector<StateTensor>& all) const {
-    for (size_t s = 0; s < states_.size(); ++s) {
-      for (int64_t p = 0; p < std::ssize(parameters_); ++p) {
-        const Layout layout = state_layout(plan_.states[s].kind);
-        const Tensor values = states_[s].narrow(0, p * view_.local_count, view_.local_count).view(layout.box().sizes);
-        all.push_back({parameters_[p]->name + "/" + plan_.states[s].name, {values, layout}});
-      }
+  void refresh(int64_t updates, const GroupStep& group, const std::function<bool(int64_t)>& is_wanted) const {
+    for (const Run run : stack_.batches(is_wanted)) {
+      const MatrixBatch batch = stack_.batch(run, group);
+      if (const MatrixBatch own = stack_.owned(run, batch); !own.parameters.empty())
+        stack_.rule().refresh(own, updates);
+      stack_.store(run, batch);
     }
   }
 
  private:
-  /// Where ranks hold different matrices, such as experts, only those that share a matrix exchange it.
-  Mesh holders(const ParallelDims& dims) const {
-    if (view_.leading_cuts.empty()) return dims.model;
-    if (view_.matrix.cuts().size() > 1)
-      throw InputError(parameters_[0]->name, " is cut along three meshes, which matrix rules do not support");
-    return view_.matrix.cuts().empty() ? Mesh() : view_.matrix.cuts()[0].mesh;
+  Shape read_counts() const {
+    if (!stack_.counts()) return {};
+    const Tensor counts = stack_.counts()->tensor().to(at::kCPU, at::kLong);
+    return {counts.const_data_ptr<int64_t>(), counts.const_data_ptr<int64_t>() + counts.numel()};
   }
 
-  Layout state_layout(Kind kind) const {
-    const Layout& layout = parameters_[0]->layout();
-    if (kind == Kind::kPerWeight) return layout;
-    std::vector<Cut> cuts = layout.cuts();
-    std::erase_if(cuts,
-                  [&](const Cut& cut) { return cut.axis >= view_.leading_axes + (kind == Kind::kPerRow ? 0 : 1); });
-    return {{layout.global_shape().begin(), layout.global_shape().begin() + view_.leading_axes + 1},
-            cuts,
-            layout.placement()};
-  }
-
-  /// Starts the exchange of a batch, and leaves the rest to the conveyor. `apply` gets this rank's parts of the
-  /// results.
-  void exchange(Matrices x, const Tensors& state, const std::function<Tensor(Matrices)>& transform,
-                const std::function<void(Tensor)>& apply, Conveyor& conveyor) const {
-    const auto under_way = std::make_shared<MatrixExchange>(std::move(x), group_);
-    const auto finish = [this, under_way, state, apply] {
-      Tensor u = under_way->finish();
-      for (size_t s = 0; s < state.size(); ++s) {
-        if (plan_.states[s].kind == Kind::kPerRow) share_from_owners(state[s], group_);
-      }
-      apply(std::move(u));
-    };
-    conveyor.add({[under_way, transform] { under_way->transform(transform); }, finish}, group_.holders.size() > 1);
-  }
-
-  /// What an orthogonalizer needs beside one matrix: a second one and a small square, or five small squares.
-  int64_t workspace_elements() const {
-    const int64_t side = std::ranges::min(view_.matrix.global_shape());
-    return std::max(view_.matrix.global_numel() + side * side, 5 * side * side);
-  }
-
-  /// The same on all ranks that exchange, since only global sizes enter.
-  int64_t batch_capacity() const {
-    const auto fitting = [&](int64_t elements) {
-      return std::max<int64_t>(1, kScratchBytes / static_cast<int64_t>(elements * at::elementSize(plan_.dtype)));
-    };
-    const int64_t owners = int64_t{group_.holders.size()} * group_.replicas.size();
-    const int64_t by_wholes =
-        owners * fitting(view_.matrix.global_numel() * (owners > 1 ? 2 : 1) + workspace_elements());
-    return std::min(by_wholes, fitting(2 * view_.matrix.box_of(0).numel()));
-  }
-
-  /// Cuts each run of parameters with a gradient into batches of nearly equal size.
-  void for_each_batch(const std::function<void(int64_t first, int64_t count)>& function) const {
-    for (int64_t p = 0, run = 0; p <= std::ssize(parameters_); ++p) {
-      if (p < std::ssize(parameters_) && parameters_[p]->has_grad) continue;
-      int64_t first = std::exchange(run, p + 1) * view_.local_count;
-      const int64_t end = p * view_.local_count;
-      while (first < end) {
-        const int64_t count = ceil_div(end - first, ceil_div(end - first, batch_capacity()));
-        function(first, count);
-        first += count;
-      }
-    }
-  }
-
-  Parameters parameters_;
-  const MatrixRule& rule_;
-  MatrixPlan plan_;
-  MatrixView view_;
-  bool exchanged_;
-  ExchangeGroup group_;
-  Tensors states_;
+  const MatrixStack& stack_;
+  Shape known_, at_most_;
 };
+
+/// The first few numbers of updates after which a rule refreshes.
+Shape first_refreshes(const MatrixRule& rule) {
+  constexpr int64_t kSearched = 100'000;
+  Shape found;
+  for (int64_t updates = 1; updates <= kSearched && found.size() < 2; ++updates) {
+    if (rule.refreshes_after(updates)) found.push_back(updates);
+  }
+  return found;
+}
 
 std::string stack_key(const Parameter& parameter) {
   std::string key = str(name_of(parameter.role), at::IntArrayRef(parameter.layout().global_shape()));
@@ -237,46 +162,128 @@ std::string stack_key(const Parameter& parameter) {
 
 class MatrixUpdater final : public Updater {
  public:
-  MatrixUpdater(const Parameters& parameters, GroupOptions group, const ParallelDims& dims) : group_(std::move(group)) {
-    std::map<std::string, Parameters> alike;
-    for (Parameter* parameter : parameters) alike[stack_key(*parameter)].push_back(parameter);
-    try {
-      for (auto& entry : alike)
-        stacks_.emplace_back(std::move(entry.second), dynamic_cast<const MatrixRule&>(*group_.rule),
-                             state_dtype(group_.step), dims);
-    } catch (const InputError& error) {
-      throw InputError(group_.label, " (", group_.name, "): ", error.what());
+  MatrixUpdater(const Cohorts& cohorts, const Parameter& first, const ParallelDims& dims)
+      : rule_(dynamic_cast<const MatrixRule&>(*cohorts[0].rule)), first_(first), world_(dims.world) {
+    for (const Cohort& cohort : cohorts) {
+      std::map<std::string, Parameters> alike;
+      for (Parameter* parameter : cohort.parameters) alike[stack_key(*parameter)].push_back(parameter);
+      for (auto& entry : alike) stacks_.emplace_back(std::move(entry.second), cohort, dims);
+    }
+    // The largest states get their owners first. That evens out the memory, and the first rank has the most.
+    stacks_.sort([](const MatrixStack& a, const MatrixStack& b) { return a.whole_elements() > b.whole_elements(); });
+    std::map<std::string, int64_t> turns;
+    for (MatrixStack& stack : stacks_) {
+      stack.allocate(turns);
+      if (stack.plan().counts_steps) refreshers_.emplace_back(stack);
+      if (!stack.plan().counts_steps && !refreshes_.empty())
+        throw InputError("the rule refreshes, so its plan must set counts_steps");
+    }
+    const Tensor& like = first.master.local();
+    for (const MatrixPlan::State& state : plan_.states) group_.state.push_back(like.new_full(state.shape, state.start));
+    group_.totals = like.new_zeros({plan_.totals}, at::kDouble);
+    group_.world_size = world_.size();
+    for (const auto& [name, reduction] : plan_.metrics) group_.metrics.try_emplace(name, in_training_, name, reduction);
+  }
+
+  void start(const Tensor& control, bool has_loaded_state) override {
+    group_.control = control;
+    for (Refresher& refresher : refreshers_) refresher.begin();
+    if (has_loaded_state) return;
+    for (const MatrixStack& stack : stacks_) {
+      for (const Run run : stack.batches([](int64_t /*p*/) { return true; })) {
+        const MatrixBatch batch = stack.batch(run, group_);
+        stack.rule().start_state(batch);
+        stack.store(run, batch);
+      }
     }
   }
 
   void step(const Tensor& control) override {
+    group_.control = control;
+    group_.totals.zero_();
     Conveyor conveyor;
-    for (Stack& stack : stacks_) stack.step(group_.step, control, conveyor);
+    for (const MatrixStack& stack : stacks_) {
+      if (stack.counts()) stack.counts()->count(control);
+      const auto take = control.is_meta() && !runs_without_data(stack) ? imitate_batch : step_batch;
+      for (const Run run : batches_with_gradients(stack)) take(stack, run, group_, conveyor);
+    }
     conveyor.drain();
+    if (plan_.totals > 0) world_.all_reduce(group_.totals);
+    if (!control.is_meta()) rule_.end_step(group_);
   }
 
-  void rehearse() override {
-    Conveyor conveyor;
-    for (const Stack& stack : stacks_) stack.rehearse(conveyor);
-    conveyor.drain();
+  bool refreshes() const override { return !refreshes_.empty(); }
+
+  void refresh(const Tensor& control) override {
+    group_.control = control;
+    for (Refresher& refresher : refreshers_) refresher.after_step(group_);
+  }
+
+  void rehearse(const Tensor& control) override {
+    step(control);
+    for (const MatrixStack& stack : stacks_) {
+      for (const int64_t updates : runs_without_data(stack) ? refreshes_ : Shape())
+        Refresher(stack).refresh(updates, group_, [](int64_t /*p*/) { return true; });
+    }
   }
 
   std::vector<StateTensor> state() const override {
     std::vector<StateTensor> all;
-    for (const Stack& stack : stacks_) stack.list_state(all);
+    for (const MatrixStack& stack : stacks_) stack.list_state(all);
+    for (size_t s = 0; s < group_.state.size(); ++s) {
+      all.push_back({str(first_.name, "/group/", plan_.states[s].name),
+                     ShardedTensor::replicated(at::atleast_1d(group_.state[s]))});
+    }
     return all;
   }
 
+  std::vector<ModelMetric*> metrics() override {
+    std::vector<ModelMetric*> all;
+    all.reserve(group_.metrics.size());
+    for (auto& entry : group_.metrics) all.push_back(&entry.second);
+    return all;
+  }
+
+  Parameters offered() const override {
+    Parameters all;
+    for (const MatrixStack& stack : stacks_) {
+      if (stack.plan().offers_weights) all.insert(all.end(), stack.parameters().begin(), stack.parameters().end());
+    }
+    return all;
+  }
+
+  void evaluate(const Parameter& parameter, const Tensor& shard, const Tensor& control) const override {
+    GroupStep group = group_;
+    group.control = control;
+    for (const MatrixStack& stack : stacks_) {
+      for (const Run run : stack.batches([&](int64_t p) { return stack.parameters()[p] == &parameter; })) {
+        const MatrixBatch batch = stack.batch(run, group);
+        const Tensor parts = Matrices(stack.rule().evaluated(batch), stack.layout()).values.flatten();
+        shard.flatten().narrow(0, batch.offsets[0], parts.numel()).copy_(parts);
+      }
+    }
+  }
+
  private:
-  GroupOptions group_;
-  std::vector<Stack> stacks_;
+  static bool runs_without_data(const MatrixStack& stack) {
+    return stack.plan().runs_without_data || stack.whole_elements() > 0;
+  }
+
+  const MatrixRule& rule_;
+  const Parameter& first_;
+  Mesh world_;
+  GroupPlan plan_ = rule_.group_plan();
+  Shape refreshes_ = first_refreshes(rule_);
+  Context in_training_;  // All that a metric asks of its context.
+  GroupStep group_;
+  std::list<MatrixStack> stacks_;
+  std::vector<Refresher> refreshers_;
 };
 
 }  // namespace
 
-std::unique_ptr<Updater> make_matrix_updater(const Parameters& parameters, const GroupOptions& group,
-                                             const ParallelDims& dims) {
-  return std::make_unique<MatrixUpdater>(parameters, group, dims);
+std::unique_ptr<Updater> make_matrix_updater(const Cohorts& cohorts, const Parameter& first, const ParallelDims& dims) {
+  return std::make_unique<MatrixUpdater>(cohorts, first, dims);
 }
 
 }  // namespace rhea

@@ -6,7 +6,7 @@
 namespace rhea {
 
 /// Stacks the matrices of one shape, and takes them through a MatrixRule in batches whose scratch memory is bounded.
-std::unique_ptr<Updater> make_matrix_updater(const Parameters& parameters, const GroupOptions& group,
-                                             const ParallelDims& dims);
+/// The state of the whole group is saved under the name of the parameter `first`.
+std::unique_ptr<Updater> make_matrix_updater(const Cohorts& cohorts, const Parameter& first, const ParallelDims& dims);
 
 }  // namespace rhea

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "rhea/framework/config/convert.h"
 #include "rhea/framework/optim/matrix_rule.h"
 
 namespace rhea {
@@ -12,8 +13,45 @@ bool is_a(const Rule& rule) {
   return dynamic_cast<const Kind*>(&rule) != nullptr;
 }
 
-/// A group shares the main learning rate, weight decay and state dtype, and with the same rule all its other options
-/// too.
+/// A plugin may have had an option of this name before rhea did, and keeps it.
+bool is_free(const Schema& s, std::string_view name) { return s.resolved().find(name) == nullptr; }
+
+std::vector<Role> describe_roles(Schema& s, std::string_view name, std::string_view help) {
+  Strings names;
+  s.choices(name, names, {kRoleNames.begin(), kRoleNames.end()}, help);
+  std::vector<Role> roles;
+  for (const std::string& role : names)
+    roles.push_back(static_cast<Role>(std::ranges::find(kRoleNames, role) - kRoleNames.begin()));
+  return roles;
+}
+
+/// Refuses what this rule cannot be combined with.
+void check_rule(Schema& s, const GroupOptions& group) {
+  const auto* elementwise = dynamic_cast<const ElementwiseRule*>(group.rule.get());
+  const ElementwiseRule::Traits traits = elementwise != nullptr ? elementwise->traits() : ElementwiseRule::Traits();
+  for (const Schema::RampedOption& option : group.ramps) {
+    s.require(elementwise != nullptr ? !traits.options.empty() : option.is_tunable, option.name,
+              "cannot follow a ramp, because ", group.name, " does not read it from the device. The options that can ",
+              "are shown by --help, and in a plugin's matrix rule they have the type Tunable.");
+  }
+  if (!traits.gives_new_weight) return;
+  s.require(!group.step.cautious_wd, "cautious_wd", "needs a direction, and ", group.name, " gives new weights");
+  s.require(!group.hyperball, "hyperball", "needs a direction, and ", group.name, " gives new weights");
+}
+
+void describe_own_rate(Schema& s, GroupOptions& group) {
+  double scale = 1;
+  if (is_free(s, "lr_scale"))
+    s.field("lr_scale", scale, "Multiplies this group's lr, which by default is the main one")
+        .in_fp32()
+        .between(0, 1e9);
+  group.step.lr *= scale;
+  if (is_free(s, "lr_scheduler"))
+    group.schedule_changes = s.changes("lr_scheduler", "Keys of the section lr_scheduler that differ for this group");
+}
+
+/// A group shares the main learning rate, weight decay, state dtype and Hyperball, and with the same rule all its other
+/// options too.
 void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, const Value& main_values) {
   if (main != nullptr) group.name = main->name;
   s.choice("name", group.name, optimizer_registry().names(), "The update rule");
@@ -29,6 +67,7 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
     group.step.lr = main->step.lr;
     group.step.weight_decay = main->step.weight_decay;
     group.step.bf16_state = main->step.bf16_state;
+    group.hyperball = main->hyperball;
   }
   s.field("lr", group.step.lr, "Peak learning rate").in_fp32().between(0, 1e9);
   s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay")
@@ -37,8 +76,15 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
   s.field("cautious_wd", group.step.cautious_wd, "Decay a weight only where the update also moves it towards zero");
   s.choice("state_dtype", group.step.bf16_state, {{"float32", false}, {"bfloat16", true}},
            "Dtype of the state that is kept for each weight; bfloat16 is rounded stochastically");
-  group.rule->describe(s);
+  group.ramps = s.with_ramps(1, [&](Schema& own) { group.rule->describe(own); });
   group.rule->settle(s, group.step);
+  if (is_free(s, "hyperball")) {
+    s.field("hyperball", group.hyperball,
+            "Keep each of the blocks' matrices at its first norm, without weight decay; lr is then its relative step");
+  }
+  if (main != nullptr) describe_own_rate(s, group);
+  check_rule(s, group);
+  group.values = s.resolved();
 }
 
 /// What a group inherits: the main options, under the defaults of a companion that has all the group's roles.
@@ -53,13 +99,10 @@ Value values_for_roles(const std::vector<Role>& roles, const std::vector<Compani
 }
 
 void describe_selection(Schema& s, GroupOptions& group) {
-  Strings roles;
   std::optional<std::string> pattern;
-  s.choices("roles", roles, {kRoleNames.begin(), kRoleNames.end()}, "Selects parameters with one of these roles");
+  group.roles = describe_roles(s, "roles", "Selects parameters with one of these roles");
   s.field("pattern", pattern, "Selects parameters in whose name this regular expression is found");
-  s.require(pattern || !roles.empty(), "pattern", "or roles must say which parameters the group is for");
-  for (const std::string& role : roles)
-    group.roles.push_back(static_cast<Role>(std::ranges::find(kRoleNames, role) - kRoleNames.begin()));
+  s.require(pattern || !group.roles.empty(), "pattern", "or roles must say which parameters the group is for");
   if (pattern) group.pattern.emplace(*pattern, group.label);
 }
 
@@ -74,11 +117,64 @@ bool GroupOptions::selects(const std::string& parameter, Role role) const {
   return (roles.empty() || std::ranges::count(roles, role) > 0) && (!pattern || pattern->matches(parameter));
 }
 
+std::shared_ptr<Rule> GroupOptions::rule_at(int64_t run_step, double eps_factor) const {
+  if (ramps.empty() && eps_factor == 1) return rule;
+  Value options = values;
+  const auto multiply = [&](Value& number) {
+    if (double eps = 0; detail::convert(number, eps)) number.text = detail::to_value(eps * eps_factor).text;
+  };
+  if (Value* eps = options.find("eps")) {
+    multiply(*eps);
+    for (Value& point : eps->items) multiply(point.items.back());
+  }
+  const std::shared_ptr<Rule> made = optimizer_registry().make(name);
+  const auto describe = [&](Schema& s) {
+    s.inherit(options);
+    s.with_ramps(run_step, [&](Schema& own) { made->describe(own); });
+  };
+  Schema::read({}, describe, label);
+  return made;
+}
+
+void AverageOptions::describe(Schema& s) {
+  constexpr int kExactInFloat = (1 << 24) - 1;
+  s.field("horizon", horizon, "Each step moves the average 1 / horizon of the way to the weights; null is off")
+      .between(1, 1e6);
+  s.field("start_step", start_step, "The average starts as the weights after this step").between(1, kExactInFloat);
+  s.field("share", share, "Of the average in what is validated, sampled and exported; the rest is the weights")
+      .between(0, 1);
+  excluded_roles = describe_roles(s, "exclude", "Roles that are not averaged");
+  for (const char* key : {"start_step", "share", "exclude"}) {
+    s.require(horizon || !s.is_set(key) || s.is_set("horizon"), key, "needs optimizer.ema.horizon");
+  }
+}
+
+void QkClipOptions::describe(Schema& s) {
+  s.field("threshold", threshold, "Shrink a head's queries and keys after a step with a larger score; null is off")
+      .in_fp32()
+      .above(0);
+  s.field("query_share", query_share, "The queries take this power of the factor, and the keys the rest").between(0, 1);
+}
+
+void OptimizerOptions::derive_schedules(const Schedule& of_run, int64_t training_steps) {
+  for (GroupOptions& group : groups) {
+    if (group.schedule_changes.items.empty()) continue;
+    Schedule own = of_run;
+    const std::string key = split(group.label, ' ').back() + ".lr_scheduler";
+    Schema::read(group.schedule_changes, [&](Schema& s) { own.describe(s); }, key);
+    own.total_steps = own.total_steps.value_or(training_steps);
+    group.schedule = own;
+  }
+}
+
 void OptimizerOptions::describe(Schema& s) {
   GroupOptions own;
   describe_rule(s, own, nullptr, {});
   const Value own_values = s.resolved();
   const std::vector<Companion> companions = own.rule->companions();
+
+  if (is_free(s, "ema")) s.section("ema", ema);
+  if (is_free(s, "qk_clip")) s.section("qk_clip", qk_clip);
 
   groups.clear();
   s.list("groups",

@@ -2,6 +2,7 @@
 
 #include "rhea/framework/base/name_pattern.h"
 #include "rhea/framework/optim/rule.h"
+#include "rhea/framework/optim/schedule.h"
 
 namespace rhea {
 
@@ -16,15 +17,46 @@ struct GroupOptions {
   std::shared_ptr<Rule> rule;
   StepOptions step;
 
+  bool hyperball = false;
+  std::vector<Schema::RampedOption> ramps;
+  Value values;                      ///< The group's section, resolved.
+  Value schedule_changes;            ///< Its lr_scheduler, as the user wrote it.
+  std::optional<Schedule> schedule;  ///< If it has one of its own. That has total_steps.
+
   bool selects(const std::string& parameter, Role role) const;
+
+  /// A new rule with the options of that step, and its `eps` multiplied.
+  std::shared_ptr<Rule> rule_at(int64_t run_step, double eps_factor) const;
+};
+
+struct AverageOptions {
+  std::optional<double> horizon;
+  int64_t start_step = 1;
+  double share = 1;
+  std::vector<Role> excluded_roles;
+
+  void describe(Schema& s);
+};
+
+struct QkClipOptions {
+  std::optional<double> threshold;
+  double query_share = 0.5;
+
+  void describe(Schema& s);
 };
 
 struct OptimizerOptions {
   /// The user's groups, the rule's companions, and last the rule itself. A parameter joins the first that selects it.
   std::vector<GroupOptions> groups;
 
+  AverageOptions ema;
+  QkClipOptions qk_clip;
+
   void describe(Schema& s);
   const GroupOptions& main() const { return groups.back(); }
+
+  /// Gives each group that changes the run's schedule one of its own.
+  void derive_schedules(const Schedule& of_run, int64_t training_steps);
 };
 
 }  // namespace rhea

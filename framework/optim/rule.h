@@ -1,6 +1,8 @@
 // How an optimizer plugs in. This header is free of LibTorch, so that nvcc can compile elementwise rules.
 #pragma once
 
+#include <cmath>
+
 #include "rhea/framework/base/registry.h"
 #include "rhea/framework/config/schema.h"
 #include "rhea/framework/nn/role.h"
@@ -22,6 +24,8 @@ struct Companion {
   std::string defaults;  ///< A YAML map, such as "{name: adamw}".
 };
 
+using kernels::StepInfo;
+
 /// Turns gradients into a direction U. The framework then sets P -= lr * (weight_decay * P + U).
 class Rule {
  public:
@@ -33,6 +37,9 @@ class Rule {
   virtual void settle(Schema& /*s*/, StepOptions& /*step*/) const {}
 
   virtual std::vector<Companion> companions() const { return {}; }
+
+  /// For muP: how the spectral norm of U grows with a matrix's shape, up to a constant. muP refuses a rule without it.
+  virtual std::optional<double> direction_norm(int64_t /*rows*/, int64_t /*columns*/) const { return std::nullopt; }
 };
 
 Registry<Rule>& optimizer_registry();
@@ -44,10 +51,26 @@ class ElementwiseRule : public Rule {
 
   /// Returns false if the tensors are on a GPU and the rule was compiled without nvcc.
   virtual bool update(std::span<const kernels::UpdateSlot> slots, const kernels::UpdateArgs& args) const = 0;
+
+  /// As for Adam, whose U has entries of about 1 that line up with the layer's input.
+  std::optional<double> direction_norm(int64_t rows, int64_t columns) const override {
+    return std::sqrt(static_cast<double>(rows) * static_cast<double>(columns));
+  }
+
+  /// What the framework must know of the rule's optional parts.
+  struct Traits {
+    int scalar_count = 0;
+    bool gives_new_weight = false, offers_weights = false;
+    std::span<const std::byte> options;  ///< The struct, if kernels can read it from device memory.
+  };
+  virtual Traits traits() const { return {}; }
+
+  /// If it offers weights: writes them to each target's `update`.
+  virtual void evaluate(std::span<const kernels::UpdateSlot> /*slots*/, const kernels::UpdateArgs& /*args*/) const {}
 };
 
-/// R is a plain struct of options with `describe`, and what kernels/multi_tensor/update.h asks of a rule.
-/// It may set `static constexpr StepOptions kDefaults`.
+/// R is a plain struct of options with `describe`, and what kernels/multi_tensor/elementwise_rule.h asks of a rule.
+/// It may set `static constexpr StepOptions kDefaults`, and have Rule's direction_norm().
 template <class R>
 class ElementwiseRuleOf final : public ElementwiseRule {
  public:
@@ -65,6 +88,26 @@ class ElementwiseRuleOf final : public ElementwiseRule {
 
   bool update(std::span<const kernels::UpdateSlot> slots, const kernels::UpdateArgs& args) const override {
     return kernels::update_weights(rule_, slots, args);
+  }
+
+  std::optional<double> direction_norm(int64_t rows, int64_t columns) const override {
+    if constexpr (requires { rule_.direction_norm(rows, columns); }) {
+      return rule_.direction_norm(rows, columns);
+    } else {
+      return ElementwiseRule::direction_norm(rows, columns);
+    }
+  }
+
+  Traits traits() const override {
+    Traits traits{.gives_new_weight = kernels::GivesNewWeight<R>, .offers_weights = kernels::OffersWeights<R>};
+    if constexpr (kernels::HasScalars<R>) traits.scalar_count = sizeof(typename R::Scalars) / sizeof(double);
+    if constexpr (std::is_trivially_copyable_v<R>) traits.options = std::as_bytes(std::span(&rule_, 1));
+    return traits;
+  }
+
+  void evaluate([[maybe_unused]] std::span<const kernels::UpdateSlot> slots,
+                [[maybe_unused]] const kernels::UpdateArgs& args) const override {
+    if constexpr (kernels::OffersWeights<R>) kernels::for_each_element(kernels::Evaluate<R>{rule_, args}, slots);
   }
 
  private:

@@ -9,92 +9,121 @@ namespace rhea {
 namespace {
 
 using kernels::address;
-using kernels::UpdateControl;
+
+Parameters parameters_of(const Cohorts& cohorts) {
+  Parameters all;
+  for (const Cohort& cohort : cohorts) all.insert(all.end(), cohort.parameters.begin(), cohort.parameters.end());
+  return all;
+}
+
+const ElementwiseRule& elementwise_rule(const Cohort& cohort) {
+  return dynamic_cast<const ElementwiseRule&>(*cohort.rule);
+}
 
 class ElementwiseUpdater final : public Updater {
  public:
-  ElementwiseUpdater(Parameters parameters, GroupOptions group)
-      : parameters_(std::move(parameters)),
-        group_(std::move(group)),
-        rule_(dynamic_cast<ElementwiseRule&>(*group_.rule)) {
-    const at::TensorOptions fp32 = parameters_.at(0)->master.local().options();
-    steps_ = at::zeros({std::ssize(parameters_)}, fp32.dtype(at::kInt));
-    for (const Parameter* parameter : parameters_) {
-      auto& states = states_.emplace_back();
-      for (int s = 0; s < rule_.state_count(); ++s)
-        states.push_back(ShardedTensor::zeros(parameter->layout(), fp32.dtype(state_dtype(group_.step))));
+  ElementwiseUpdater(const Cohorts& cohorts, std::string rule_name)
+      : cohorts_(cohorts), rule_name_(std::move(rule_name)), counts_(parameters_of(cohorts)) {
+    for (const Cohort& cohort : cohorts) {
+      const ElementwiseRule& rule = elementwise_rule(cohort);
+      for (const Parameter* parameter : cohort.parameters) {
+        const at::TensorOptions fp32 = parameter->master.local().options();
+        Kept& kept = kept_.emplace(parameter, Kept{&cohort, std::ssize(kept_)}).first->second;
+        for (int s = 0; s < rule.state_count(); ++s)
+          kept.states.push_back(ShardedTensor::zeros(parameter->layout(), fp32.dtype(cohort.state_dtype())));
+        if (const int count = rule.traits().scalar_count; count > 0)
+          kept.scalars = ShardedTensor::zeros({{count}, {}, parameter->layout().placement()}, fp32.dtype(at::kDouble));
+      }
     }
   }
 
   void step(const Tensor& control) override {
-    const Tensor applied = (DeviceStruct<UpdateControl>(control)[&UpdateControl::skip] == 0).to(at::kInt);
-    std::map<at::ScalarType, std::vector<kernels::UpdateSlot>> by_gradient_dtype;
-    for (int64_t i = 0, run = 0; i <= std::ssize(parameters_); ++i) {
-      if (i < std::ssize(parameters_) && parameters_[i]->has_grad) {
-        by_gradient_dtype[parameters_[i]->grad.local().scalar_type()].push_back(slot(i));
-      } else {
-        steps_.slice(0, run, i) += applied;  // One launch for each run of parameters with a gradient.
-        run = i + 1;
+    counts_.count(control);
+    for (const Cohort& cohort : cohorts_) {
+      std::map<at::ScalarType, std::vector<kernels::UpdateSlot>> by_gradient_dtype;
+      for (const Parameter* p : cohort.parameters) {
+        if (p->has_grad) by_gradient_dtype[p->grad.local().scalar_type()].push_back(slot(*p, cohort.target(*p)));
       }
-    }
-    kernels::UpdateArgs args = update_args(group_.step, *parameters_[0], control);
-    for (const auto& [dtype, slots] : by_gradient_dtype) {
-      args.bf16_grads = dtype == at::kBFloat16;
-      if (!rule_.update(slots, args)) throw InputError("the optimizer ", group_.name, " was compiled without CUDA");
+      kernels::UpdateArgs args = cohort.args(control);
+      for (const auto& [dtype, slots] : by_gradient_dtype) {
+        args.bf16_grads = dtype == at::kBFloat16;
+        if (!elementwise_rule(cohort).update(slots, args))
+          throw InputError("the optimizer ", rule_name_, " was compiled without CUDA");
+      }
     }
   }
 
   std::vector<StateTensor> state() const override {
     std::vector<StateTensor> all;
-    for (int64_t i = 0; i < std::ssize(parameters_); ++i) {
-      const Layout one({1}, {}, parameters_[i]->layout().placement());
-      all.push_back({parameters_[i]->name + "/step", {steps_.narrow(0, i, one.box().numel()), one}});
-      for (int s = 0; s < rule_.state_count(); ++s)
-        all.push_back({str(parameters_[i]->name, "/state", s), states_[i][s]});
+    for (const Parameter* parameter : parameters_of(cohorts_)) {
+      const Kept& kept = kept_.at(parameter);
+      all.push_back(counts_.state(kept.number));
+      for (size_t s = 0; s < kept.states.size(); ++s)
+        all.push_back({str(parameter->name, "/state", s), kept.states[s]});
+      if (kept.scalars) all.push_back({parameter->name + "/scalars", *kept.scalars});
     }
     return all;
   }
 
+  Parameters offered() const override {
+    return elementwise_rule(cohorts_[0]).traits().offers_weights ? parameters_of(cohorts_) : Parameters();
+  }
+
+  void evaluate(const Parameter& parameter, const Tensor& shard, const Tensor& control) const override {
+    const Cohort& cohort = *kept_.at(&parameter).cohort;
+    const kernels::UpdateSlot one =
+        slot(parameter, {.weight = address<float>(parameter.master.local()), .update = address<float>(shard)});
+    elementwise_rule(cohort).evaluate({&one, 1}, cohort.args(control));
+  }
+
  private:
-  kernels::UpdateSlot slot(int64_t i) const {
-    const Parameter& parameter = *parameters_[i];
-    kernels::UpdateSlot slot{.target = update_target(parameter),
+  struct Kept {
+    const Cohort* cohort;
+    int64_t number;  // In counts_.
+    std::vector<ShardedTensor> states;
+    std::optional<ShardedTensor> scalars;
+  };
+
+  kernels::UpdateSlot slot(const Parameter& parameter, const kernels::UpdateTarget& target) const {
+    const Kept& kept = kept_.at(&parameter);
+    kernels::UpdateSlot slot{.target = target,
                              .grad = address(parameter.grad.local()),
-                             .step = address<int32_t>(steps_) + i,
-                             .size = parameter.master.local().numel()};
-    for (int s = 0; s < rule_.state_count(); ++s) slot.state[s] = address(states_[i][s].local());
+                             .step = address<int32_t>(counts_.tensor()) + kept.number,
+                             .size = parameter.master.local().numel(),
+                             .scalars = kept.scalars ? address<double>(kept.scalars->local()) : nullptr};
+    for (size_t s = 0; s < kept.states.size(); ++s) slot.state[s] = address(kept.states[s].local());
     return slot;
   }
 
-  Parameters parameters_;
-  GroupOptions group_;
-  const ElementwiseRule& rule_;
-  std::vector<std::vector<ShardedTensor>> states_;
-  Tensor steps_;  // int32, one for each parameter.
+  const Cohorts& cohorts_;
+  std::string rule_name_;
+  UpdateCounts counts_;
+  std::map<const Parameter*, Kept> kept_;
 };
 
 }  // namespace
 
-std::unique_ptr<Updater> make_elementwise_updater(Parameters parameters, const GroupOptions& group) {
-  return std::make_unique<ElementwiseUpdater>(std::move(parameters), group);
+std::unique_ptr<Updater> make_elementwise_updater(const Cohorts& cohorts, const std::string& rule_name) {
+  return std::make_unique<ElementwiseUpdater>(cohorts, rule_name);
 }
 
-kernels::UpdateTarget update_target(const Parameter& parameter, int64_t offset) {
-  const Tensor& copy = parameter.compute.local();
-  return {.weight = address<float>(parameter.master.local()) + offset,
-          .copy = copy.is_cuda() && parameter.has_compute_copy() ? address<uint16_t>(copy) + offset : nullptr,
-          .update = parameter.update ? address<float>(parameter.update->local()) + offset : nullptr};
+UpdateCounts::UpdateCounts(Parameters parameters)
+    : parameters_(std::move(parameters)),
+      counts_(parameters_.at(0)->master.local().new_zeros({std::ssize(parameters_)}, at::kInt)) {}
+
+void UpdateCounts::count(const Tensor& control) const {
+  using kernels::UpdateControl;
+  const Tensor applied = (DeviceStruct<UpdateControl>(control)[&UpdateControl::skip] == 0).to(at::kInt);
+  for (int64_t i = 0, run = 0; i <= std::ssize(parameters_); ++i) {
+    if (i < std::ssize(parameters_) && parameters_[i]->has_grad) continue;
+    counts_.slice(0, run, i) += applied;  // One launch for each run of parameters with a gradient.
+    run = i + 1;
+  }
 }
 
-kernels::UpdateArgs update_args(const StepOptions& step, const Parameter& any, const Tensor& control) {
-  return {.control = address<UpdateControl>(control),
-          .lr = static_cast<float>(step.lr),
-          .weight_decay = static_cast<float>(step.weight_decay),
-          .cautious = step.cautious_wd,
-          .on_gpu = control.is_cuda(),
-          .copy_dtype = kernels::dtype_of(any.compute.local()),
-          .bf16_state = step.bf16_state,
-          .stream = control.is_cuda() ? kernels::stream_of(control) : nullptr};
+StateTensor UpdateCounts::state(int64_t parameter) const {
+  const Layout one({1}, {}, parameters_[parameter]->layout().placement());
+  return {parameters_[parameter]->name + "/step", {counts_.narrow(0, parameter, one.box().numel()), one}};
 }
 
 }  // namespace rhea

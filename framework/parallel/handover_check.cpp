@@ -8,6 +8,7 @@
 #include <span>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/attention/score_watch.h"
 #include "rhea/framework/nn/float8_scales.h"
 #include "rhea/framework/runtime/autograd.h"
 
@@ -142,6 +143,9 @@ void HandoverCheck::require_nothing_kept() const {
   }
   for (const Parameter* parameter : model_.parameters()) may_change.insert(memory_of(parameter->grad.padded()));
   for (const ModelMetric* metric : model_.metrics()) may_change.insert(memory_of(metric->slot()));
+  for (const Module* module : model_.modules()) {
+    if (const auto* watch = dynamic_cast<const ScoreWatch*>(module)) may_change.insert(memory_of(watch->largest()));
+  }
   if (context.float8 != nullptr) may_change.insert(memory_of(context.float8->table()));
   for (const auto& [memory, writer] : writers_) {
     if (const auto alive = memory.lock(); alive && !may_change.contains(alive.get()))

@@ -86,6 +86,14 @@ Partition::Partition(const ModelOptions& model, const PipelineOptions& pipeline,
   for (int64_t i = 0; i < layers; ++i) recomputes_blocks_ = recomputes_blocks_ || recompute.recomputes_block(i);
 }
 
+void Partition::set_micro_batches(int64_t count) {
+  if (count < shape_.ranks) {
+    throw InputError(kKey, "degree ", shape_.ranks, " needs at least ", shape_.ranks,
+                     " micro-batches in a step, but training.batch_size_ramp starts with ", count);
+  }
+  shape_.micro_batches = static_cast<int>(count);
+}
+
 void Partition::place_tensors(SequentialModel& model, const Mesh& pp) {
   std::map<std::string, std::set<int>> users;
   const auto use = [&](const Strings& names, int stage) {

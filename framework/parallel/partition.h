@@ -20,6 +20,10 @@ class Partition {
             Context context, int64_t micro_batches);
 
   int micro_batches() const { return shape_.micro_batches; }
+
+  /// For later steps. Throws InputError if they are too few for the pipeline.
+  void set_micro_batches(int64_t count);
+
   int stages() const { return static_cast<int>(ranges_.size()); }
   Range blocks_of(int stage) const { return ranges_.at(stage); }
   int rank_of(int stage) const { return ranks_.at(stage); }

@@ -130,8 +130,8 @@ Pipeline::Pipeline(Model& model, const Partition& partition, StageOptions option
       options_(std::move(options)),
       fsdp_(model, options_.bucket_blocks),
       links_(model.context().dims.pp, model.context().device),
-      shared_(model),
-      schedule_(partition.training_schedules().at(model.context().dims.pp.rank())) {
+      shared_(model) {
+  reschedule();
   for (int stage = 0; stage < partition.stages(); ++stage) {
     if (partition.rank_of(stage) == model.context().dims.pp.rank())
       stages_.try_emplace(stage, model, fsdp_, options_, partition, stage);
@@ -140,7 +140,8 @@ Pipeline::Pipeline(Model& model, const Partition& partition, StageOptions option
 
 double Pipeline::bytes_to_keep(ParallelismOptions::Keep keep) {
   using enum ParallelismOptions::Keep;
-  if (keep == kNothing || partition_.stages() > 1 || partition_.micro_batches() == 1) return 0;
+  if (keep == kNothing || options_.keeps_weights || partition_.stages() > 1 || partition_.micro_batches() == 1)
+    return 0;
   double bytes = 0;
   for (const Bucket* bucket : fsdp_.buckets())
     bytes += bucket->gathered_bytes() + (keep == kWeightsAndGradients ? bucket->whole_gradient_bytes() : 0);
@@ -151,8 +152,13 @@ void Pipeline::keep_between_passes(ParallelismOptions::Keep keep) {
   if (bytes_to_keep(keep) == 0) return;
   options_.keeps_weights = true;
   fsdp_.keep_weights();
-  if (keep != ParallelismOptions::Keep::kWeightsAndGradients) return;
-  model_.context().keeps_gradients = true;
+  model_.context().keeps_gradients = keep == ParallelismOptions::Keep::kWeightsAndGradients;
+  reschedule();
+}
+
+void Pipeline::reschedule() {
+  schedule_ = partition_.training_schedules().at(model_.context().dims.pp.rank());
+  if (!model_.context().keeps_gradients) return;
   std::erase_if(schedule_, [&](const Action& action) {
     return action.kind == Action::kReduce && action.micro_batch + 1 < partition_.micro_batches();
   });

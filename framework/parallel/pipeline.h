@@ -26,8 +26,11 @@ class Pipeline {
   /// A pipeline of several stages does both anyway.
   void keep_between_passes(ParallelismOptions::Keep keep);
 
-  /// The memory that this would add. It is 0 if it would change nothing.
+  /// The memory that this would add. It is 0 if it would change nothing, or has been chosen already.
   double bytes_to_keep(ParallelismOptions::Keep keep);
+
+  /// Call when the partition has got another number of micro-batches.
+  void reschedule();
 
   const Schedule& schedule() const { return schedule_; }
 

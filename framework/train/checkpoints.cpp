@@ -1,8 +1,10 @@
 #include "rhea/framework/train/checkpoints.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 
 namespace rhea {
@@ -11,6 +13,7 @@ Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress d
                          DeferredError& errors)
     : options_(options),
       model_(step.model()),
+      optimizer_(step.optimizer()),
       data_(std::move(data)),
       world_(world),
       logger_(logger),
@@ -20,7 +23,19 @@ Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress d
   for (const StateTensor& state : step.optimizer().state())
     state_.emplace(str(kOptimizerPrefix, state.rule, "/", state.name), state.value);
   add_replicated(state_, kScalerPrefix, step.scaling_state());
-  if (options.checkpoint.enable) writer_.emplace(state_, folder_, world, options.checkpoint.async);
+  for (const auto& [name, tensor] : optimizer_.average().state()) state_.emplace(kAveragePrefix + name, tensor);
+  for (const auto& [callback_name, callback] : options.callbacks) {
+    for (const auto& [name, tensor] : callback->start(model_))
+      state_.emplace(str(kCallbackPrefix, callback_name, "/", name), tensor);
+  }
+  if (!options.checkpoint.enable) return;
+  for (const Parameter* parameter : optimizer_.evaluated_parameters()) {
+    evaluated_.emplace(kEvaluatedPrefix + parameter->name,
+                       ShardedTensor(at::empty_like(parameter->master.local()), parameter->layout()));
+  }
+  state_.insert(evaluated_.begin(), evaluated_.end());
+  writer_.emplace(state_, folder_, world, options.checkpoint.async);
+  for (const auto& entry : evaluated_) free_storage(entry.second.local());
 }
 
 Progress Checkpoints::restore() {
@@ -32,6 +47,7 @@ Progress Checkpoints::restore() {
     resumed_step_ = progress.step;
   }
   if (resumed_step_ || progress.step >= options_.training.steps) saved_step_ = progress.step;
+  optimizer_.start(has_optimizer_state_);
   return progress;
 }
 
@@ -132,6 +148,8 @@ Progress Checkpoints::resume(const fs::path& path) {
   constexpr std::string_view kAdvice = "With checkpoint.exclude_from_loading=optimizer, the optimizer starts afresh.";
   if (loads("optimizer") && reader.holds(kScalerPrefix)) {  // Only the scaler always has state.
     reader.load(state_, kOptimizerPrefix, kAdvice);
+    has_optimizer_state_ = true;
+    load_if_saved(reader, kAveragePrefix, "the weights' average");
   } else if (loads("optimizer") && progress.step < options_.training.steps) {
     throw CheckpointMisfit(path.string(), " holds only the model. checkpoint.load_step picks an earlier step. ",
                            kAdvice);
@@ -142,6 +160,8 @@ Progress Checkpoints::resume(const fs::path& path) {
       reader.read(name, tensor.layout().box(), tensor.local());
   }
   if (!loads("dataloader")) progress.samples = 0;
+  for (const auto& callback : reader.holds(kScalerPrefix) ? options_.callbacks : PluginCallbacks())
+    load_if_saved(reader, str(kCallbackPrefix, callback.first, "/"), "the callback " + callback.first);
 
   logger_.info("Resumed from ", path.string(), ", after step ", progress.step,
                excluded.empty() ? "" : "; starting afresh: " + join(excluded));
@@ -152,6 +172,14 @@ Progress Checkpoints::resume(const fs::path& path) {
   data_.compare_batch_size(reader, logger_);
   if (loads("dataloader")) data_.resume(reader, logger_);
   return progress;
+}
+
+/// For what a run may take up or give up at any step.
+void Checkpoints::load_if_saved(CheckpointReader& reader, const std::string& prefix, const std::string& what) {
+  const auto first = state_.lower_bound(prefix);
+  if (first == state_.end() || !first->first.starts_with(prefix)) return;
+  if (!reader.holds(prefix)) return logger_.warn(what, " starts afresh, because the checkpoint has no state for it");
+  reader.load(state_, prefix, str("Give ", what, " the options that it had, or resume once without it."));
 }
 
 Progress Checkpoints::start_from_initial() {
@@ -178,7 +206,8 @@ void Checkpoints::require_finite_state(int64_t step) const {
   Strings names;
   Tensors largest;  // NaN if any element is.
   for (const auto& [name, tensor] : state_) {
-    if (!tensor.local().is_floating_point() || tensor.local().numel() == 0) continue;
+    if (!tensor.local().is_floating_point() || tensor.local().numel() == 0 || name.starts_with(kCallbackPrefix))
+      continue;
     names.push_back(name);
     largest.push_back(at::linalg_vector_norm(tensor.local(), INFINITY).to(model_.context().device, at::kDouble));
   }
@@ -210,13 +239,23 @@ void Checkpoints::save(const Progress& progress, bool was_skipped) {
   CheckpointWriter& writer = *writer_;
   const auto started = std::chrono::steady_clock::now();
   wait();  // Only one thread at a time may talk to the other ranks.
+  const auto release = c10::make_scope_exit([&] {
+    for (const auto& entry : evaluated_) free_storage(entry.second.local());
+  });
+  for (const Parameter* parameter : optimizer_.evaluated_parameters()) {
+    const Tensor& saved = evaluated_.at(kEvaluatedPrefix + parameter->name).local();
+    allocate_storage(saved);
+    saved.copy_(optimizer_.evaluated(*parameter).local());
+  }
   world_.agree([&] { require_finite_state(progress.step); });
   leave_resumed_step();
   Manifest run{progress, options_.resolved};
   data_.record(run);
   if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only && !was_skipped) {
     // No run can go on from it, so it takes no other checkpoint's place.
-    CheckpointWriter(state_of(model_), folder_, world_, /*in_background=*/false).save(run, 0);
+    State model = state_of(model_);
+    model.insert(evaluated_.begin(), evaluated_.end());
+    CheckpointWriter(model, folder_, world_, /*in_background=*/false).save(run, 0);
   } else {
     writer.save(run, was_skipped ? 0 : options_.checkpoint.keep_latest_k);
   }

@@ -15,7 +15,7 @@ class Checkpoints {
   Checkpoints(const Options& options, TrainStep& step, DataProgress data, World& world, Logger& logger,
               DeferredError& errors);
 
-  /// Loads the run's own checkpoint, or else the initial one, or nothing.
+  /// Loads the run's own checkpoint, or else the initial one, or nothing. Then it starts the optimizer.
   Progress restore();
 
   /// Does nothing if this step is already saved. Throws, and saves nothing, if the state is not finite.
@@ -42,15 +42,19 @@ class Checkpoints {
   CheckpointReader open(const fs::path& path) const;
   Progress resume(const fs::path& path);
   Progress start_from_initial();
+  void load_if_saved(CheckpointReader& reader, const std::string& prefix, const std::string& what);
 
   const Options& options_;
   Model& model_;
+  Optimizer& optimizer_;
   DataProgress data_;
   World& world_;
   Logger& logger_;
   DeferredError& errors_;
   CheckpointFolder folder_;
   State state_;
+  State evaluated_;  // Part of state_. Its tensors have memory only during a save.
+  bool has_optimizer_state_ = false;
   int64_t saved_step_ = -1;
   std::optional<int64_t> resumed_step_;  // From the run's own checkpoint, until the first save.
   std::optional<CheckpointWriter> writer_;

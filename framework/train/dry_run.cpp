@@ -8,6 +8,8 @@
 #include <future>
 #include <set>
 
+#include "rhea/framework/train/meta_kernels.h"
+
 namespace rhea {
 
 /// The host tensors that the ranks send each other. Whichever rank is running holds `turn`.
@@ -119,6 +121,7 @@ DryMessages dry_run(const ParallelismOptions& options, int world_size, const std
       [before = c10::GetAllocator(at::kMeta)] { c10::SetAllocator(at::kMeta, before, UINT8_MAX); });
   c10::SetAllocator(at::kMeta, &allocator, UINT8_MAX);
 
+  const auto kernels = lend_meta_kernels();
   Mailboxes mailboxes;
   const auto run_rank = [&](int member) {
     const std::scoped_lock turn(mailboxes.turn);

@@ -24,12 +24,15 @@ void check_divisible(std::string_view size_key, int64_t sequences, std::string_v
                    cp > 1 ? str(" / context_parallel_degree ", cp) : "");
 }
 
-/// Reads a section ahead of the others, which depend on it.
+/// Reads a section ahead of the others, which depend on it. job.callbacks must wait until the plugins are loaded.
 template <class Section>
-Section read_ahead(const Config& config, const char* name) {
+Section read_ahead(const Config& config, const std::string& name) {
   Section section;
-  if (const Value* given = config.root().find(name))
-    Schema::read(*given, [&](Schema& s) { section.describe(s); }, name, config.folder());
+  const Value* found = config.root().find(name);
+  if (found == nullptr) return section;
+  Value given = *found;
+  if (name == "job") std::erase_if(given.items, [](const Value& item) { return item.key == "callbacks"; });
+  Schema::read(given, [&](Schema& s) { section.describe(s); }, name, config.folder());
   return section;
 }
 
@@ -50,7 +53,7 @@ Value imported_model(Value& root, const JobOptions& job, const CheckpointOptions
 void JobOptions::describe(Schema& s) {
   s.field("dump_folder", dump_folder, "Where the run writes");
   s.require(!dump_folder.empty(), "dump_folder", "must name a folder");
-  s.path("plugins", plugins, "Shared libraries that add models, optimizers or compile back ends");
+  s.path("plugins", plugins, "Shared libraries that add models, optimizers, callbacks or compile back ends");
   s.field("description", description, "Shown in the log");
   s.field("print_config", print_config, "Log the resolved config");
   s.choice("device", device,
@@ -68,6 +71,7 @@ void TrainingOptions::describe(Schema& s) {
   constexpr int kMost = 1 << 24;
   data.describe(s);
   s.field("shuffle", data.shuffle, "Visit the samples in a new random order each epoch");
+  s.field("data_seed", data_seed, "Decides that order; null means debug.seed").at_least(0);
   documents.describe(s);
   s.field("local_batch_size", local_batch_size, "Sequences in one forward pass of a data-parallel rank")
       .between(1, kMost);
@@ -75,6 +79,10 @@ void TrainingOptions::describe(Schema& s) {
           "Sequences in a step, accumulated over as many passes as needed; -1 means one pass")
       .between(-1, kMost);
   s.require(global_batch_size != 0, "global_batch_size", "must be -1 or at least 1, but is 0");
+  s.field("batch_size_ramp", batch_size_ramp, "Up to each of these steps, a step has only that many sequences")
+      .between(1, kMost);
+  s.require(std::ranges::is_sorted(batch_size_ramp.points, {}, &Ramp::Point::value), "batch_size_ramp",
+            "must not fall");
   s.field("seq_len", seq_len, "Tokens in a sequence").between(1, kMost);
   s.field("steps", steps, "Optimizer steps").between(1, INT32_MAX);
   s.field("max_norm", max_norm, "Clip the gradient to this global norm; 0 is off").in_fp32().at_least(0);
@@ -116,6 +124,14 @@ BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
   }
   check_divisible("training.local_batch_size", local_batch_size, "training", seq_len, dims);
   const BatchPlan plan{global_batch_size > 0 ? global_batch_size / pass : 1, local_batch_size, seq_len};
+  for (const auto& [step, sequences] : batch_size_ramp.points) {
+    const int64_t full = plan.micro_batches * pass;
+    if (std::fmod(sequences, pass) == 0 && sequences <= static_cast<double>(full)) continue;
+    throw InputError("training.batch_size_ramp has ", sequences, " sequences up to step ", step,
+                     ". That must be a multiple of training.local_batch_size ", local_batch_size, " x ",
+                     dims.batch.size(), " data-parallel ranks, and at most the ", full,
+                     " of training.global_batch_size.");
+  }
   if (plan.samples_per_rank() * seq_len > kMostTokensPerStep) {
     throw InputError("a step has ", with_commas(plan.samples_per_rank() * seq_len),
                      " tokens on each rank; the limit is ", with_commas(kMostTokensPerStep),
@@ -133,7 +149,7 @@ void MetricsOptions::describe(Schema& s) {
 }
 
 void DebugOptions::describe(Schema& s) {
-  s.field("seed", seed, "Decides the initial weights and the order of the samples").at_least(0);
+  s.field("seed", seed, "Decides the initial weights, and by default the order of the samples").at_least(0);
   s.field("deterministic", deterministic, "Use only kernels that repeat bit for bit; attention is then slower");
   s.field("collective_delay_ms", collective_delay_ms,
           "Start each collective up to this late, at random, to expose code that does not wait for one")
@@ -146,7 +162,10 @@ Options::Options(const Config& config) {
   for (const std::string& plugin : early.plugins) load_plugin(plugin);
   const Value imported = imported_model(root, early, read_ahead<CheckpointOptions>(config, "checkpoint"));
   const auto describe = [&](Schema& s) {
-    s.section("job", job);
+    s.section("job", [&](Schema& inner) {
+      job.describe(inner);
+      callbacks = describe_callbacks(inner);
+    });
     s.section("model", [&](Schema& inner) {
       inner.inherit(imported);
       model.describe(inner);
@@ -154,6 +173,7 @@ Options::Options(const Config& config) {
     s.section("training", training);
     s.section("optimizer", optimizer);
     s.section("lr_scheduler", lr_scheduler);
+    s.section("mup", [&](Schema& inner) { mup.describe(inner, s.resolved().at("model")); });
     s.section("grad_scaler", grad_scaler);
     s.section("parallelism", parallelism);
     s.section("activation_checkpoint", activation_checkpoint);
@@ -166,6 +186,7 @@ Options::Options(const Config& config) {
     s.section("debug", debug);
   };
   const Schema schema = Schema::read(root, describe, "", config.folder());
+  optimizer.derive_schedules(lr_scheduler, training.steps);
   docs = schema.docs();
   resolved = to_yaml(schema.resolved());
   if (checkpoint.last_save_in_hf) check_exportable(schema.resolved().at("model"));
@@ -179,6 +200,14 @@ BatchPlan Options::batch_plan(const ParallelDims& dims) const {
     throw InputError(kMicrobatchKey, " ", size, " must divide training.local_batch_size ", passes.size);
   check_divisible(kMicrobatchKey, size, "training", passes.length, dims);
   return {passes.samples_per_rank() / size, size, passes.length};
+}
+
+BatchPlan Options::batch_plan_at(int64_t step, const ParallelDims& dims) const {
+  BatchPlan plan = batch_plan(dims);
+  const std::vector<Ramp::Point>& ramp = training.batch_size_ramp.points;
+  if (const auto stage = std::ranges::lower_bound(ramp, step, {}, &Ramp::Point::step); stage != ramp.end())
+    plan.micro_batches = std::llround(stage->value) / dims.batch.size() / plan.size;
+  return plan;
 }
 
 Context Options::training_context(const ParallelDims& dims, at::Device device, at::ScalarType dtype) const {
@@ -199,6 +228,7 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
   context.pass_tokens = passes.size * passes.length / dims.cp.size();
   context.tensor_chunks = parallelism.tensor_chunks;
   context.reduce_dtype = training.reduce_dtype;
+  context.watches_scores = optimizer.qk_clip.threshold.has_value();
   const bool is_summed = dims.world.size() > 1 || passes.micro_batches > 1;
   if (dtype == at::kBFloat16 && !is_summed && !training.float32_gradients) context.matrix_gradient_dtype = dtype;
   return context;

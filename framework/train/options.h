@@ -10,11 +10,13 @@
 #include "rhea/framework/nn/model.h"
 #include "rhea/framework/optim/options.h"
 #include "rhea/framework/optim/schedule.h"
+#include "rhea/framework/optim/transfer.h"
 #include "rhea/framework/parallel/options.h"
 #include "rhea/framework/runtime/device.h"
 #include "rhea/framework/train/callbacks/norm_tracker.h"
 #include "rhea/framework/train/callbacks/profiler.h"
 #include "rhea/framework/train/callbacks/validator.h"
+#include "rhea/framework/train/plugin_callback.h"
 
 namespace rhea {
 
@@ -38,6 +40,8 @@ struct TrainingOptions {
   double z_loss = 0;
   at::ScalarType reduce_dtype = at::kFloat;
   std::optional<double> memory_limit_gib;
+  std::optional<int64_t> data_seed;
+  Ramp batch_size_ramp;  ///< Up to each point's step, a step has its number of sequences.
 
   void describe(Schema& s);
 
@@ -79,6 +83,11 @@ struct Options {
   /// schedule. Throws InputError if they do not fit the mesh.
   BatchPlan batch_plan(const ParallelDims& dims) const;
 
+  /// The same for one step, which has fewer micro-batches while training.batch_size_ramp lasts.
+  BatchPlan batch_plan_at(int64_t step, const ParallelDims& dims) const;
+
+  uint64_t data_seed() const { return training.data_seed.value_or(debug.seed); }
+
   /// What the model's layers get in training.
   Context training_context(const ParallelDims& dims, at::Device device, at::ScalarType dtype) const;
 
@@ -100,6 +109,8 @@ struct Options {
   ProfilingOptions profiling;
   CommOptions comm;
   DebugOptions debug;
+  TransferOptions mup;
+  PluginCallbacks callbacks;
 
   std::string resolved;  ///< YAML with every option's value, which reproduces the run.
   std::vector<OptionDoc> docs;

@@ -45,6 +45,9 @@ class RehearsedRank {
     batch[0].remainder_(std::max<int64_t>(1, vocab_size / dims.model.size()));
     step_->set_inputs(batch,
                       {});  // The gradients mean nothing, so the learning rate is 0. The optimizer works as ever.
+    step_->optimizer().before_step(1);
+    if (step_->optimizer().refreshes() && dims.pp.rank() == 0)
+      logger.warn("the times leave out the optimizer's refreshes, which run between some steps");
     if (dims.pp.size() == 1) return;
     clock_ = at::zeros({std::ssize(step_->pipeline().schedule()) + 1}, at::device(device).dtype(at::kLong));
     step_->pipeline().on_action = [this](int64_t place) { kernels::read_clock_into(clock_[place]); };

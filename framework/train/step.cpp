@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "rhea/framework/base/activity.h"
+#include "rhea/framework/optim/qk_clip.h"
 #include "rhea/kernels/attention/documents.h"
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/float8/float8.h"
@@ -48,11 +49,11 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       partition_(options.model, options.parallelism.pipeline, options.activation_checkpoint, context_,
                  plan_.micro_batches),
       model_(build_model(options.model)),
-      metrics_(*model_),
       pipeline_(
           *model_, partition_,
           {options.activation_checkpoint, options.parallelism.reshard_after_forward, options.compile.buckets_blocks()}),
-      optimizer_(model_->parameters(), options.optimizer, dims),
+      optimizer_(model_->parameters(), options.optimizer, dims, Transfer(options.mup, *model_)),
+      metrics_(*model_, optimizer_.metrics()),
       scaler_(options.grad_scaler, dtype, device),
       inputs_(device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))) {
@@ -68,6 +69,14 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
   results_ = batch_.new_empty({results}, at::kDouble);
   if (options.parallelism.keep) pipeline_.keep_between_passes(*options.parallelism.keep);
   options.metrics.norms.mark_tracked(model_->parameters());
+  if (options.optimizer.qk_clip.threshold) optimizer_.add_constraint(QkClip(*model_, options.optimizer.qk_clip));
+  parallel::Partition(partition_).set_micro_batches(options.batch_plan_at(1, dims).micro_batches);  // It checks them.
+}
+
+void TrainStep::set_micro_batches(int64_t count) {
+  partition_.set_micro_batches(plan_.micro_batches = count);
+  pipeline_.reschedule();
+  batch_ = batch_.new_empty(plan_.shape());
 }
 
 std::unique_ptr<Model> TrainStep::build_model(const ModelOptions& options) {

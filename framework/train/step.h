@@ -23,6 +23,9 @@ class TrainStep {
   /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan.
   void set_inputs(const Tensor& batch, const StepInputs& inputs);
 
+  /// For later steps, which must be captured anew.
+  void set_micro_batches(int64_t count);
+
   /// compute_gradients(), and then update().
   void run();
 
@@ -60,9 +63,9 @@ class TrainStep {
   Context context_;
   parallel::Partition partition_;
   std::unique_ptr<Model> model_;
-  MetricTable metrics_;
   parallel::Pipeline pipeline_;
   Optimizer optimizer_;
+  MetricTable metrics_;
   GradScaler scaler_;
   std::vector<const StepHook*> hooks_;
   DeviceStruct<StepInputs> inputs_;

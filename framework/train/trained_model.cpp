@@ -52,7 +52,7 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
       std::ranges::count(model_registry().names(), name) == 0)
     throw InputError("the checkpoint's model ", quote(name), " is not built in. Name its library in job.plugins.");
   model = Schema::read_known<ModelOptions>(run.at("model")).build(context);
-  checkpoint->load_model(*model);
+  checkpoint->load_evaluated_model(*model);
 }
 
 Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids) const {

@@ -6,6 +6,7 @@
 #include "rhea/framework/distributed/delayed.h"
 #include "rhea/framework/metrics/meter.h"
 #include "rhea/framework/metrics/readback.h"
+#include "rhea/framework/optim/evaluated_weights.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/framework/train/auto_recomputation.h"
@@ -60,6 +61,7 @@ struct Trainer::Loop {
   std::exception_ptr data_failure(int64_t step);
   void save_and_throw_if_failed();
   void save_if_it_throws(const std::function<void()>& action);
+  void start_graph();
   void queue_step();
   void run_callbacks(Trainer& trainer);
   void deliver_oldest();
@@ -68,7 +70,10 @@ struct Trainer::Loop {
   void guarded(const std::function<void()>& action, Wait wait);
 
   /// The first two steps warm up and capture the graph, and so take long.
-  Wait next_step() const { return progress.step < resumed_at + 2 ? Wait::kForStart : Wait::kForStep; }
+  Wait next_step() const { return progress.step < graph_started_at + 2 ? Wait::kForStart : Wait::kForStep; }
+
+  int64_t micro_batches_at(int64_t step) const { return options.batch_plan_at(step, dims).micro_batches; }
+  int64_t samples_at(int64_t step) const { return micro_batches_at(step) * plan.batch.size * dims.batch.size(); }
 
   Options options;
   std::shared_ptr<World> world;  // It must outlive the graph.
@@ -89,13 +94,15 @@ struct Trainer::Loop {
   std::unique_ptr<TrainStep> train_step;
   std::unique_ptr<Checkpoints> checkpoints;
   std::unique_ptr<Loader> loader;
-  StepGraph graph;
+  std::unique_ptr<StepGraph> graph;
   Readback readback;
   Meter meter;
   std::vector<std::shared_ptr<Callback>> callbacks;
   Profiler profiler;
   Progress progress;
   int64_t resumed_at = 0;
+  int64_t graph_started_at = 0;  // The same, or the last step that had another batch size.
+  bool has_evaluated_weights = false;
   bool has_writers = false;
   bool was_skipped = false;                         // The newest step whose metrics have come.
   std::optional<StepMetrics::Values> late_reports;  // While callbacks run: what they report after one has flushed.
@@ -112,18 +119,17 @@ Trainer::Loop::Loop(const Config& config, TrainerParts parts)
       recomputation(fit_recomputation(options, dims.world.size(), dtype, device_info(device).memory_bytes)),
       plan(plan_to_run(options, dims.world.size(), device, dtype)),
       data(parts.data ? parts.data
-                      : open_data(options.training.data, plan.batch.length, plan.vocab_size, options.debug.seed)),
+                      : open_data(options.training.data, plan.batch.length, plan.vocab_size, options.data_seed())),
       stall_guard(options, *world, parts.on_stall),
-      graph([this] { train_step->run(); }, options.compile.cuda_graph, device, *logger),
       readback(device,
                [this](std::span<const double> results, StepMetrics& m) { train_step->read_results(results, m); }),
-      meter(device, static_cast<double>(plan.samples_per_step() * plan.batch.length),
-            plan.flops_per_token / dims.world.size()) {
+      meter(device, plan.flops_per_token / dims.world.size()) {
+  start_graph();  // It checks the options.
   callbacks.push_back(std::make_shared<NormTracker>());
   std::vector<const CorpusSource*> corpora = data->corpora();
   if (options.validation.enable) {
     const auto validator = std::make_shared<Validator>(options.validation, options.validation_pass(dims),
-                                                       plan.samples_per_step(), plan.vocab_size, options.debug.seed);
+                                                       plan.samples_per_step(), plan.vocab_size, options.data_seed());
     std::ranges::copy(validator->source().corpora(), std::back_inserter(corpora));
     callbacks.push_back(validator);
   }
@@ -158,8 +164,8 @@ void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora) {
   checkpoints = std::make_unique<Checkpoints>(options, *train_step, DataProgress(*data, plan.samples_per_step()),
                                               *world, *logger, errors);
   guarded([&] { progress = checkpoints->restore(); }, Wait::kForDisk);
-  resumed_at = progress.step;
-  meter.resume_at(progress.step);
+  resumed_at = graph_started_at = progress.step;
+  meter.resume_at(progress.step, progress.tokens);
   if (progress.step < options.training.steps) guarded([&] { add_writers(); });
   if (const auto bytes = allocated_bytes(device))
     logger->info("Memory: ", format_bytes(*bytes), " per rank for weights, gradients and optimizer state");
@@ -184,7 +190,9 @@ void Trainer::Loop::add_writers() {
 /// Why this rank cannot read the batch of a step to come, or null.
 std::exception_ptr Trainer::Loop::data_failure(int64_t step) {
   if (step > options.training.steps) return nullptr;
-  return loader->failure_of(progress.samples + (step - progress.step - 1) * plan.samples_per_step());
+  int64_t first_sample = progress.samples;
+  for (int64_t between = progress.step + 1; between < step; ++between) first_sample += samples_at(between);
+  return loader->failure_of(first_sample, micro_batches_at(step));
 }
 
 /// If any rank has a deferred error, or cannot read its next batch, all ranks save and then throw that.
@@ -248,7 +256,9 @@ void Trainer::Loop::guarded(const std::function<void()>& action, Wait wait) {
   }
 }
 
-Trainer::Trainer(const Config& config, TrainerParts parts) : loop_(std::make_unique<Loop>(config, std::move(parts))) {}
+Trainer::Trainer(const Config& config, TrainerParts parts) : loop_(std::make_unique<Loop>(config, std::move(parts))) {
+  for (const auto& entry : options().callbacks) add(entry.second);
+}
 
 Trainer::~Trainer() = default;
 
@@ -273,6 +283,16 @@ void Trainer::step() {
     flush();
     loop.save_and_throw_if_failed();
   }
+  if (const int64_t count = loop.micro_batches_at(steps_taken() + 1);
+      count != loop.train_step->batch_plan().micro_batches) {
+    flush();  // The old graph must have ended.
+    loop.logger->info("From step ", steps_taken() + 1, " on, a step has ", loop.samples_at(steps_taken() + 1),
+                      " sequences");
+    loop.guarded([&] {
+      loop.start_graph();
+      loop.train_step->set_micro_batches(count);
+    });
+  }
   loop.guarded([&] {
     const DeterministicAlgorithms deterministic(options().debug.deterministic);
     if (!loop.has_writers) loop.add_writers();
@@ -281,16 +301,21 @@ void Trainer::step() {
     loop.run_callbacks(*this);
 
     // Leave this step running on a GPU, unless the capture that follows, or a callback, waits for it anyway.
-    const bool leave_running = loop.device.is_cuda() && steps_taken() > loop.resumed_at + 1 &&
+    const bool leave_running = loop.device.is_cuda() && steps_taken() > loop.graph_started_at + 1 &&
                                loop.readback.size() > 0 && loop.readback.newest().extra.empty();
     while (loop.readback.size() > (leave_running ? 1 : 0)) loop.deliver_oldest();
   });
   if (options().checkpoint.enable && steps_taken() % options().checkpoint.interval == 0) save();
 }
 
+void Trainer::Loop::start_graph() {
+  graph = std::make_unique<StepGraph>([this] { train_step->run(); }, options.compile.cuda_graph, device, *logger);
+  graph_started_at = progress.step;
+}
+
 void Trainer::Loop::queue_step() {
   const int64_t step = progress.step + 1;
-  const int64_t samples = plan.samples_per_step();
+  const int64_t samples = samples_at(step);
   const ScheduleFactors factors = options.lr_scheduler.at(step, options.training.steps);
   for (const std::string& name : data->restarts(progress.samples, progress.samples + samples))
     logger->warn("step ", step, " starts to repeat ", name);
@@ -303,9 +328,11 @@ void Trainer::Loop::queue_step() {
   inputs.step = static_cast<float>(step % (1 << 24));  // A float holds no larger integer exactly.
   // A vote makes the next step the last, so the data must be known two steps ahead.
   inputs.stop = stop_vote.is_requested() || data_failure(step + 2) ? 1 : 0;
-  train_step->set_inputs(loader->load(progress.samples), inputs);
-  graph.run();
-  if (progress.step == resumed_at) {
+  train_step->set_inputs(loader->load(progress.samples, micro_batches_at(step)), inputs);
+  train_step->optimizer().before_step(step);
+  graph->run();
+  train_step->optimizer().after_step();
+  if (progress.step == graph_started_at) {
     checkpoints->wait();  // Only one thread at a time may talk to the other ranks.
     tune_after_first_step(*train_step, options, *world, *logger);
   }
@@ -393,7 +420,18 @@ Tensor Trainer::evaluate(const Tensor& tokens, const Tensor& labels) {
   const CompileScope compiling(loop_->compiler);
   const kernels::SlowPathLog::Scope reporting(loop_->slow_paths);
   const DeterministicAlgorithms deterministic(options().debug.deterministic);
-  return loop_->train_step->evaluate(tokens, labels);
+  Tensor loss;
+  with_evaluated_weights([&] { loss = loop_->train_step->evaluate(tokens, labels); });
+  return loss;
+}
+
+void Trainer::with_evaluated_weights(const std::function<void()>& work) {
+  if (loop_->has_evaluated_weights) return work();
+  const c10::DeviceGuard guard(loop_->device);
+  const EvaluatedWeights evaluated(optimizer());
+  loop_->has_evaluated_weights = true;
+  const auto end = c10::make_scope_exit([&] { loop_->has_evaluated_weights = false; });
+  work();
 }
 
 void Trainer::report(std::string key, double value) {
@@ -422,7 +460,7 @@ int64_t Trainer::steps_taken() const { return loop_->progress.step; }
 const StepMetrics& Trainer::metrics() const { return loop_->meter.logged(); }
 const Options& Trainer::options() const { return loop_->options; }
 const ParallelDims& Trainer::dims() const { return loop_->dims; }
-bool Trainer::is_captured() const { return loop_->graph.is_captured(); }
+bool Trainer::is_captured() const { return loop_->graph->is_captured(); }
 Model& Trainer::model() const { return loop_->train_step->model(); }
 Optimizer& Trainer::optimizer() const { return loop_->train_step->optimizer(); }
 GradScaler& Trainer::scaler() const { return loop_->train_step->scaler(); }

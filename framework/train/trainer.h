@@ -59,9 +59,12 @@ class Trainer {
   /// if the job is to stop.
   bool may_go_on();
 
-  /// For tokens and labels [batch, length] on the device: this rank's part of the summed loss. It changes nothing.
-  /// Every rank must call it.
+  /// For tokens and labels [batch, length] on the device: this rank's part of the summed loss. It changes nothing,
+  /// and uses Optimizer::evaluated() weights. Every rank must call it.
   Tensor evaluate(const Tensor& tokens, const Tensor& labels);
+
+  /// Puts those weights in place once, for many calls of evaluate(). `work` must not step, save or read weights.
+  void with_evaluated_weights(const std::function<void()>& work);
 
   /// From Callback::after_step: adds a value to this step's metrics, and makes it a logged step. If a callback has
   /// flushed them already, they are delivered once more.

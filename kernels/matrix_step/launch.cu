@@ -7,7 +7,8 @@ namespace {
 template <class Grad, class T>
 struct MomentumOp {
   using Slot = MomentumSlot;
-  Momentum m;
+  Momentum constant;
+  const Momentum* varying;
   const UpdateControl* control;
   float* partials;
 
@@ -18,6 +19,8 @@ struct MomentumOp {
     chunk.load_all(slot.momentum, before);
     const bool skip = control->skip != 0;
     const float grad_factor = control->grad_factor;
+    Momentum m = constant;
+    if (varying != nullptr) m = *varying;
     float squares = 0;
 #pragma unroll
     for (int p = 0; p < kChunkPacks; ++p) {
@@ -53,7 +56,7 @@ struct ApplyOp {
     chunk.load_all(slot.target.weight, weights);
     chunk.load_all(slot.direction, directions);
     if (args.control->skip != 0) return;
-    const WeightStep step(args, slot.target);
+    const WeightStep<> step(args, slot.target);
 #pragma unroll
     for (int p = 0; p < kChunkPacks; ++p) {
       Floats<kChunkPack> scaled;
@@ -83,11 +86,12 @@ struct RoundingOp {
 
 }  // namespace
 
-void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const UpdateControl* control,
-                     bool bf16_grads, Dtype dtype, float* partials, Stream stream) {
+void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const Momentum* varying,
+                     const UpdateControl* control, bool bf16_grads, Dtype dtype, float* partials, Stream stream) {
   dispatch_bf16(bf16_grads, [&]<class Grad>() {
-    dispatch(dtype,
-             [&]<class T>() { launch_multi_tensor(MomentumOp<Grad, T>{momentum, control, partials}, slots, stream); });
+    dispatch(dtype, [&]<class T>() {
+      launch_multi_tensor(MomentumOp<Grad, T>{momentum, varying, control, partials}, slots, stream);
+    });
   });
 }
 

@@ -25,9 +25,10 @@ struct DirectionSlot {
   int64_t size;
 };
 
-/// Writes each chunk's sum of squares of X to `partials`, as launch_squares would.
-void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const UpdateControl* control,
-                     bool bf16_grads, Dtype dtype, float* partials, Stream stream);
+/// Writes each chunk's sum of squares of X to `partials`, as launch_squares would. `varying` is on the device, and
+/// takes the place of `momentum` unless it is null.
+void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const Momentum* varying,
+                     const UpdateControl* control, bool bf16_grads, Dtype dtype, float* partials, Stream stream);
 
 /// From fp32 to bf16.
 void launch_stochastic_rounding(const ScaleSlot& slot, const UpdateControl* control, Stream stream);

@@ -32,7 +32,7 @@ void apply_twin(std::span<const UpdateTarget> targets, const Tensor& directions,
   if (args.control->skip != 0) return;
   const Tensor wide = directions.to(at::kFloat);
   for (int64_t i = 0; i < std::ssize(targets); ++i) {
-    const WeightStep step(args, targets[i]);
+    const WeightStep<> step(args, targets[i]);
     const auto* direction = static_cast<const float*>(matrix_address(wide, i));
     for (int64_t index = 0, size = matrix_size(wide); index < size; ++index)
       step.apply_on_cpu(index, scale * direction[index]);
@@ -52,12 +52,13 @@ Tensor norms(const Tensor& stack) {
 
 std::tuple<Tensor, Tensor> accumulate(at::TensorList grads, const Tensor& momentum, double keep, double add,
                                       double of_momentum, double of_gradient, const Tensor& control,
-                                      at::ScalarType dtype) {
+                                      at::ScalarType dtype, const OptionalTensor& varying) {
   const Momentum weights{static_cast<float>(keep), static_cast<float>(add), static_cast<float>(of_momentum),
                          static_cast<float>(of_gradient)};
   const ArgCheck check("accumulate_momentum");
   check("momentum", momentum).dtype(at::kFloat).dims(3).contiguous();
   check("control", control).like(momentum).shape({sizeof(UpdateControl) / sizeof(float)}).contiguous();
+  if (varying) check("varying", *varying).like(momentum).shape({sizeof(Momentum) / sizeof(float)}).contiguous();
   check.that(std::ssize(grads) == momentum.size(0), grads.size(), " gradients do not match ", momentum.size(0),
              " matrices");
   const bool bf16_grads = !grads.empty() && grads[0].scalar_type() == at::kBFloat16;
@@ -69,7 +70,9 @@ std::tuple<Tensor, Tensor> accumulate(at::TensorList grads, const Tensor& moment
         .dtype(bf16_grads ? at::kBFloat16 : at::kFloat);
   }
   if (momentum.is_cpu()) {
-    const Tensor x = momentum_twin(grads, momentum, weights, *address<UpdateControl>(control)).to(dtype);
+    const Tensor x = momentum_twin(grads, momentum, varying ? *address<Momentum>(varying) : weights,
+                                   *address<UpdateControl>(control))
+                         .to(dtype);
     return {x, norms(x)};
   }
 
@@ -82,8 +85,8 @@ std::tuple<Tensor, Tensor> accumulate(at::TensorList grads, const Tensor& moment
         {address(grads[i]), static_cast<float*>(matrix_address(momentum, i)), matrix_address(x, i), matrix_size(x)});
   }
   if (x.is_cuda())
-    RHEA_LAUNCH(x, launch_momentum, slots, weights, address<UpdateControl>(control), bf16_grads, dtype_of(x),
-                address<float>(partials));
+    RHEA_LAUNCH(x, launch_momentum, slots, weights, address<Momentum>(varying), address<UpdateControl>(control),
+                bf16_grads, dtype_of(x), address<float>(partials));
   return {x, norms_from(partials)};
 }
 
@@ -91,15 +94,16 @@ std::tuple<Tensor, Tensor> accumulate(at::TensorList grads, const Tensor& moment
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<norms>(library, "frobenius_norms(Tensor stack) -> Tensor");
-  define<accumulate>(library,
-                     "accumulate_momentum(Tensor[] grads, Tensor(a!) momentum, float keep, float add, float "
-                     "of_momentum, float of_gradient, Tensor control, ScalarType dtype) -> (Tensor, Tensor)");
+  define<accumulate>(
+      library,
+      "accumulate_momentum(Tensor[] grads, Tensor(a!) momentum, float keep, float add, float "
+      "of_momentum, float of_gradient, Tensor control, ScalarType dtype, Tensor? varying) -> (Tensor, Tensor)");
 }
 
 MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum, const Momentum& weights,
-                                   const Tensor& control, at::ScalarType dtype) {
+                                   const Tensor& control, at::ScalarType dtype, const OptionalTensor& varying) {
   const auto [x, sizes] = call<accumulate>("rhea::accumulate_momentum", grads, momentum, weights.keep, weights.add,
-                                           weights.of_momentum, weights.of_gradient, control, dtype);
+                                           weights.of_momentum, weights.of_gradient, control, dtype, varying);
   return {x, sizes};
 }
 

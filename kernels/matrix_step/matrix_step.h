@@ -13,9 +13,10 @@ struct MomentumResult {
 };
 
 /// Unscales and clips the gradients, updates the fp32 stack `momentum`, and casts X and takes its norms, in one pass.
-/// On a skipped step the momentum stays, and X is zero.
+/// On a skipped step the momentum stays, and X is zero. `varying` is a Momentum as four floats on the device, which
+/// takes the place of `weights`.
 MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum, const Momentum& weights,
-                                   const Tensor& control, at::ScalarType dtype);
+                                   const Tensor& control, at::ScalarType dtype, const OptionalTensor& varying = {});
 
 /// fp32 [count]. A matrix's norm does not depend on what else is in the stack.
 Tensor frobenius_norms(const Tensor& stack);

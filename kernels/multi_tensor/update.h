@@ -1,57 +1,60 @@
 // An elementwise rule's whole update in one pass: unscale and clip, the rule's direction, and the weight step.
-//
-// A Rule has a struct State of floats, kept for each weight, and `float direction(float grad, State&) const`. It may
-// have `void begin(int step)`, which runs on a private copy of the rule before a tensor's weights; step counts from 1.
 #pragma once
 
-#include <cstring>
 #include <span>
-#include <type_traits>
+#include <vector>
 
-#include "rhea/kernels/multi_tensor/weight_step.h"
+#include "rhea/kernels/multi_tensor/elementwise_rule.h"
 #include "rhea/kernels/random/rounding.h"
 
 namespace rhea::kernels {
 
-constexpr int kMaxRuleStates = 4;
+RHEA_HOST_DEVICE inline float read_element(const void* data, int64_t i, bool is_bf16) {
+  if (!is_bf16) return static_cast<const float*>(data)[i];
+  const uint32_t bits = uint32_t{static_cast<const uint16_t*>(data)[i]} << 16;
+  float value = 0;
+  memcpy(&value, &bits, sizeof(value));
+  return value;
+}
 
-struct UpdateSlot {
-  UpdateTarget target;
-  const void* grad;
-  void* state[kMaxRuleStates];
-  const int32_t* step;  ///< How many updates this tensor has had, this one included.
-  int64_t size;
+/// The work on a tensor's scalars, as on a tensor of one element.
+template <class Rule>
+struct Advance {
+  Rule rule;
+  UpdateArgs args;
+
+  RHEA_HOST_DEVICE void operator()(const UpdateSlot& slot, int64_t /*i*/) const {
+    if (args.control->skip == 0) current_options(rule, args).advance(step_info(args, slot), scalars_of<Rule>(slot));
+  }
 };
 
+/// Writes the weights that the rule offers for evaluation to the target's `update`.
 template <class Rule>
-// NOLINTNEXTLINE(bugprone-sizeof-expression): an empty state has one byte, and so no float.
-constexpr int kRuleStates = sizeof(typename Rule::State) / sizeof(float);
-
-/// A rule made ready for one tensor and step.
-template <class Rule>
-struct Direction {
-  static constexpr int kStates = kRuleStates<Rule>;
-  static_assert(kStates <= kMaxRuleStates, "a rule keeps at most four floats for each weight");
-  using States = float[kStates == 0 ? 1 : kStates];
-
+struct Evaluate {
   Rule rule;
-  float grad_factor;
+  UpdateArgs args;
 
-  RHEA_HOST_DEVICE Direction(const Rule& options, const UpdateArgs& args, const UpdateSlot& slot)
-      : rule(options), grad_factor(args.control->grad_factor) {
-    if constexpr (requires { rule.begin(1); }) rule.begin(*slot.step);
-  }
-
-  RHEA_HOST_DEVICE float operator()(float grad, States& states) const {
+  RHEA_HOST_DEVICE void operator()(const UpdateSlot& slot, int64_t i) const {
+    typename ReadyRule<Rule>::States states;
+    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = read_element(slot.state[s], i, args.bf16_state);
     typename Rule::State state;
-    memcpy(static_cast<void*>(&state), states, kStates * sizeof(float));
-    const float direction = rule.direction(grad * grad_factor, state);
-    memcpy(states, &state, kStates * sizeof(float));
-    return direction;
+    memcpy(static_cast<void*>(&state), states, kRuleStates<Rule> * sizeof(float));
+    const float weight = slot.target.weight[i];
+    slot.target.update[i] = *slot.step == 0 ? weight : current_options(rule, args).evaluated(weight, state);
   }
 };
 
 #ifdef __CUDACC__
+template <class Function>
+struct EachElementOp {
+  using Slot = UpdateSlot;
+  Function function;
+
+  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+    for (int64_t i = chunk.begin + threadIdx.x; i < chunk.end; i += kChunkThreads) function(slot, i);
+  }
+};
+
 template <class Rule, class Grad, class Stored>
 struct UpdateOp {
   using Slot = UpdateSlot;
@@ -61,8 +64,8 @@ struct UpdateOp {
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
     if (args.control->skip != 0) return;
-    const Direction<Rule> direction(rule, args, slot);
-    const WeightStep step(args, slot.target);
+    const ReadyRule<Rule> ready(rule, args, slot);
+    const typename ReadyRule<Rule>::Step step(args, slot.target);
 #pragma unroll 1
     for (int p = 0; p < kChunkPacks; ++p) {
       const int64_t index = chunk.pack_index(p);
@@ -71,22 +74,22 @@ struct UpdateOp {
       const auto grads = load<kChunkPack>(static_cast<const Grad*>(slot.grad) + index, left);
       Pack<Stored, kChunkPack> before[kStates + 1];
       Floats<kChunkPack> after[kStates + 1];
-      Floats<kChunkPack> directions;
+      Floats<kChunkPack> outcomes;
 #pragma unroll
       for (int s = 0; s < kStates; ++s) before[s] = load<kChunkPack>(static_cast<Stored*>(slot.state[s]) + index, left);
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) {
-        typename Direction<Rule>::States states;
+        typename ReadyRule<Rule>::States states;
 #pragma unroll
         for (int s = 0; s < kStates; ++s) states[s] = before[s][i];
-        directions[i] = direction(grads[i], states);
+        outcomes[i] = ready(grads[i], weights[i], states);
 #pragma unroll
         for (int s = 0; s < kStates; ++s)
           after[s][i] = sizeof(Stored) == 2 ? round_stochastically(states[s], args.control->step) : states[s];
       }
 #pragma unroll
       for (int s = 0; s < kStates; ++s) store(static_cast<Stored*>(slot.state[s]) + index, after[s], left);
-      step.apply(index, left, weights, directions);
+      step.apply(index, left, weights, outcomes);
     }
   }
 };
@@ -95,16 +98,12 @@ struct UpdateOp {
 template <class Rule>
 void update_on_cpu(const Rule& rule, const UpdateSlot& slot, const UpdateArgs& args) {
   if (args.control->skip != 0) return;
-  const Direction<Rule> direction(rule, args, slot);
-  const WeightStep step(args, slot.target);
+  const ReadyRule<Rule> ready(rule, args, slot);
+  const typename ReadyRule<Rule>::Step step(args, slot.target);
   for (int64_t i = 0; i < slot.size; ++i) {
-    const auto read = [i](const void* data, bool is_bf16) {
-      return is_bf16 ? std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[i]} << 16)
-                     : static_cast<const float*>(data)[i];
-    };
-    typename Direction<Rule>::States states;
-    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = read(slot.state[s], args.bf16_state);
-    step.apply_on_cpu(i, direction(read(slot.grad, args.bf16_grads), states));
+    typename ReadyRule<Rule>::States states;
+    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = read_element(slot.state[s], i, args.bf16_state);
+    step.apply_on_cpu(i, ready(read_element(slot.grad, i, args.bf16_grads), slot.target.weight[i], states));
     for (int s = 0; s < kRuleStates<Rule>; ++s) {
       if (args.bf16_state) {
         const float rounded = round_stochastically(states[s], args.control->step);
@@ -116,9 +115,31 @@ void update_on_cpu(const Rule& rule, const UpdateSlot& slot, const UpdateArgs& a
   }
 }
 
-/// Returns false if the tensors are on a GPU and this file was not compiled by nvcc.
+/// For work that is rare or small. Like update_weights(), it returns false if the tensors are on a GPU and this file
+/// was not compiled by nvcc.
+template <class Function>
+bool for_each_element(const Function& function, std::span<const UpdateSlot> slots) {
+  if (!function.args.on_gpu) {
+    for (const UpdateSlot& slot : slots) {
+      for (int64_t i = 0; i < slot.size; ++i) function(slot, i);
+    }
+    return true;
+  }
+#ifdef __CUDACC__
+  launch_multi_tensor(EachElementOp<Function>{function}, slots, function.args.stream);
+  return true;
+#else
+  return false;
+#endif
+}
+
 template <class Rule>
 bool update_weights(const Rule& rule, std::span<const UpdateSlot> slots, const UpdateArgs& args) {
+  if constexpr (HasScalars<Rule>) {
+    std::vector<UpdateSlot> once(slots.begin(), slots.end());
+    for (UpdateSlot& slot : once) slot.size = 1;
+    for_each_element(Advance<Rule>{rule, args}, once);
+  }
   if (!args.on_gpu) {
     for (const UpdateSlot& slot : slots) update_on_cpu(rule, slot, args);
     return true;

@@ -32,45 +32,58 @@ struct UpdateArgs {
   Dtype copy_dtype;
   bool bf16_grads, bf16_state;  ///< Otherwise fp32.
   Stream stream;
+  bool only_records = false;      ///< Leave the weights as they are, and write each target's update in any case.
+  const void* options = nullptr;  ///< If set, an elementwise rule's struct is read from this memory on the device.
 };
 
+/// What a rule gives for each weight.
+enum class Outcome : uint8_t { kDirection, kNewWeight };
+
+template <Outcome kOutcome = Outcome::kDirection>
 class WeightStep {
  public:
   RHEA_HOST_DEVICE WeightStep(const UpdateArgs& args, const UpdateTarget& target)
-      : target_{target.weight, target.copy, args.control->keep_update != 0 ? target.update : nullptr},
+      : target_{target.weight, target.copy,
+                args.control->keep_update != 0 || args.only_records ? target.update : nullptr},
         lr_(args.lr * args.control->lr_factor),
-        decay_(lr_ * args.weight_decay * args.control->decay_factor),
+        applied_lr_(args.only_records ? 0 : lr_),
+        decay_(applied_lr_ * args.weight_decay * args.control->decay_factor),
         cautious_(args.cautious),
         bf16_(args.copy_dtype == Dtype::kBFloat16) {}
 
-  void apply_on_cpu(int64_t index, float direction) const {
-    target_.weight[index] = moved(target_.weight[index], direction);
-    if (target_.update != nullptr) target_.update[index] = -lr_ * direction;
+  void apply_on_cpu(int64_t index, float outcome) const {
+    if (target_.update != nullptr) target_.update[index] = recorded(target_.weight[index], outcome);
+    target_.weight[index] = moved(target_.weight[index], outcome);
   }
 
 #ifdef __CUDACC__
   template <int N>
-  __device__ void apply(int64_t index, int64_t left, const Pack<float, N>& weights, const Floats<N>& directions) const {
+  __device__ void apply(int64_t index, int64_t left, const Pack<float, N>& weights, const Floats<N>& outcomes) const {
     Floats<N> result;
 #pragma unroll
-    for (int i = 0; i < N; ++i) result[i] = moved(weights[i], directions[i]);
+    for (int i = 0; i < N; ++i) result[i] = moved(weights[i], outcomes[i]);
     store(target_.weight + index, result, left);
     if (target_.copy != nullptr && bf16_) store(static_cast<__nv_bfloat16*>(target_.copy) + index, result, left);
     if (target_.copy != nullptr && !bf16_) store(static_cast<__half*>(target_.copy) + index, result, left);
     if (target_.update == nullptr) return;
 #pragma unroll
-    for (int i = 0; i < N; ++i) result[i] = -lr_ * directions[i];
+    for (int i = 0; i < N; ++i) result[i] = recorded(weights[i], outcomes[i]);
     store(target_.update + index, result, left);
   }
 #endif
 
  private:
-  RHEA_HOST_DEVICE float moved(float weight, float direction) const {
-    return weight - ((cautious_ && weight * direction < 0 ? 0 : decay_) * weight + lr_ * direction);
+  RHEA_HOST_DEVICE float moved(float weight, float outcome) const {
+    if (kOutcome == Outcome::kNewWeight) return outcome;
+    return weight - ((cautious_ && weight * outcome < 0 ? 0 : decay_) * weight + applied_lr_ * outcome);
+  }
+
+  RHEA_HOST_DEVICE float recorded(float weight, float outcome) const {
+    return kOutcome == Outcome::kNewWeight ? outcome - weight : -lr_ * outcome;
   }
 
   UpdateTarget target_;
-  float lr_, decay_;
+  float lr_, applied_lr_, decay_;
   bool cautious_, bf16_;
 };
 

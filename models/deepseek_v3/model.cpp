@@ -35,6 +35,12 @@ class LatentAttention final : public Module {
     if (o.n_heads % tp().size() != 0)
       throw InputError("parallelism.tensor_parallel_degree ", tp().size(), " must divide the model's ", o.n_heads,
                        " heads");
+    if (!context().watches_scores) return;
+    using enum ScoreWatch::Makes;  // All heads share k_turned, so QK-clip leaves it alone.
+    const ScoreWatch::Rows q{&q_b_.weight().parameters()[0],
+                             {{o.qk_nope_head_dim, kQueries}, {o.qk_rope_head_dim, kBoth}}};
+    const ScoreWatch::Rows kv{&kv_b_.weight().parameters()[0], {{o.qk_nope_head_dim, kKeys}, {o.v_head_dim, kNeither}}};
+    scores_ = &add<ScoreWatch>("scores", o.n_heads, std::vector{q, kv});
   }
 
   Tensor operator()(const Tensor& x, const Batch& batch) {
@@ -54,9 +60,11 @@ class LatentAttention final : public Module {
 
     AttentionSpec spec = AttentionSpec::of(batch);
     spec.scale = std::pow(1 + 0.1 * o_.mscale_all_dim * std::log(o_.rope.scaling.factor), 2) / std::sqrt(key_size());
-    const Tensor out =
-        attention(at::cat({q[0], turned(q[1])}, 3), at::cat({kv[0], shared_key.expand_as(q[1])}, 3), kv[1], spec).out;
-    return output_(out.flatten(2).flatten(0, 1));
+    spec.wants_max_score = scores_ != nullptr;
+    const Attended attended =
+        attention(at::cat({q[0], turned(q[1])}, 3), at::cat({kv[0], shared_key.expand_as(q[1])}, 3), kv[1], spec);
+    if (scores_ != nullptr) scores_->see(attended.max_score);
+    return output_(attended.out.flatten(2).flatten(0, 1));
   }
 
   double flops_per_token(int64_t length) const override {
@@ -74,6 +82,7 @@ class LatentAttention final : public Module {
   Linear &q_b_, &kv_a_;
   RmsNorm& kv_norm_;
   Linear &kv_b_, &output_;
+  const ScoreWatch* scores_ = nullptr;
 };
 
 class DeepSeekBlock : public Block {
@@ -94,6 +103,8 @@ class DeepSeekBlock : public Block {
     x += attention_(attention_norm_(x), batch);
     x += dense_ != nullptr ? (*dense_)(ffn_norm_.for_linear(x)) : (*moe_)(ffn_norm_(x), batch);
   }
+
+  std::string branch_outputs() const override { return llama::kBranchOutputs; }
 
  private:
   RmsNorm& attention_norm_;

@@ -28,6 +28,8 @@ class GptOssBlock final : public Block {
     x += moe_(ffn_norm_(x), batch);
   }
 
+  std::string branch_outputs() const override { return llama::kBranchOutputs; }
+
  private:
   RmsNorm& attention_norm_;
   Attention& attention_;

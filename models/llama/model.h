@@ -14,6 +14,9 @@ constexpr Init kInit{.deviation = 0.02F};
 /// For the matrices that write to the residual stream.
 inline Init deep_init(int64_t layer) { return Init::normal(0.02 / std::sqrt(2 * (layer + 1))); }
 
+/// For Block::branch_outputs(): the last matrices of attention, of MLPs and of experts, with their biases.
+constexpr const char* kBranchOutputs = R"(\.(wo|w2)(\.|_bias|$))";
+
 /// Attention, and then any feed-forward layer that is built from (dim, its shape, two inits).
 template <class FeedForward>
 class TransformerBlock final : public Block {
@@ -35,6 +38,8 @@ class TransformerBlock final : public Block {
       x += feed_forward_(ffn_norm_.for_linear(x));
     }
   }
+
+  std::string branch_outputs() const override { return kBranchOutputs; }
 
  private:
   RmsNorm& attention_norm_;

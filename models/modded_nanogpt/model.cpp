@@ -58,6 +58,8 @@ class GptBlock final : public Block {
     x += feed_forward_(ffn_norm_.for_linear(x));
   }
 
+  std::string branch_outputs() const override { return R"(\.(wo|w2)\.)"; }
+
  private:
   RmsNorm& attention_norm_;
   Attention& attention_;

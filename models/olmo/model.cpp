@@ -67,6 +67,8 @@ class OlmoBlock final : public Block {
     x += post_ffn_norm_(feed_forward_(x.value()));
   }
 
+  std::string branch_outputs() const override { return R"(\.post_\w+_norm\.)"; }
+
  private:
   Tensor rope_;
   Attention& attention_;

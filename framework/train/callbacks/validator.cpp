@@ -94,14 +94,19 @@ void Validator::after_step(Trainer& trainer) {
   const ParallelDims& dims = trainer.dims();
   Loader loader(source_, pass_, dims.batch, trainer.model().head().vocab_size(), context.device);
   const Tensor totals = at::zeros({2}, context.options().dtype(at::kDouble));
-  for (int64_t first = 0; first < source_->epoch_size(); first += pass_.size * dims.batch.size()) {
-    Tensor batch;
-    trainer.defer_errors([&] { batch = loader.load(first); });
-    if (!trainer.may_go_on()) return;
-    batch = batch.to(context.device, /*non_blocking=*/true).squeeze(1);
-    totals[0] += trainer.evaluate(batch[0], batch[1]);
-    if (dims.tp.rank() == 0 && dims.cp.rank() == 0 && dims.pp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
-  }
+  bool is_cut_short = false;
+  trainer.with_evaluated_weights([&] {
+    for (int64_t first = 0; first < source_->epoch_size(); first += pass_.size * dims.batch.size()) {
+      Tensor batch;
+      trainer.defer_errors([&] { batch = loader.load(first); });
+      is_cut_short = !trainer.may_go_on();
+      if (is_cut_short) return;
+      batch = batch.to(context.device, /*non_blocking=*/true).squeeze(1);
+      totals[0] += trainer.evaluate(batch[0], batch[1]);
+      if (dims.tp.rank() == 0 && dims.cp.rank() == 0 && dims.pp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
+    }
+  });
+  if (is_cut_short) return;
   dims.world.all_reduce(totals);
   trainer.report("val_loss", (totals[0] / totals[1]).item<double>());
 }
