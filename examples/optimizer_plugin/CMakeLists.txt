@@ -5,4 +5,4 @@ if(NOT TARGET rhea::rhea)
   find_package(rhea REQUIRED)
 endif()
 
-rhea_add_plugin(optimizer_plugin ademamix.cu sinkhorn.cpp)
+rhea_add_plugin(optimizer_plugin laprop.cu sinkhorn.cpp shampoo.cpp early_stopping.cpp)

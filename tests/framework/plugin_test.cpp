@@ -23,7 +23,7 @@ ON_EACH_DEVICE(PluginMesh);
 
 TEST_P(PluginMesh, ShardingTpTheGraphNormsAndResumingComeForFree) {
   on_ranks(4, [&](const WorldPtr& world) {
-    for (const std::string rule : {"ademamix", "sinkhorn"}) {
+    for (const std::string rule : {"laprop", "sinkhorn", "shampoo"}) {
       const Strings tracked{"metrics.log_norm_freq=3", "metrics.norm_parameters=[0.norm.bias, 1.up.weight]"};
       const Strings saving =
           tracked + Strings{"checkpoint.enable=true", "checkpoint.folder=" + (shared_folder() / rule).string()};
@@ -48,7 +48,7 @@ TEST_P(PluginMesh, ShardingTpTheGraphNormsAndResumingComeForFree) {
 ON_EACH_DEVICE(Plugins);
 
 TEST_P(Plugins, GetLossScaling) {
-  for (const std::string rule : {"ademamix", "sinkhorn"}) {
+  for (const std::string rule : {"laprop", "sinkhorn", "shampoo"}) {
     const Strings fp16{"training.mixed_precision_param=float16", "grad_scaler.init_scale=1e12",
                        "grad_scaler.backoff_factor=1e-3"};
     TestRun run(example(device_name(), rule, fp16));
@@ -63,10 +63,10 @@ TEST_P(Plugins, GetLossScaling) {
 }
 
 TEST(PluginLoading, ATorchModulesGradientIsThatOfTheLoss) {
-  TestRun run(example("cpu", "ademamix", {"optimizer.lr=0"}));
+  TestRun run(example("cpu", "laprop", {"optimizer.lr=0"}));
   const Tensor grad = run.steps(1).gradients().at("layers.0.norm.weight");
   const auto loss_at = [&](double distance) {
-    TestRun moved(example("cpu", "ademamix", {}));
+    TestRun moved(example("cpu", "laprop", {}));
     for (Parameter* parameter : moved.trainer->model().parameters()) {
       if (parameter->name == "layers.0.norm.weight") parameter->master.local().add_(grad / grad.norm(), distance);
     }
@@ -76,12 +76,36 @@ TEST(PluginLoading, ATorchModulesGradientIsThatOfTheLoss) {
 }
 
 TEST(PluginLoading, OptionsAreTypedPlannedAndSaved) {
-  const Options options(example("cpu", "ademamix", {"optimizer.alpha=2"}));
-  EXPECT_TRUE(mentions(options.resolved, {"alpha: 2", "cap: 0.2"}));
+  const Options options(example("cpu", "laprop", {"optimizer.beta1=0.25"}));
+  EXPECT_TRUE(mentions(options.resolved, {"beta1: 0.25", "cap: 0.2"}));
   EXPECT_EQ(Options(Config::from_yaml(options.resolved)).resolved, options.resolved);
   EXPECT_TRUE(mentions(make_plan(options, 2, at::kBFloat16).to_string(), {"optimizer state"}));
   EXPECT_TRUE(
       throws([] { Options(example("cpu", "sinkhorn", {"optimizer.rounds=0"})); }, {"optimizer.rounds", "at least 1"}));
+}
+
+TEST(PluginCallbacks, HaveOptionsAndKeepTheirStateAcrossAResume) {
+  const TempDir folder;
+  // No weight moves, so only the first validation is a new best.
+  const Strings settings{
+      "optimizer.lr=0",     "validation.enable=true", "validation.dataset=random",
+      "validation.steps=1", "validation.freq=1",      "job.callbacks=[{name: early_stopping, patience: 6}]"};
+  const Strings saving{"checkpoint.enable=true", "checkpoint.folder=" + folder.path().string()};
+  const TestRun unbroken(example("cpu", "adamw", settings));
+  unbroken.trainer->train();
+  EXPECT_LT(unbroken.trainer->steps_taken(), 12);
+  TestRun(example("cpu", "adamw", settings + saving)).steps(4).trainer->finish();
+  const TestRun resumed(example("cpu", "adamw", settings + saving));
+  resumed.trainer->train();
+  EXPECT_EQ(resumed.trainer->steps_taken(), unbroken.trainer->steps_taken());
+  EXPECT_TRUE(mentions(resumed.trainer->options().resolved, {"patience: 6"}));
+
+  const auto refuses = [](const std::string& list, const Strings& parts) {
+    return throws([&] { Options(example("cpu", "adamw", {"job.callbacks=" + list})); }, parts);
+  };
+  EXPECT_TRUE(refuses("[{name: early_stoping}]", {"job.callbacks[0].name", "early_stopping"}));
+  EXPECT_TRUE(refuses("[{patience: 1}]", {"needs a name"}));
+  EXPECT_TRUE(refuses("[{name: early_stopping, patience: 0}]", {"patience", "at least 1"}));
 }
 
 TEST(PluginLoading, WhatCannotBeLoadedIsNamed) {

@@ -24,7 +24,7 @@ embed/embed | grep '^loss 0\.0'
 cp -r "$root/tests/package" source
 outside source static
 static/outside "${briefly[@]}" --optimizer.name=muon
-static/outside "${briefly[@]}" "${plugins[@]}" --optimizer.name=ademamix
+static/outside "${briefly[@]}" "${plugins[@]}" --optimizer.name=laprop
 if ldd "$rhea" embed/embed static/outside ./*/*.so | grep -F "$root/"; then
   echo "the package still needs the checkout" >&2
   exit 1
@@ -40,6 +40,6 @@ unpacked/bin/rhea train "${briefly[@]}"
 if [[ ${1:-} == --fetch ]]; then
   torch=$(sed -n 's/^RHEA_TORCH_ROOT:[A-Z]*=//p' "$build/CMakeCache.txt")
   outside source fetched "-DRHEA_GIT_URL=file://$root" "-DRHEA_GIT_TAG=$(git -C "$root" rev-parse HEAD)" "-DRHEA_TORCH_ROOT=$torch"
-  fetched/outside "${briefly[@]}" --job.plugins fetched/optimizer_plugin.so --optimizer.name=ademamix
+  fetched/outside "${briefly[@]}" --job.plugins fetched/optimizer_plugin.so --optimizer.name=laprop
 fi
 echo "the package works"
