@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "optimizers/rules.h"
 #include "rhea/framework/optim/matrix_rule.h"
 #include "rhea/framework/optim/orthogonalizer.h"
 #include "support/process.h"
@@ -48,14 +49,7 @@ const Strings kWideBf16{"model.dim=256", "model.head_dim=64", "model.ffn_dim=392
 /// The change of the weights over optimizer steps on gradients that depend only on the step and the name.
 Named injected_updates(const TestRun& run, int steps = 3) {
   const Named start = run.weights();
-  for (int step = 0; step < steps; ++step) {
-    for (Parameter* parameter : run.trainer->model().parameters()) {
-      at::manual_seed(std::hash<std::string>()(parameter->name) + step);
-      parameter->grad.assign(at::randn(parameter->master.global_shape()));
-      parameter->has_grad = true;
-    }
-    plain_step(run.trainer->optimizer(), run.trainer->model().context().device);
-  }
+  for (int step = 1; step <= steps; ++step) injected_step(run, step);
   return difference(run.weights(), start);
 }
 

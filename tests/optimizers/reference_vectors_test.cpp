@@ -33,6 +33,10 @@ void check_case(const json& c, Context& context, const std::string& ns_dtype) {
   }
   EXPECT_TRUE(
       is_close(parameter.master.gather().cpu() - start, vectors.at(str("param.", steps)) - start, c["rel_tol"]));
+  if (vectors.contains("evaluated")) {
+    EXPECT_TRUE(
+        is_close(optimizer.evaluated(parameter).gather().cpu() - start, vectors.at("evaluated") - start, c["rel_tol"]));
+  }
 }
 
 void check_cases(World& world, bool on_gpu, const ParallelismOptions& degrees, bool only_own_world_size = false) {
@@ -76,6 +80,7 @@ TEST_P(ReferenceVectors, EightRanksWithEmptyShards) {
 }
 
 TEST_P(ReferenceVectors, OrthogonalizersInDoublePrecision) {
+  if (!vector_index().contains("orthogonalizers")) GTEST_SKIP() << "this set of vectors has none";
   const json& set = vector_index()["orthogonalizers"];
   const Named vectors = load_vectors(set["file"]);
   ASSERT_FALSE(set["inputs"].empty());
@@ -91,6 +96,7 @@ TEST_P(ReferenceVectors, OrthogonalizersInDoublePrecision) {
 }
 
 TEST_P(ReferenceVectors, Norms) {
+  if (!vector_index().contains("norms")) GTEST_SKIP() << "this set of vectors has none";
   const json& set = vector_index()["norms"];
   const Named vectors = load_vectors(set["file"]);
   ASSERT_FALSE(set["inputs"].empty());

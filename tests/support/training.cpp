@@ -122,14 +122,16 @@ Config relay_config(const std::string& device, const Strings& overrides) {
   return config_for("model: {name: relay}", device, overrides);
 }
 
-void plain_step(Optimizer& optimizer, at::Device device) {
+void plain_step(Optimizer& optimizer, at::Device device, int step) {
   const Tensor one = at::ones({1}, device);
+  optimizer.before_step(step);
   optimizer.step({.grad_factor = one,
                   .skip = 0 * one,
                   .lr_factor = one,
                   .decay_factor = one,
                   .keep_updates = 0 * one,
-                  .step = one});
+                  .step = step * one});
+  optimizer.after_step();
 }
 
 TestRun::TestRun(Config config, TrainerParts parts) {

@@ -30,7 +30,7 @@ struct Degrees {
 using WorldPtr = std::shared_ptr<World>;
 
 /// Steps with every factor at 1.
-void plain_step(Optimizer& optimizer, at::Device device);
+void plain_step(Optimizer& optimizer, at::Device device, int step = 1);
 
 struct Messages final : Logger {
   void write(Level /*level*/, std::string_view message) override { text.append(message).append("\n"); }
@@ -48,14 +48,12 @@ struct TestRun {
   Named weights() const;
   Named gradients() const;
   Named optimizer_state() const;
+  Named gather(const std::map<std::string, ShardedTensor>& tensors) const;
 
   TempDir folder;
   std::shared_ptr<Messages> log = std::make_shared<Messages>();
   std::vector<StepMetrics> metrics;
   std::unique_ptr<Trainer> trainer;
-
- private:
-  Named gather(const std::map<std::string, ShardedTensor>& tensors) const;
 };
 
 testing::AssertionResult all_close(const Named& actual, const Named& expected, double tolerance);

@@ -13,7 +13,14 @@ fs::path vector_folder() {
 }  // namespace
 
 const nlohmann::json& vector_index() {
-  static const auto index = nlohmann::json::parse(read_file(vector_folder() / "cases.json"));
+  static const auto index = [] {
+    auto all = nlohmann::json::parse(read_file(vector_folder() / "cases.json"));
+    if (const fs::path more = vector_folder() / "more_cases.json"; fs::exists(more)) {
+      const auto others = nlohmann::json::parse(read_file(more)).at("cases");
+      all["cases"].insert(all["cases"].end(), others.begin(), others.end());
+    }
+    return all;
+  }();
   return index;
 }
 
