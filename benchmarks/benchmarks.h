@@ -1,4 +1,4 @@
-// The parts of rhea_bench. Each prints lines of "name: milliseconds". For the two that need a GPU, the Python
+// The parts of rhea_bench. Each prints lines of "name: milliseconds". For those that need a GPU, the Python
 // script of that name reads them.
 #pragma once
 
@@ -16,6 +16,7 @@ double milliseconds_for(int calls, const std::function<void()>& function);
 void report(const std::string& name, const std::function<void()>& function, Toggle graph = Toggle::kOn);
 
 void time_optimizers();
+void time_soap();
 void time_attention();
 void time_fusion();
 void time_store();

@@ -42,8 +42,9 @@ int main(int argc, char** argv) {
     const std::map<std::string, void (*)()> parts{{"attention", rhea::time_attention},
                                                   {"fusion", rhea::time_fusion},
                                                   {"optimizers", rhea::time_optimizers},
+                                                  {"soap", rhea::time_soap},
                                                   {"store", rhea::time_store}};
-    if (!parts.contains(part)) throw std::invalid_argument("usage: rhea_bench attention|fusion|optimizers|store");
+    if (!parts.contains(part)) throw std::invalid_argument("usage: rhea_bench attention|fusion|optimizers|soap|store");
     if (part != "store") rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
     parts.at(part)();
     return 0;

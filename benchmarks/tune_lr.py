@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Finds each config's best learning rate, by the mean loss of its last 20 steps, with equal care for all.
+"""Finds each config's best learning rate, with equal care for all.
+
+A run's score is its last validation loss, or without validation the mean loss of its last 20 steps.
 
 From the config's own rate it doubles and halves until both neighbours of the best are worse. Arguments that this
 script does not know go to rhea as overrides. Each best run's metrics end up in OUTPUT/<config>.jsonl.
@@ -26,7 +28,8 @@ def final_loss(config: Path, lr: float, folder: Path, overrides: list[str]) -> f
         return math.inf
     if result.returncode != 0:
         raise SystemExit(result.stderr)
-    losses = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()[-20:]]
+    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()[-20:]]
+    losses = [steps[-1]["val_loss"]] if "val_loss" in steps[-1] else [step["loss"] for step in steps]
     return math.inf if None in losses else statistics.fmean(losses)
 
 
