@@ -31,8 +31,7 @@ Strings reasons_for_other_samples(const DataBookmark& saved, const DataBookmark&
   if (saved.length != present.length && present.seed) reasons.emplace_back("training.seq_len has changed");
   if (saved.seed != present.seed)
     reasons.push_back(
-        str(saved.seed && present.seed ? "the seed (training.data_seed, or else debug.seed)" : "training.shuffle",
-            " has changed"));
+        str(saved.seed && present.seed ? "training.data_seed or debug.seed" : "training.shuffle", " has changed"));
   return reasons;
 }
 
