@@ -39,7 +39,7 @@ std::set<int64_t> cut_axes(const Layout& layout) {
 
 void Dion2::describe(Schema& s) {
   s.field("fraction", fraction_, "Share of a matrix's slices that a step moves").above(0).at_most(1);
-  s.field(decay_key(), decay_, "Share of momentum that the selected slices keep").in_fp32().between(0, 1);
+  s.field(decay_key(), decay_, "Share of momentum that the selected slices keep").between(0, 1);
   s.choice("selection_scope", local_scope_, {{"global", false}, {"local", true}},
            "`local` selects on each rank and sends only the selection; its result depends on the mesh");
   OrthogonalRule::describe(s);

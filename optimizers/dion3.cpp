@@ -10,7 +10,7 @@ class Dion3 final : public Dion2 {
  public:
   void describe(Schema& s) override {
     Dion2::describe(s);
-    s.field("muon_beta2", beta2_, "Share of a selected row's mean square kept each step").in_fp32().in_half_open(0, 1);
+    s.field("muon_beta2", beta2_, "Share of a selected row's mean square kept each step").in_half_open(0, 1);
   }
 
   MatrixPlan plan(const Parameter& parameter) const override {

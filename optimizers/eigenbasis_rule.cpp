@@ -25,7 +25,7 @@ void EigenbasisRule::describe(Schema& s) {
   s.field("beta2", beta2_, "Share of the mean squared gradient kept each step").in_half_open(0, 1);
   shampoo_beta_.initial = beta2_.initial;
   s.field("shampoo_beta", shampoo_beta_, "Share of the factors kept each step; by default beta2").in_half_open(0, 1);
-  s.field("eps", eps_, "Added to the denominator").in_fp32().above(0);
+  s.field("eps", eps_, "Added to the denominator").above(0);
   s.field("precondition_frequency", frequency_, "Refresh the bases every this many updates").between(1, 10'000);
   s.choice("first_basis", starts_from_eigenvectors_, {{"identity", false}, {"eigenvectors", true}},
            "`eigenvectors` is the authors' start, whose result depends on rounding, and so on the mesh");

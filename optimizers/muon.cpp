@@ -5,7 +5,7 @@
 namespace rhea {
 
 void Muon::describe(Schema& s) {
-  s.field("mu", mu_, "Share of momentum kept each step").in_fp32().between(0, 1);
+  s.field("mu", mu_, "Share of momentum kept each step").between(0, 1);
   s.field("nesterov", nesterov_, "Orthogonalize mu x momentum + gradient");
   OrthogonalRule::describe(s);
   s.field("flatten", flatten_, "Treat a tensor of three or more axes as one matrix, axis 0 by the rest");

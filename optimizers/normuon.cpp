@@ -8,7 +8,7 @@ class NorMuon final : public Muon {
  public:
   void describe(Schema& s) override {
     Muon::describe(s);
-    s.field("muon_beta2", beta2_, "Share of each row's mean square kept each step").in_fp32().in_half_open(0, 1);
+    s.field("muon_beta2", beta2_, "Share of each row's mean square kept each step").in_half_open(0, 1);
     s.require(!flatten_, "flatten", "is defined only for muon");
   }
 

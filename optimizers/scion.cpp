@@ -30,7 +30,6 @@ class Scion final : public MatrixRule {
 
   void describe(Schema& s) override {
     s.field("momentum", kappa_, "Weight of the new gradient, so 0.1 is Muon's mu of 0.9; 0 and 1 keep no history")
-        .in_fp32()
         .at_least(0);
     s.field("nesterov", nesterov_, "Blend the gradient in once more");
     s.field("light", light_, "Keep the momentum as a decayed sum of gradients; it saves no memory here");

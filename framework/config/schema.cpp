@@ -160,7 +160,10 @@ template Schema::Field Schema::field(std::string_view, Strings&, std::string_vie
 
 Schema::Field Schema::field(std::string_view name, Tunable& value, std::string_view help) {
   const size_t before = ramps_.size();
-  Field declared = field(name, value.initial, help);
+  double number = 0;
+  detail::convert(detail::to_value(value.initial), number);  // The default with its own digits, and not a float's.
+  Field declared = field(name, number, help).in_fp32();
+  value.initial = static_cast<float>(number);
   docs_.back().type = "a number or a ramp";
   value.ramp = ramps_.size() > before ? static_cast<int>(before) : -1;
   if (value.ramp >= 0) ramps_.back().is_tunable = true;
