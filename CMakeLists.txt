@@ -65,7 +65,7 @@ target_compile_options(rhea_options INTERFACE
 
 # Code that never sees LibTorch's headers: it compiles quickly, and spdlog's fmt does not meet LibTorch's.
 file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS framework/base/*.cpp framework/config/*.cpp
-  framework/checkpoint/format/*.cpp framework/parallel/schedules/*.cpp)
+  framework/torchtitan/*.cpp framework/checkpoint/format/*.cpp framework/parallel/schedules/*.cpp)
 file(GLOB_RECURSE launchers CONFIGURE_DEPENDS kernels/*/launch.cu)
 file(GLOB_RECURSE hopper_launchers CONFIGURE_DEPENDS kernels/*/hopper*.cu)
 file(GLOB elementwise_rules CONFIGURE_DEPENDS optimizers/*.cu)

@@ -223,6 +223,7 @@ void check(Config config) {
   if (is_of_cluster) return check_cluster(config);
   std::cout << std::unitbuf;
   const Options options(config);
+  options.require_ready();
   if (!Checker(options).run()) throw Error("the check failed");
 }
 

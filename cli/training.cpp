@@ -51,6 +51,9 @@ void plan(Config config) {
     s.field("draw_schedule", draws, "Draw the order of each rank's passes");
   });
   Options options(config);
+  for (const std::string& note : options.notes) std::cout << "Config: " << note << '\n';
+  for (const std::string& need : options.needs) std::cout << "Before training: " << need << '\n';
+  if (!options.notes.empty() || !options.needs.empty()) std::cout << '\n';
   const bool on_gpu = options.job.device != DeviceChoice::kCpu;
   const at::ScalarType dtype = options.training.compute_dtype(on_gpu);
   constexpr double kH100Bytes = 79.1 * 0x1p30;
@@ -69,6 +72,7 @@ void rehearse(Config config) {
 
 void print_default_ranks(const Config& config) {
   const Options options(config);
+  options.require_ready();
   std::cout << std::max(1, options.job.device == DeviceChoice::kCpu ? 0 : visible_gpus()) << '\n';
 }
 

@@ -44,6 +44,7 @@ install_build_packages() {
   have cmake || missing+=(cmake)
   have ninja || missing+=(ninja-build)
   have_header yaml-cpp/yaml.h || missing+=(libyaml-cpp-dev)
+  have_header toml++/toml.h || missing+=(libtomlplusplus-dev)
   have_header spdlog/spdlog.h || missing+=(libspdlog-dev)
   have_header nlohmann/json.hpp || missing+=(nlohmann-json3-dev)
   have_header gtest/gtest.h || missing+=(libgtest-dev)

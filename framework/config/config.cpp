@@ -65,12 +65,9 @@ Config Config::from_file(const std::filesystem::path& path) {
     throw InputError("cannot read the config file ", quote(path.string()), ": ", std::strerror(errno));
   }
   text.resize(file.gcount());
-  if (path.extension() == ".toml") {
-    throw InputError(path.string(),
-                     ": rhea reads YAML, not TOML. Write \"[section]\" as \"section:\" and \"key = value\" ",
-                     "as an indented \"key: value\".");
-  }
-  Config config = from_yaml(text, path.string());
+  Config config;
+  config.is_torchtitans_ = lowercase(path.extension().string()) == ".toml";
+  config.root_ = config.is_torchtitans_ ? parse_toml(text, path.string()) : from_yaml(text, path.string()).root_;
   if (path.has_parent_path()) config.folder_ = path.parent_path();
   return config;
 }

@@ -8,7 +8,7 @@
 
 namespace rhea {
 
-/// What the user asked for: a YAML file and overrides. A Schema gives it types and checks it.
+/// What the user asked for: a YAML or TOML file and overrides. A Schema gives it types and checks it.
 class Config {
  public:
   Config() = default;
@@ -37,11 +37,15 @@ class Config {
   /// The config file's folder, or the working directory.
   const std::filesystem::path& folder() const { return folder_; }
 
+  /// Whether the file is TOML, and so has torchtitan's defaults and flavors.
+  bool is_torchtitans() const { return is_torchtitans_; }
+
  private:
   void put(std::string_view key, Value value);
 
   Value root_{.kind = Value::Kind::kMap};
   std::filesystem::path folder_ = ".";
+  bool is_torchtitans_ = false;
 };
 
 }  // namespace rhea

@@ -72,9 +72,8 @@ Schema::Field& Schema::Field::limit(std::string_view relation, double bound, con
   range += (range.empty() ? "" : ", ") + condition;
   for (const double number : numbers_) {
     if (holds(number)) continue;
-    throw InputError(
-        schema_->complaint(schema_->resolved_.items.back().key,
-                           str("must be ", condition, ", but is ", shown(number), is_rounded_ ? " in fp32" : "")));
+    throw schema_->complaint(schema_->resolved_.items.back().key,
+                             str("must be ", condition, ", but is ", shown(number), is_rounded_ ? " in fp32" : ""));
   }
   return *this;
 }
@@ -83,8 +82,8 @@ Schema::Field& Schema::Field::in_fp32() {
   for (double& number : numbers_) {
     const auto rounded = static_cast<float>(number);
     if (number != 0 && !std::isnormal(rounded)) {
-      throw InputError(schema_->complaint(schema_->resolved_.items.back().key,
-                                          str("is ", number, ", but is used in fp32, which holds 1.2e-38 to 3.4e38")));
+      throw schema_->complaint(schema_->resolved_.items.back().key,
+                               str("is ", number, ", but is used in fp32, which holds 1.2e-38 to 3.4e38"));
     }
     is_rounded_ = is_rounded_ || (rounded != number && rounded == std::round(rounded));
     number = rounded;
@@ -107,7 +106,9 @@ Schema::Field& Schema::Field::below(double high) {
 
 Schema::Schema(Value given, std::string path) : given_(std::move(given)), path_(std::move(path)) {
   if (given_.kind != Kind::kMap && (given_.kind != Kind::kNull || given_.is_override)) {
-    throw InputError(given_.origin, ": ", path_, " must be a section of \"key: value\" lines, but is ", shown(given_));
+    throw OptionError(
+        str(given_.origin, ": ", path_, " must be a section of \"key: value\" lines, but is ", shown(given_)), path_,
+        false);
   }
 }
 
@@ -135,9 +136,8 @@ Schema::Field Schema::field(std::string_view name, T& value, std::string_view he
     }
   }
   if (given != nullptr && !detail::convert(*given, value)) {
-    throw InputError(complaint(name, Ramp::is_meant_by(*given)
-                                         ? str("cannot follow a ramp. It must be ", Traits<T>::name(), ".")
-                                         : str("must be ", Traits<T>::name(), ", but is ", shown(*given))));
+    throw complaint(name, Ramp::is_meant_by(*given) ? str("cannot follow a ramp. It must be ", Traits<T>::name(), ".")
+                                                    : str("must be ", Traits<T>::name(), ", but is ", shown(*given)));
   }
   record(name, detail::to_value(value));
   std::vector<double> numbers;
@@ -180,7 +180,7 @@ Schema::Field Schema::field(std::string_view name, Ramp& value, std::string_view
 Schema::Field Schema::record_ramp(std::string_view name, Ramp& ramp) {
   if (const Value* given = given_.find(name)) {
     const std::optional<Ramp> parsed = Ramp::parse(*given);
-    if (!parsed) throw InputError(complaint(name, "must be written [[step, value], ...], with whole and rising steps"));
+    if (!parsed) throw complaint(name, "must be written [[step, value], ...], with whole and rising steps");
     ramp = *parsed;
   }
   record(name, ramp.to_value());
@@ -220,8 +220,8 @@ std::string Schema::match(std::string_view name, std::string_view word, const St
   for (const std::string& candidate : names) {
     if (lowercase(candidate) == lowercase(word)) return candidate;
   }
-  throw InputError(complaint(
-      name, str("cannot be ", quote(word), ".", suggestion(word, names), "\n  It accepts: ", join(names), ".")));
+  throw complaint(name,
+                  str("cannot be ", quote(word), ".", suggestion(word, names), "\n  It accepts: ", join(names), "."));
 }
 
 void Schema::choice(std::string_view name, std::string& value, const Strings& names, std::string_view help) {
@@ -298,10 +298,10 @@ bool Schema::is_set(std::string_view name) const {
 
 std::string Schema::path_of(std::string_view name) const { return str(path_, path_.empty() ? "" : ".", name); }
 
-std::string Schema::complaint(std::string_view name, std::string_view reason) const {
+OptionError Schema::complaint(std::string_view name, std::string_view reason, bool may_follow_from_others) const {
   const Value* given = given_.find(name);
   const std::string& where = given != nullptr ? given->origin : given_.origin;
-  return str(where, where.empty() ? "" : ": ", path_of(name), " ", reason);
+  return {str(where, where.empty() ? "" : ": ", path_of(name), " ", reason), path_of(name), may_follow_from_others};
 }
 
 void Schema::record(std::string_view name, Value value) {
@@ -323,11 +323,12 @@ void Schema::finish() const {
       }
     }
     const Value* name = resolved_.find("name");
-    throw InputError(item.origin, ": unknown key ", quote(path_of(item.key)), ".", hint, "\n  ",
-                     name != nullptr ? str("With name: ", name->text, ", ") : "", path_.empty() ? "A config" : path_,
-                     " accepts: ", join(known), ".");
+    throw OptionError(str(item.origin, ": unknown key ", quote(path_of(item.key)), ".", hint, "\n  ",
+                          name != nullptr ? str("With name: ", name->text, ", ") : "",
+                          path_.empty() ? "A config" : path_, " accepts: ", join(known), "."),
+                      path_of(item.key), false);
   }
-  if (failure_) throw InputError(*failure_);
+  if (failure_) throw OptionError(*failure_);
 }
 
 }  // namespace rhea

@@ -7,6 +7,7 @@
 #include <optional>
 #include <type_traits>
 
+#include "rhea/framework/config/all_errors.h"
 #include "rhea/framework/config/ramp.h"
 
 namespace rhea {
@@ -131,7 +132,7 @@ class Schema {
   /// Refuses the option `name` unless the condition holds. Unknown keys are reported first, as the likelier cause.
   template <class... Words>
   void require(bool holds, std::string_view name, const Words&... reason) {
-    if (!holds && !failure_) failure_ = complaint(name, str(reason...));
+    if (!holds && !failure_) failure_ = complaint(name, str(reason...), /*may_follow_from_others=*/true);
   }
 
   /// Takes, for keys that the user has not set here, the values in `map`. Those that are never declared are ignored.
@@ -151,7 +152,7 @@ class Schema {
   Schema(Value given, std::string path);
   std::string absolute(std::string path) const;
   std::string path_of(std::string_view name) const;
-  std::string complaint(std::string_view name, std::string_view reason) const;
+  OptionError complaint(std::string_view name, std::string_view reason, bool may_follow_from_others = false) const;
   std::string match(std::string_view name, std::string_view word, const Strings& names) const;
   void record(std::string_view name, Value value);
   Field record_ramp(std::string_view name, Ramp& ramp);
@@ -161,7 +162,7 @@ class Schema {
   std::string path_;
   std::filesystem::path folder_;
   std::vector<OptionDoc> docs_;
-  std::optional<std::string> failure_;
+  std::optional<OptionError> failure_;
   std::optional<int64_t> ramp_step_;  // Set within with_ramps().
   std::vector<RampedOption> ramps_;
 };

@@ -37,6 +37,9 @@ Value parse_yaml(const std::string& text, const std::string& source);
 /// The same for a config that rhea has written itself, which may be of any size: it lists every file that a glob gave.
 Value parse_resolved(const std::string& text, const std::string& source);
 
+/// Throws InputError for bad syntax, or if rhea was built without toml++.
+Value parse_toml(const std::string& text, const std::string& source);
+
 std::string to_yaml(const Value& value);
 
 /// A line "key: old -> new" for each key that both maps have, with different values.

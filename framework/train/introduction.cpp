@@ -9,6 +9,7 @@ void introduce_run(Logger& logger, const Options& options, const Plan& plan, con
   const BatchPlan& batch = plan.batch;
   if (!options.job.description.empty()) logger.info(options.job.description);
   if (options.job.print_config) logger.info("Config:\n", options.resolved);
+  for (const std::string& note : options.notes) logger.info("Config: ", note);
   for (const Strings& sentences : {model_registry().replacements(), optimizer_registry().replacements(),
                                    compile_backends().replacements(), hf_converters().replacements()}) {
     for (const std::string& sentence : sentences) logger.warn(sentence);

@@ -2,6 +2,7 @@
 
 #include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/torchtitan/translate.h"
 
 namespace rhea {
 namespace {
@@ -26,14 +27,38 @@ void check_divisible(std::string_view size_key, int64_t sequences, std::string_v
 
 /// Reads a section ahead of the others, which depend on it. job.callbacks must wait until the plugins are loaded.
 template <class Section>
-Section read_ahead(const Config& config, const std::string& name) {
+Section read_ahead(const Value& root, const fs::path& folder, const std::string& name) {
   Section section;
-  const Value* found = config.root().find(name);
+  const Value* found = root.find(name);
   if (found == nullptr) return section;
   Value given = *found;
   if (name == "job") std::erase_if(given.items, [](const Value& item) { return item.key == "callbacks"; });
-  Schema::read(given, [&](Schema& s) { section.describe(s); }, name, config.folder());
+  Schema::read(given, [&](Schema& s) { section.describe(s); }, name, folder);
   return section;
+}
+
+/// Only job.plugins is read here, since the rest of the section may still have torchtitan's keys.
+void load_plugins(const Config& config) {
+  const Value* job = config.root().find("job");
+  if (job == nullptr) return;
+  Strings plugins;
+  const auto describe = [&](Schema& s) {
+    s.inherit(*job);
+    s.path("plugins", plugins, "");
+  };
+  Schema::read({}, describe, "job", config.folder());
+  for (const std::string& plugin : plugins) load_plugin(plugin);
+}
+
+/// A plugin's model, optimizer or back end may use any word that torchtitan does.
+bool is_a_plugins(const Value& root, const std::string& key) {
+  const auto text_of = [&](const std::string& section, const char* name) {
+    const Value* value = root.find(section) == nullptr ? nullptr : root.find(section)->find(name);
+    return value == nullptr ? "" : value->text;
+  };
+  return (key.starts_with("model.") && model_registry().is_users(text_of("model", "name"))) ||
+         (key.starts_with("optimizer.") && optimizer_registry().is_users(text_of("optimizer", "name"))) ||
+         (key == "compile.backend" && compile_backends().is_users(text_of("compile", "backend")));
 }
 
 /// If the run starts from Hugging Face: that model's options, which also displace any other model's name and flavor.
@@ -157,10 +182,22 @@ void DebugOptions::describe(Schema& s) {
 }
 
 Options::Options(const Config& config) {
-  Value root = config.root();
-  const auto early = read_ahead<JobOptions>(config, "job");
-  for (const std::string& plugin : early.plugins) load_plugin(plugin);
-  const Value imported = imported_model(root, early, read_ahead<CheckpointOptions>(config, "checkpoint"));
+  load_plugins(config);
+  torchtitan::Translation translation =
+      torchtitan::translate(config, [&](const std::string& key) { return is_a_plugins(config.root(), key); });
+  notes = std::move(translation.notes);
+  needs = std::move(translation.needs);
+  read_with_all_errors(std::move(translation.config), std::move(translation.errors),
+                       [&](const Value& root) { read(root, config.folder()); });
+}
+
+void Options::require_ready() const {
+  if (!needs.empty()) throw InputError(join(needs, "\n"));
+}
+
+void Options::read(Value root, const fs::path& folder) {
+  const Value imported = imported_model(root, read_ahead<JobOptions>(root, folder, "job"),
+                                        read_ahead<CheckpointOptions>(root, folder, "checkpoint"));
   const auto describe = [&](Schema& s) {
     s.section("job", [&](Schema& inner) {
       job.describe(inner);
@@ -185,7 +222,7 @@ Options::Options(const Config& config) {
     s.section("comm", comm);
     s.section("debug", debug);
   };
-  const Schema schema = Schema::read(root, describe, "", config.folder());
+  const Schema schema = Schema::read(root, describe, "", folder);
   optimizer.derive_schedules(lr_scheduler, training.steps);
   docs = schema.docs();
   resolved = to_yaml(schema.resolved());

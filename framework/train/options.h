@@ -74,7 +74,7 @@ struct DebugOptions {
 
 /// A whole config, typed and checked.
 struct Options {
-  /// Throws InputError, naming the key and where it was set.
+  /// Throws InputError, naming each wrong key and where it was set.
   explicit Options(const Config& config);
 
   fs::path checkpoint_folder() const { return fs::path(job.dump_folder) / checkpoint.folder; }
@@ -114,6 +114,15 @@ struct Options {
 
   std::string resolved;  ///< YAML with every option's value, which reproduces the run.
   std::vector<OptionDoc> docs;
+
+  Strings notes;  ///< What of torchtitan's keys has no effect, or means something else.
+  Strings needs;  ///< What the user must still do before this can train.
+
+  /// Throws InputError with `needs`, if there are any.
+  void require_ready() const;
+
+ private:
+  void read(Value root, const fs::path& folder);
 };
 
 }  // namespace rhea

@@ -30,6 +30,15 @@ using Wait = StallGuard::Wait;
 
 std::shared_ptr<Logger> default_logger(int rank) { return rank == 0 ? console_logger() : std::make_shared<Logger>(); }
 
+/// A program that brings its own data need not have prepared the config's.
+Options ready_options(const Config& config, bool has_own_data) {
+  Options options(config);
+  if (has_own_data)
+    std::erase_if(options.needs, [](const std::string& need) { return need.starts_with("training.dataset"); });
+  options.require_ready();
+  return options;
+}
+
 /// Hands each call of a callback to `guard`, which decides what becomes of an exception.
 class GuardedCallback final : public Callback {
  public:
@@ -109,7 +118,7 @@ struct Trainer::Loop {
 };
 
 Trainer::Loop::Loop(const Config& config, TrainerParts parts)
-    : options(config),
+    : options(ready_options(config, parts.data != nullptr)),
       world(parts.world ? parts.world : std::make_shared<World>()),
       logger(parts.logger ? parts.logger : default_logger(world->launch().rank)),
       compiler(options.compile.backend(logger)),
