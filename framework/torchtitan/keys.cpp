@@ -13,6 +13,7 @@ InertKeys inert(std::string_view section, std::string_view names, std::string re
 
 const std::vector<InertKeys>& inert_keys() {
   static const std::vector<InertKeys> all{
+      inert("job", "config_file", "only the command line names a config file"),
       inert("job", "save_config_file", "every run writes config.yaml to its dump folder"),
       inert("profiling", "save_traces_folder profiler_active profiler_warmup",
             "a trace is of one step, and goes to profile/"),

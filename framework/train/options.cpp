@@ -185,10 +185,12 @@ Options::Options(const Config& config) {
   load_plugins(config);
   torchtitan::Translation translation =
       torchtitan::translate(config, [&](const std::string& key) { return is_a_plugins(config.root(), key); });
+  read_with_all_errors(std::move(translation.config), std::move(translation.errors), [&](const Value& root) {
+    *this = Options();  // What an earlier attempt has read must not become a default.
+    read(root, config.folder());
+  });
   notes = std::move(translation.notes);
   needs = std::move(translation.needs);
-  read_with_all_errors(std::move(translation.config), std::move(translation.errors),
-                       [&](const Value& root) { read(root, config.folder()); });
 }
 
 void Options::require_ready() const {
@@ -224,6 +226,8 @@ void Options::read(Value root, const fs::path& folder) {
   };
   const Schema schema = Schema::read(root, describe, "", folder);
   optimizer.derive_schedules(lr_scheduler, training.steps);
+  if (optimizer.ema.horizon && training.steps >= 1 << 24)
+    throw InputError("optimizer.ema needs fewer than 16,777,216 training.steps, since the device counts them in fp32");
   docs = schema.docs();
   resolved = to_yaml(schema.resolved());
   if (checkpoint.last_save_in_hf) check_exportable(schema.resolved().at("model"));

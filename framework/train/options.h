@@ -122,6 +122,7 @@ struct Options {
   void require_ready() const;
 
  private:
+  Options() = default;
   void read(Value root, const fs::path& folder);
 };
 
