@@ -27,6 +27,7 @@ void export_model(Config config) {
   ExportOptions how;
   take_arguments(config, [&](Schema& s) {
     s.path("output", output, "A new folder");
+    s.field("evaluated", how.takes_evaluated, "Take the weights that validation sees, where they are not training's");
     s.field("max_file_bytes", how.most_bytes_per_file, "Of one weight file").at_least(1);
   });
   const Options options(config);

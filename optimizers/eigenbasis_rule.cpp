@@ -12,10 +12,12 @@ bool is_rotated(const Tensor& factor_or_basis) { return factor_or_basis.size(1) 
 
 /// The orthogonal factor Q of Y = QR, by way of Y^T Y = R^T R. That takes only batched products and solves, where
 /// Householder's method takes one matrix at a time. It squares Y's condition number, so Y must be far from singular.
-Tensor cholesky_qr(const Tensor& y) {
+/// Where it is singular all the same, the result is `fallback`.
+Tensor cholesky_qr(const Tensor& y, const Tensor& fallback) {
   const Tensor wide = y.to(at::kDouble);
-  const Tensor r = std::get<0>(at::linalg_cholesky_ex(wide.mT().bmm(wide), /*upper=*/true));
-  return at::linalg_solve_triangular(r, wide, /*upper=*/true, /*left=*/false).to(at::kFloat);
+  const auto [r, failed] = at::linalg_cholesky_ex(wide.mT().bmm(wide), /*upper=*/true);
+  const Tensor q = at::linalg_solve_triangular(r, wide, /*upper=*/true, /*left=*/false).to(at::kFloat);
+  return at::where(failed.view({-1, 1, 1}) == 0, q, fallback);
 }
 
 }  // namespace
@@ -23,8 +25,7 @@ Tensor cholesky_qr(const Tensor& y) {
 void EigenbasisRule::describe(Schema& s) {
   s.field("beta1", beta1_, "Share of the mean gradient kept each step").in_half_open(0, 1);
   s.field("beta2", beta2_, "Share of the mean squared gradient kept each step").in_half_open(0, 1);
-  shampoo_beta_.initial = beta2_.initial;
-  s.field("shampoo_beta", shampoo_beta_, "Share of the factors kept each step; by default beta2").in_half_open(0, 1);
+  s.field("shampoo_beta", shampoo_beta_, "Share of the factors kept each step; null means beta2").in_half_open(0, 1);
   s.field("eps", eps_, "Added to the denominator").above(0);
   s.field("precondition_frequency", frequency_, "Refresh the bases every this many updates").between(1, 10'000);
   s.choice("first_basis", starts_from_eigenvectors_, {{"identity", false}, {"eigenvectors", true}},
@@ -43,9 +44,11 @@ std::vector<Companion> EigenbasisRule::companions() const {
   return {{"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"}};
 }
 
-// Each rotated side gathers a gradient of low rank into a few rows or columns (arXiv:2512.05620).
+// U has entries of about 1 and, since the bases whiten the gradient, no direction that stands out. So it is like Muon's
+// with `adjust_lr: rms_norm`. arXiv:2512.05620 derives a constant norm, but for a batch with fewer tokens than the
+// model is wide. With more, activations grow under that rule.
 std::optional<double> EigenbasisRule::direction_norm(int64_t rows, int64_t columns) const {
-  return std::sqrt((rows > longest_side_ ? rows : 1) * (columns > longest_side_ ? columns : 1));
+  return std::sqrt(std::min(rows, columns) > longest_side_ ? rows * columns : std::max(rows, columns));
 }
 
 MatrixPlan EigenbasisRule::plan(const Parameter& parameter) const {
@@ -84,7 +87,7 @@ void EigenbasisRule::add_to_factor(Side side, const Tensor& x, double scale, con
   if (!is_rotated(factor)) return;
   const Tensor rows = side == kLeft ? x : x.mT();
   batch.average(factor, kernels::batched_matmul(rows, rows.mT(), {.alpha = scale, .symmetric = true}),
-                batch.value(shampoo_beta_));
+                batch.value(shampoo_beta()));
 }
 
 void EigenbasisRule::average(size_t state, const Tensor& value, const Tunable& beta, const Rotated& g,
@@ -134,7 +137,7 @@ void EigenbasisRule::refresh(const MatrixBatch& batch, int64_t updates) const {
       const Tensor mean =
           factor.diagonal(0, 1, 2).mean(1).view({-1, 1, 1}).clamp_min(std::numeric_limits<float>::min());
       const Tensor y = (factor / mean).bmm(basis).add_(basis, kDamping);
-      next = cholesky_qr(y);
+      next = cholesky_qr(y, basis);
     }
     const Tensor unturned = turn(side, batch.state[kMomentum], batch, /*back=*/true);
     basis.copy_(next);

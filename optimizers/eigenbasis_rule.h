@@ -58,11 +58,14 @@ class EigenbasisRule : public MatrixRule {
   static void average(size_t state, const Tensor& value, const Tunable& beta, const Rotated& g,
                       const MatrixBatch& batch);
 
-  Tunable beta1_, beta2_, shampoo_beta_{0}, eps_{1e-8F};
+  Tunable shampoo_beta() const { return shampoo_beta_.value_or(beta2_); }
+
+  Tunable beta1_, beta2_, eps_{1e-8F};
 
  private:
   Tensor sorted(Side side, const Tensor& y, const MatrixBatch& batch) const;
 
+  std::optional<Tunable> shampoo_beta_;
   int64_t frequency_ = 10, longest_side_ = 10'000;
   bool starts_from_eigenvectors_ = false;
   std::optional<at::ScalarType> dtype_;

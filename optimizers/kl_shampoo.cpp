@@ -32,8 +32,8 @@ void KlShampoo::update_factors(const Rotated& g, const MatrixBatch& batch) const
   add_to_factor(kRight, g.by_left * l.rsqrt().to(dtype), 1 / m, batch);
 
   const Tensor squares = g.by_both.square();
-  average(kLeftValues, squares.bmm(r.reciprocal().mT()).squeeze(2) / n, shampoo_beta_, g, batch);
-  average(kRightValues, l.reciprocal().mT().bmm(squares).squeeze(1) / m, shampoo_beta_, g, batch);
+  average(kLeftValues, squares.bmm(r.reciprocal().mT()).squeeze(2) / n, shampoo_beta(), g, batch);
+  average(kRightValues, l.reciprocal().mT().bmm(squares).squeeze(1) / m, shampoo_beta(), g, batch);
   const auto least = [](double side) { return std::pow(std::clamp(side, 10.0, 4000.0), -2); };
   batch.state[kLeftValues].clamp_min_(least(m));
   batch.state[kRightValues].clamp_min_(least(n));

@@ -136,7 +136,10 @@ Schema::Field Schema::field(std::string_view name, T& value, std::string_view he
     }
   }
   if (given != nullptr && !detail::convert(*given, value)) {
-    throw complaint(name, Ramp::is_meant_by(*given) ? str("cannot follow a ramp. It must be ", Traits<T>::name(), ".")
+    throw complaint(name, Ramp::is_meant_by(*given) ? str("cannot follow a ramp. It must be ", Traits<T>::name(), ".",
+                                                          name == "lr" || name == "weight_decay"
+                                                              ? " The section lr_scheduler changes it during a run."
+                                                              : "")
                                                     : str("must be ", Traits<T>::name(), ", but is ", shown(*given)));
   }
   record(name, detail::to_value(value));
@@ -167,6 +170,17 @@ Schema::Field Schema::field(std::string_view name, Tunable& value, std::string_v
   docs_.back().type = "a number or a ramp";
   value.ramp = ramps_.size() > before ? static_cast<int>(before) : -1;
   if (value.ramp >= 0) ramps_.back().is_tunable = true;
+  return declared;
+}
+
+Schema::Field Schema::field(std::string_view name, std::optional<Tunable>& value, std::string_view help) {
+  const Value* given = given_.find(name);
+  std::optional<double> none;
+  value.reset();
+  Field declared =
+      given == nullptr || detail::is_unset(*given) ? field(name, none, help) : field(name, value.emplace(), help);
+  docs_.back().type = "a number, a ramp or null";
+  docs_.back().default_value = to_yaml({});
   return declared;
 }
 

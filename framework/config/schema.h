@@ -70,6 +70,7 @@ class Schema {
   Field field(std::string_view name, T& value, std::string_view help);
 
   Field field(std::string_view name, Tunable& value, std::string_view help);
+  Field field(std::string_view name, std::optional<Tunable>& value, std::string_view help);  ///< By default null.
 
   /// An option that is always a list of [step, value], which may be empty.
   Field field(std::string_view name, Ramp& value, std::string_view help);

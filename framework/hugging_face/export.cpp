@@ -19,7 +19,8 @@ constexpr const char* kSourceFile = ".rhea_source";  // What the export was made
 
 /// What an export was made from. A manifest has the checksums of all its tensors.
 std::string source_of(const CheckpointReader& checkpoint, const ExportOptions& options) {
-  const std::string settings = str(options.dtype, " ", options.most_bytes_per_file, " ", options.assets);
+  const std::string settings = str(options.dtype, " ", options.most_bytes_per_file, " ", options.assets,
+                                   options.takes_evaluated ? "" : " of training");
   return str("step ", checkpoint.manifest().progress.step, ", ", crc32c(checkpoint.manifest().to_json() + settings));
 }
 
@@ -54,7 +55,8 @@ std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter
   };
   for (const auto& [source, entry] : checkpoint.manifest().tensors) {
     if (!source.starts_with(kModelPrefix)) continue;
-    const Part whole{checkpoint.evaluated_name(source), Box::whole(entry.type.shape)};
+    const Part whole{options.takes_evaluated ? checkpoint.evaluated_name(source) : source,
+                     Box::whole(entry.type.shape)};
     const auto counterparts = converter.counterparts(source.substr(kModelPrefix.size()), entry.type.shape.at(0));
     if (counterparts.empty() && read_part(checkpoint, whole).any().item<bool>())
       throw InputError(source, " is not zero, and transformers has no place for it");
@@ -175,8 +177,9 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
     fs::remove_all(unfinished, ignored);
     throw;
   }
-  const std::string done = str("Exported ", checkpoint.holds(kEvaluatedPrefix) ? "the evaluated weights of " : "",
-                               checkpoint.folder().string(), " to ", folder.string());
+  const std::string done =
+      str("Exported ", options.takes_evaluated && checkpoint.holds(kEvaluatedPrefix) ? "the evaluated weights of " : "",
+          checkpoint.folder().string(), " to ", folder.string());
   if (!assets.empty() && !fs::is_directory(assets)) {
     return str(done, ", without a tokenizer, special ids or context length from ", assets.string(),
                ", which is gone. Name its new place in model.hf_assets_path, and export again.");

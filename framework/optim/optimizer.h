@@ -54,6 +54,9 @@ class Optimizer {
   /// The parameters that validation, sampling and export see otherwise than training does.
   Parameters evaluated_parameters() const;
 
+  /// Whether its rule, and not only the average, has other weights for it.
+  bool has_weights_of_rule(const Parameter& parameter) const { return offering_.contains(&parameter); }
+
   /// A new tensor with the weights that those see, for any parameter.
   ShardedTensor evaluated(const Parameter& parameter) const;
 

@@ -25,15 +25,22 @@ std::vector<Role> describe_roles(Schema& s, std::string_view name, std::string_v
   return roles;
 }
 
+bool may_have_matrices(const GroupOptions& group) {
+  return group.roles.empty() ||
+         std::ranges::count(group.roles, Role::kMatrix) + std::ranges::count(group.roles, Role::kExpert) > 0;
+}
+
 /// Refuses what this rule cannot be combined with.
 void check_rule(Schema& s, const GroupOptions& group) {
   const auto* elementwise = dynamic_cast<const ElementwiseRule*>(group.rule.get());
   const ElementwiseRule::Traits traits = elementwise != nullptr ? elementwise->traits() : ElementwiseRule::Traits();
   for (const Schema::RampedOption& option : group.ramps) {
     s.require(elementwise != nullptr ? !traits.options.empty() : option.is_tunable, option.name,
-              "cannot follow a ramp, because ", group.name, " does not read it from the device. The options that can ",
-              "are shown by --help, and in a plugin's matrix rule they have the type Tunable.");
+              "cannot follow a ramp, because ", group.name,
+              " does not read it from the device. Of a matrix rule's options, --help ",
+              "shows which can. In a plugin they have the type Tunable.");
   }
+  s.require(!group.hyperball || may_have_matrices(group), "hyperball", "is only for the roles matrix and expert");
   if (!traits.gives_new_weight) return;
   s.require(!group.step.cautious_wd, "cautious_wd", "needs a direction, and ", group.name, " gives new weights");
   s.require(!group.hyperball, "hyperball", "needs a direction, and ", group.name, " gives new weights");
@@ -67,7 +74,7 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
     group.step.lr = main->step.lr;
     group.step.weight_decay = main->step.weight_decay;
     group.step.bf16_state = main->step.bf16_state;
-    group.hyperball = main->hyperball;
+    group.hyperball = main->hyperball && may_have_matrices(group);
   }
   s.field("lr", group.step.lr, "Peak learning rate").in_fp32().between(0, 1e9);
   s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay")
@@ -137,10 +144,9 @@ std::shared_ptr<Rule> GroupOptions::rule_at(int64_t run_step, double eps_factor)
 }
 
 void AverageOptions::describe(Schema& s) {
-  constexpr int kExactInFloat = (1 << 24) - 1;
   s.field("horizon", horizon, "Each step moves the average 1 / horizon of the way to the weights; null is off")
       .between(1, 1e6);
-  s.field("start_step", start_step, "The average starts as the weights after this step").between(1, kExactInFloat);
+  s.field("start_step", start_step, "The average starts as the weights after this step").at_least(1);
   s.field("share", share, "Of the average in what is validated, sampled and exported; the rest is the weights")
       .between(0, 1);
   excluded_roles = describe_roles(s, "exclude", "Roles that are not averaged");

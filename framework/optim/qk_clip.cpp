@@ -4,7 +4,7 @@
 
 namespace rhea {
 
-QkClip::QkClip(const Module& model, const QkClipOptions& options)
+QkClip::QkClip(const Module& model, const Optimizer& optimizer, const QkClipOptions& options)
     : world_(model.context().dims.world), threshold_(options.threshold.value_or(INFINITY)) {
   const std::array<double, 4> power_of{options.query_share, 1 - options.query_share, 1, 0};  // By ScoreWatch::Makes.
   int64_t first_group = 0;
@@ -13,6 +13,11 @@ QkClip::QkClip(const Module& model, const QkClipOptions& options)
     if (watch == nullptr) continue;
     const int64_t groups = largest_.emplace_back(watch->largest()).size(0);
     for (const auto& [parameter, runs] : watch->rows()) {
+      if (optimizer.has_weights_of_rule(*parameter)) {
+        throw InputError("optimizer.qk_clip cannot scale ", parameter->name,
+                         ", because its rule keeps other weights to ",
+                         "evaluate, as schedule_free does. Give the query and key weights a group with another rule.");
+      }
       std::vector<float> of_head;
       for (const auto& [length, makes] : runs)
         of_head.insert(of_head.end(), length, static_cast<float>(power_of.at(static_cast<size_t>(makes))));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/attention/score_watch.h"
-#include "rhea/framework/optim/options.h"
+#include "rhea/framework/optim/optimizer.h"
 
 namespace rhea {
 
@@ -9,8 +9,8 @@ namespace rhea {
 /// query and key weights are scaled after the update, so that its scores shrink by threshold / s.
 class QkClip {
  public:
-  /// Throws InputError if the model has no ScoreWatch.
-  QkClip(const Module& model, const QkClipOptions& options);
+  /// Throws InputError if the model has no ScoreWatch, or if a rule derives other weights from those that it scales.
+  QkClip(const Module& model, const Optimizer& optimizer, const QkClipOptions& options);
 
   /// `skip` is not zero in a skipped step.
   void operator()(const Tensor& skip) const;

@@ -149,8 +149,11 @@ TransferFactors Transfer::factors(const Parameter& parameter, const Rule& rule, 
   if (found == scalings_.end()) return {};
   const Scaling& s = found->second;
   // The entries of a gradient fall as 1 / width. A matrix rule's eps meets norms or rotated entries, which do not.
-  const double eps = rounded(s.eps / (dynamic_cast<const ElementwiseRule*>(&rule) != nullptr ? width_ : 1));
-  if (is_on_ball) return {.lr = rounded(s.depth_rate), .eps = eps};  // Its rate is relative to the weights.
+  const bool is_elementwise = dynamic_cast<const ElementwiseRule*>(&rule) != nullptr;
+  const double eps = rounded(s.eps / (is_elementwise ? width_ : 1));
+  // Hyperball's step has a share of the weights' Frobenius norm, which grows as the root of the width. A matrix rule
+  // spreads that over all singular values, and an elementwise rule leaves it in a few.
+  if (is_on_ball) return {.lr = rounded(s.depth_rate * (is_elementwise ? std::sqrt(s.adam_rate) : 1)), .eps = eps};
   const Shape& shape = parameter.layout().global_shape();
   const double of_rule = shape == s.base_shape ? 1 : beside_adam(rule, s.base_shape) / beside_adam(rule, shape);
   const double rate = s.adam_rate * of_rule * s.multiplier;

@@ -20,9 +20,10 @@ void WeightAverage::update(const Tensor& control_fields) const {
   using kernels::UpdateControl;
   if (!options_.horizon) return;
   const DeviceStruct<UpdateControl> control(control_fields);
+  const Tensor is_time = control[&UpdateControl::step] >= options_.start_step;
+  updates_.mul_(is_time);  // A resumed run may have put the start off.
   const Tensor has_started = updates_[0] > 0;
-  const Tensor is_due =
-      (has_started | (control[&UpdateControl::step] >= options_.start_step)) & (control[&UpdateControl::skip] == 0);
+  const Tensor is_due = is_time & (control[&UpdateControl::skip] == 0);
   const Tensor pull = at::where(has_started, 1 / *options_.horizon, 1.0).to(at::kFloat) * is_due;  // First a copy.
   for (const Parameter* p : parameters_) averages_.at(p->name).local().lerp_(p->master.local(), pull);
   updates_.add_(is_due);

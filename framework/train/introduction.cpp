@@ -24,6 +24,8 @@ void introduce_run(Logger& logger, const Options& options, const Plan& plan, con
     for (const Plan::Pipeline::Rank& rank : plan.pipeline->ranks) layers.push_back(rank.layers);
     logger.info("Pipeline: ", plan.pipeline->summary, "; the ranks run the layers ", join(layers, " | "));
   }
+  if (options.optimizer.ema.horizon && options.optimizer.ema.start_step > options.training.steps)
+    logger.warn("the weights are never averaged, because optimizer.ema.start_step is beyond training.steps");
   if (plan.dims.ep.size() > 1 && !plan.has_experts)
     logger.warn("parallelism.expert_parallel_degree has no effect, because this model has no experts");
 }

@@ -69,7 +69,8 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
   results_ = batch_.new_empty({results}, at::kDouble);
   if (options.parallelism.keep) pipeline_.keep_between_passes(*options.parallelism.keep);
   options.metrics.norms.mark_tracked(model_->parameters());
-  if (options.optimizer.qk_clip.threshold) optimizer_.add_constraint(QkClip(*model_, options.optimizer.qk_clip));
+  if (options.optimizer.qk_clip.threshold)
+    optimizer_.add_constraint(QkClip(*model_, optimizer_, options.optimizer.qk_clip));
   parallel::Partition(partition_).set_micro_batches(options.batch_plan_at(1, dims).micro_batches);  // It checks them.
 }
 

@@ -11,7 +11,8 @@
 //   void advance(const StepInfo&, Scalars&) const   Once for each tensor and step, before all else.
 //   void begin(int step), begin(const StepInfo&) or begin(const StepInfo&, const Scalars&)
 //                                                   On a private copy of the rule, before a tensor's weights.
-//   float evaluated(float weight, const State&) const   The weight to validate, sample and export.
+//   float evaluated(float weight, const State&) const   The weight to validate, sample and export. It may take
+//                                                       the Scalars as a third argument.
 #pragma once
 
 #include <cstring>
@@ -45,10 +46,15 @@ template <class Rule>
 concept HasScalars = requires { typename Rule::Scalars; };
 
 template <class Rule>
-concept GivesNewWeight = requires(const Rule rule, Rule::State state) { rule.next_weight(0.0F, 0.0F, state); };
+concept GivesNewWeight = requires(Rule rule, Rule::State state) { rule.next_weight(0.0F, 0.0F, state); };
 
 template <class Rule>
-concept OffersWeights = requires(const Rule rule, const Rule::State state) { rule.evaluated(0.0F, state); };
+concept EvaluatesWithScalars =
+    requires(Rule rule, Rule::State state, Rule::Scalars scalars) { rule.evaluated(0.0F, state, scalars); };
+
+template <class Rule>
+concept OffersWeights =
+    EvaluatesWithScalars<Rule> || requires(Rule rule, Rule::State state) { rule.evaluated(0.0F, state); };
 
 template <class Rule>
 RHEA_HOST_DEVICE Rule current_options(const Rule& rule, const UpdateArgs& args) {
@@ -74,7 +80,7 @@ struct ReadyRule {
   using States = float[kStates == 0 ? 1 : kStates];
   using Step = WeightStep<GivesNewWeight<Rule> ? Outcome::kNewWeight : Outcome::kDirection>;
 
-  Rule rule;
+  mutable Rule rule;  // So that an optional member is found even if its author has left out `const`.
   float grad_factor;
   bool is_first;
 
@@ -84,8 +90,9 @@ struct ReadyRule {
       rule.begin(step_info(args, slot), scalars_of<Rule>(slot));
     } else if constexpr (requires { rule.begin(1); }) {
       rule.begin(*slot.step);
-    } else if constexpr (requires { rule.begin(StepInfo()); }) {
-      rule.begin(step_info(args, slot));
+    } else if constexpr (requires(StepInfo now) { rule.begin(now); }) {
+      StepInfo now = step_info(args, slot);
+      rule.begin(now);
     }
   }
 

@@ -40,7 +40,13 @@ struct Evaluate {
     typename Rule::State state;
     memcpy(static_cast<void*>(&state), states, kRuleStates<Rule> * sizeof(float));
     const float weight = slot.target.weight[i];
-    slot.target.update[i] = *slot.step == 0 ? weight : current_options(rule, args).evaluated(weight, state);
+    if (*slot.step == 0) {
+      slot.target.update[i] = weight;
+    } else if constexpr (EvaluatesWithScalars<Rule>) {
+      slot.target.update[i] = current_options(rule, args).evaluated(weight, state, scalars_of<Rule>(slot));
+    } else {
+      slot.target.update[i] = current_options(rule, args).evaluated(weight, state);
+    }
   }
 };
 

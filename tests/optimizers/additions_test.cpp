@@ -140,6 +140,44 @@ TEST(Average, ARunMayTakeItUpOrGiveItUpAtAResume) {
                         TestRun(tiny_config("cpu")).steps(5).weights(), 0));
 }
 
+TEST(Average, StartsAgainIfAResumePutsItsStartOff) {
+  const TempDir folder;
+  const Strings saving{"checkpoint.enable=true", "checkpoint.folder=" + folder.path().string(),
+                       "optimizer.ema.horizon=9"};
+  TestRun(tiny_config("cpu", saving)).steps(2).trainer->finish();
+  TestRun run(tiny_config("cpu", saving + Strings{"optimizer.ema.start_step=4"}));
+  run.steps(2);
+  EXPECT_TRUE(all_close(evaluated_weights(run), run.weights(), 0));
+}
+
+TEST_P(Additions, ScheduleFreeEvaluatesTheMeanOfItsIteratesWhateverBeta1Does) {
+  const TestRun run(
+      tiny_config(device_name(), {"optimizer.name=schedule_free", "optimizer.beta1=[[1, 0.9], [4, 0.3]]"}));
+  Named means;
+  for (int step = 1; step <= 4; ++step) {
+    injected_step(run, step);
+    const Named state = run.optimizer_state();
+    for (const auto& [name, y] : run.weights())
+      means[name] = state.at(name + "/state0") / 4 + (step == 1 ? 0 * y : means[name]);
+  }
+  EXPECT_TRUE(all_close(evaluated_weights(run), means, 1e-6));
+}
+
+TEST_P(Additions, SoapsBasesStayOrthogonalOnGradientsOfRankOneInBf16) {
+  const TestRun run(
+      tiny_config(device_name(), {"optimizer.name=soap", "optimizer.precondition_frequency=1", "model.n_layers=1",
+                                  "model.ffn_dim=1024", "training.mixed_precision_param=bfloat16"}));
+  for (Parameter* parameter : run.trainer->model().parameters()) {
+    const Tensor g = injected_gradient(*parameter, 1);
+    parameter->grad.assign(g.dim() == 2 ? g.select(1, 0).outer(g[0]) : g);
+    parameter->has_grad = true;
+  }
+  for (int step = 1; step <= 2; ++step) plain_step(run.trainer->optimizer(), device(), step);
+  const Tensor basis = run.optimizer_state().at("layers.0.feed_forward.w1.weight/left_basis");
+  EXPECT_TRUE(is_close(basis.t().mm(basis), at::eye(1024), 1e-5));
+  EXPECT_LT(basis[0][0].abs().item<double>(), 0.9);
+}
+
 // With the momentum kept unrotated, and Householder's QR.
 TEST_P(Additions, SoapFromTheIdentityIsAdamInBasesThatADampedIterationTurns) {
   const TestRun run(

@@ -220,6 +220,10 @@ TEST_P(OpenRules, ValidationSamplingAndExportSeeTheEvaluatedWeightsAndTrainingDo
                           TrainedModel(plain.trainer->options()).logits(ids)));
     EXPECT_TRUE(at::equal(SafetensorsReader(run.folder.path() / "hf/model.safetensors").read("lm_head.weight"),
                           evaluated.at("output.weight")));
+    CheckpointReader saved(run.folder.path() / "checkpoint/step-6");
+    export_hf(saved, run.folder.path() / "raw", {.takes_evaluated = false});
+    EXPECT_TRUE(at::equal(SafetensorsReader(run.folder.path() / "raw/model.safetensors").read("lm_head.weight"),
+                          run.weights().at("output.weight")));
   }
 }
 
@@ -232,6 +236,8 @@ TEST(OpenRuleOptions, WhatDoesNotGoTogetherIsRefusedByName) {
   EXPECT_TRUE(refuses({"optimizer.name=test_lamb", "optimizer.hyperball=true"}, {"hyperball", "sets the weights"}));
   EXPECT_TRUE(refuses({"optimizer.name=soap", "optimizer.groups=[{roles: vector, name: soap}]"}, {"is a vector"}));
   EXPECT_TRUE(refuses({"optimizer.qk_clip.threshold=100", "model.qk_norm=true"}, {"qk_clip", "QK norm"}));
+  EXPECT_TRUE(refuses({"optimizer.qk_clip.threshold=100", "optimizer.name=schedule_free"}, {"qk_clip", "wq.weight"}));
+  EXPECT_TRUE(refuses({"optimizer.name=muon", "optimizer.companion.hyperball=true"}, {"only for the roles"}));
   EXPECT_TRUE(refuses({"optimizer.ema.start_step=5"}, {"needs optimizer.ema.horizon"}));
   EXPECT_TRUE(throws([] { TestRun(probe_config("cpu", {"optimizer.qk_clip.threshold=100"})); }, {"ScoreWatch"}));
   EXPECT_TRUE(

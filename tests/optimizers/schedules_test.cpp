@@ -29,7 +29,8 @@ TEST_P(Ramps, AnOptionHasItsRampsValueInEachStep) {
                                      {"normuon", "muon_beta2"},
                                      {"dion2", "ef_decay"},
                                      {"scion", "momentum"},
-                                     {"soap", "shampoo_beta"}}) {
+                                     {"soap", "shampoo_beta"},
+                                     {"soap", "beta2"}}) {
     SCOPED_TRACE(str(rule, " ", option));
     const Strings settings{str("optimizer.name=", rule), "debug.deterministic=true"};
     const std::string key = str("optimizer.", option, "=");

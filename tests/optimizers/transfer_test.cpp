@@ -40,6 +40,30 @@ TEST(Transfer, ActivationsKeepTheirSizeInWidthAndDepth) {
   }
 }
 
+// SOAP's bases need gradients of full rank, and so real batches.
+TEST(Transfer, SoapsActivationsKeepTheirSizeInWidth) {
+  for (const char* rule : {"optimizer.name=soap", "optimizer.name=kl_soap"}) {
+    const auto size = [&](int dim) {
+      TestRun run(sized_config(
+          "cpu", sizes("model", dim, 1) + sizes("mup.base", 32, 1) +
+                     Strings{rule, "optimizer.lr=0.01", "metrics.activation_rms=true", "model.vocab_size=256",
+                             "training.dataset=files", "training.dataset_path=" + (source_dir() / "LICENSE").string(),
+                             "training.seq_len=32", "training.local_batch_size=16", "training.steps=40",
+                             "lr_scheduler.warmup_steps=10", "lr_scheduler.decay_type=constant"}));
+      return run.steps(40).metrics.back().from_model.back().second;
+    };
+    EXPECT_NEAR(std::log2(size(128) / size(32)), 0, 0.35) << rule;
+  }
+}
+
+TEST(Transfer, HyperballsRateFallsOnlyUnderAnElementwiseRule) {
+  const Strings wider =
+      sizes("model", 128, 1) + sizes("mup.base", 32, 1) + Strings{"optimizer.lr=1", "optimizer.hyperball=true"};
+  EXPECT_TRUE(mentions(TestRun(sized_config("cpu", wider)).log->text, {"Hyperball, lr 0.5,"}));
+  EXPECT_TRUE(
+      mentions(TestRun(sized_config("cpu", wider + Strings{"optimizer.name=muon"})).log->text, {"Hyperball, lr 1,"}));
+}
+
 // Width x 2 and depth x 4. The tables in the papers have multipliers in the forward pass, which are folded in here.
 TEST(Transfer, FirstWeightsRatesAndDecaysAreThoseOfThePapers) {
   struct Expected {
@@ -83,7 +107,7 @@ TEST(Transfer, FirstWeightsRatesAndDecaysAreThoseOfThePapers) {
     check({"optimizer.name=muon", "optimizer.orthogonalizer=svd", adjust},
           {{"layers.0.feed_forward.w1.weight", root, root, 1}, {"output.weight", 0.5, 0.5, 1}});
   }
-  check({"optimizer.name=soap"}, {{"layers.0.feed_forward.w1.weight", root, 1, 1}});
+  check({"optimizer.name=soap"}, {{"layers.0.feed_forward.w1.weight", root, root, 1}});
 }
 
 TEST(Transfer, EpsFollowsTheGradientsAndTheBaseItselfIsUnchanged) {
