@@ -18,9 +18,10 @@ Commands:
              the job's ranks against one rank, and measures their links.
   export     Write a checkpoint as a Hugging Face folder: to hf/ in the dump folder, or to --output=FOLDER.
              --max_file_bytes (5,000,000,000) splits the weights. --evaluated=false takes training's weights in
-             place of an average.
+             place of an average. --checkpoint.load_step picks a step, and --average_with=STEP... takes the mean with others.
   generate   Continue --prompt=TEXT (as bytes) or --ids=1,2,3 with a checkpoint's model. It takes --max_new_tokens (200),
              --temperature (0.8) and --top_k (50). --logits=FILE saves the prompt's logits instead.
+  inspect    Print what the checkpoint at --path=FOLDER holds. --show=tensors lists them, and --show=config prints that.
   ranks      Check the config, and print how many ranks suit this node: one for each visible GPU, or 1.
   options    Print the reference of all options, in Markdown.
   version    Print the versions of rhea, LibTorch, CUDA and NCCL. So does --version.

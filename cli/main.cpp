@@ -25,6 +25,7 @@ const std::map<std::string, std::function<void(const Config&)>> kCommands{
      [](const Config& /*config*/) { std::cout << "rhea " RHEA_VERSION " (" << library_versions() << ")\n"; }},
     {"export", export_model},
     {"generate", generate},
+    {"inspect", inspect},
     {"ranks", print_default_ranks},
     {"options", [](const Config& /*config*/) { std::cout << reference_page(); }},
     {"help", [](const Config& config) { std::cout << help_text(config); }}};

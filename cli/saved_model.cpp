@@ -25,14 +25,22 @@ Shape parse_ids(const Strings& words) {
 void export_model(Config config) {
   std::string output;
   ExportOptions how;
+  Shape other_steps;
   take_arguments(config, [&](Schema& s) {
     s.path("output", output, "A new folder");
+    s.field("average_with", other_steps, "Other saved steps, with which the weights are averaged").at_least(0);
     s.field("evaluated", how.takes_evaluated, "Take the weights that validation sees, where they are not training's");
     s.field("max_file_bytes", how.most_bytes_per_file, "Of one weight file").at_least(1);
   });
   const Options options(config);
   std::optional<CheckpointReader> checkpoint = find_checkpoint(options);
   if (!checkpoint) throw InputError("there is no checkpoint in ", options.checkpoint_folder(), " to export");
+  const CheckpointFolder beside(checkpoint->folder().parent_path());
+  for (const int64_t step : std::set(other_steps.begin(), other_steps.end())) {
+    if (!fs::exists(beside.of_step(step)))
+      throw InputError("--average_with has ", step, ", but there is no ", beside.of_step(step).string());
+    if (step != checkpoint->manifest().progress.step) how.averaged_with.push_back(beside.of_step(step));
+  }
   how.dtype = options.checkpoint.export_dtype;
   how.assets = options.model.hf_assets_path;
   if (output.size() > 1 && output.ends_with('/')) output.pop_back();

@@ -67,7 +67,7 @@ stop_ranks() {
 # Ranks that stop and save exit with 0, and then so does this script.
 status_if_killed=1
 trap 'status_if_killed=130; stop_ranks' INT
-trap 'status_if_killed=143; stop_ranks' TERM HUP
+trap 'status_if_killed=143; stop_ranks' TERM HUP USR1
 
 while ((${#ranks[@]})); do
   sleep 0.1

@@ -62,7 +62,8 @@ void CheckpointFolder::publish(int64_t step) const {
 }
 
 void CheckpointFolder::keep_latest(int64_t count) const {
-  const std::vector<int64_t> all = steps();
+  std::vector<int64_t> all = steps();
+  std::erase_if(all, [&](int64_t step) { return keep_every_ > 0 && step % keep_every_ == 0; });
   for (int64_t i = 0; count > 0 && i < std::ssize(all) - count; ++i)
     rename_durably(of_step(all[i]), unfinished(all[i]));
   remove_unfinished();

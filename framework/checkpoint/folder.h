@@ -11,7 +11,8 @@ namespace rhea {
 /// is written, and loses it first when it is removed.
 class CheckpointFolder {
  public:
-  explicit CheckpointFolder(fs::path path) : path_(std::move(path)) {}
+  /// keep_latest() neither counts nor removes the multiples of `keep_every`.
+  explicit CheckpointFolder(fs::path path, int64_t keep_every = 0) : path_(std::move(path)), keep_every_(keep_every) {}
 
   const fs::path& path() const { return path_; }
   fs::path of_step(int64_t step) const;
@@ -41,6 +42,7 @@ class CheckpointFolder {
 
  private:
   fs::path path_;
+  int64_t keep_every_;
 };
 
 }  // namespace rhea

@@ -10,6 +10,8 @@ void CheckpointOptions::describe(Schema& s) {
   s.require(!folder.empty(), "folder", "must name a folder");
   s.field("interval", interval, "Save every this many steps, and at the last").at_least(1);
   s.field("keep_latest_k", keep_latest_k, "Remove all but this many; 0 keeps all").at_least(0);
+  s.field("keep_every", keep_every, "Also save every this many steps, and never remove those milestones; 0 is off")
+      .at_least(0);
   s.choice("async_mode", async, {{"disabled", false}, {"async", true}, {"async_with_pinned_mem", true}},
            "`async` copies the state to pinned host memory and writes it while training goes on");
   s.field("load_step", load_step, "The step to load; -1 is the newest").at_least(-1);
@@ -30,14 +32,14 @@ void CheckpointOptions::describe(Schema& s) {
       .at_most(1e7);
 }
 
-fs::path CheckpointOptions::initial_checkpoint() const {
+fs::path CheckpointOptions::initial_checkpoint(std::string_view key) const {
   fs::path path = initial_load_path;
   if (fs::exists(path / Manifest::kFileName)) return path;
   for (const fs::path& parent : {path, path / folder}) {
     if (const auto newest = CheckpointFolder(parent).find(-1)) return *newest;
   }
   throw InputError(
-      "checkpoint.initial_load_path ", quote(initial_load_path), " holds no rhea checkpoint",
+      key, " ", quote(initial_load_path), " holds no rhea checkpoint",
       fs::exists(path / "config.json") ? ". For a Hugging Face folder, set checkpoint.initial_load_in_hf." : "");
 }
 

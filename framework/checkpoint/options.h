@@ -18,11 +18,15 @@ struct CheckpointOptions {
   at::ScalarType export_dtype = at::kFloat;
   double timeout_seconds = 3600;
   bool skip_damaged = false;
+  int64_t keep_every = 0;
+
+  bool is_due(int64_t step) const { return step % interval == 0 || (keep_every > 0 && step % keep_every == 0); }
 
   void describe(Schema& s);
 
   /// The step's folder that initial_load_path names, itself or as the newest in a checkpoint or dump folder.
-  fs::path initial_checkpoint() const;
+  /// An error calls that path `key`.
+  fs::path initial_checkpoint(std::string_view key = "checkpoint.initial_load_path") const;
 };
 
 }  // namespace rhea

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <unistd.h>
 
+#include <deque>
 #include <iomanip>
 
 #include "rhea/framework/base/crc32c.h"
@@ -19,8 +20,9 @@ constexpr const char* kSourceFile = ".rhea_source";  // What the export was made
 
 /// What an export was made from. A manifest has the checksums of all its tensors.
 std::string source_of(const CheckpointReader& checkpoint, const ExportOptions& options) {
-  const std::string settings = str(options.dtype, " ", options.most_bytes_per_file, " ", options.assets,
-                                   options.takes_evaluated ? "" : " of training");
+  std::string settings = str(options.dtype, " ", options.most_bytes_per_file, " ", options.assets,
+                             options.takes_evaluated ? "" : " of training");
+  for (const fs::path& other : options.averaged_with) settings += " " + other.string();
   return str("step ", checkpoint.manifest().progress.step, ", ", crc32c(checkpoint.manifest().to_json() + settings));
 }
 
@@ -37,13 +39,41 @@ struct Volume {
   int64_t bytes = 0;
 };
 
-Tensor read_part(CheckpointReader& checkpoint, const Part& part) {
-  Tensor tensor = at::empty(part.box.sizes, at::kFloat);
-  checkpoint.read(part.source, part.box, tensor);
-  return part.rearrange ? part.rearrange(tensor) : tensor;
-}
+/// The model's tensors as an export takes them: from one checkpoint, or as the mean of several.
+class ExportedWeights {
+ public:
+  ExportedWeights(CheckpointReader& checkpoint, const ExportOptions& options)
+      : first_(checkpoint), takes_evaluated_(options.takes_evaluated) {
+    for (const fs::path& path : options.averaged_with) {
+      const auto& theirs = others_.emplace_back(path).manifest().tensors;
+      for (const auto& [name, entry] : tensors()) {
+        if (name.starts_with(kModelPrefix) && (!theirs.contains(name) || theirs.at(name).type != entry.type))
+          throw InputError(path.string(), " cannot be averaged with ", checkpoint.folder().string(), ": its ", name,
+                           " differs");
+      }
+    }
+  }
 
-std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter& converter, const Json& config,
+  const std::map<std::string, Manifest::Entry>& tensors() const { return first_.manifest().tensors; }
+
+  Tensor read(const Part& part) {
+    const auto read_from = [&](CheckpointReader& checkpoint) {
+      Tensor tensor = at::empty(part.box.sizes, at::kFloat);
+      checkpoint.read(takes_evaluated_ ? checkpoint.evaluated_name(part.source) : part.source, part.box, tensor);
+      return tensor;
+    };
+    Tensor mean = read_from(first_);
+    for (double count = 1; CheckpointReader& other : others_) mean.lerp_(read_from(other), 1 / ++count);
+    return part.rearrange ? part.rearrange(mean) : mean;
+  }
+
+ private:
+  CheckpointReader& first_;
+  std::deque<CheckpointReader> others_;
+  bool takes_evaluated_;
+};
+
+std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& converter, const Json& config,
                                  const ExportOptions& options) {
   std::vector<Volume> volumes(1);
   const auto add = [&](const std::string& name, const TensorType& type, const Part& part) {
@@ -53,12 +83,11 @@ std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter
     volumes.back().parts.push_back(part);
     volumes.back().bytes += type.bytes();
   };
-  for (const auto& [source, entry] : checkpoint.manifest().tensors) {
+  for (const auto& [source, entry] : weights.tensors()) {
     if (!source.starts_with(kModelPrefix)) continue;
-    const Part whole{options.takes_evaluated ? checkpoint.evaluated_name(source) : source,
-                     Box::whole(entry.type.shape)};
+    const Part whole{source, Box::whole(entry.type.shape)};
     const auto counterparts = converter.counterparts(source.substr(kModelPrefix.size()), entry.type.shape.at(0));
-    if (counterparts.empty() && read_part(checkpoint, whole).any().item<bool>())
+    if (counterparts.empty() && weights.read(whole).any().item<bool>())
       throw InputError(source, " is not zero, and transformers has no place for it");
     for (const auto& [name, index] : counterparts) {
       Part part = whole;
@@ -75,7 +104,7 @@ std::vector<Volume> plan_volumes(CheckpointReader& checkpoint, const HfConverter
   return volumes;
 }
 
-void write_weights(CheckpointReader& checkpoint, const std::vector<Volume>& volumes, const fs::path& folder) {
+void write_weights(ExportedWeights& weights, const std::vector<Volume>& volumes, const fs::path& folder) {
   Json index;
   int64_t total = 0;
   for (size_t i = 0; i < volumes.size(); ++i) {
@@ -84,7 +113,7 @@ void write_weights(CheckpointReader& checkpoint, const std::vector<Volume>& volu
     const std::string file = str("model", volumes.size() > 1 ? number : "", ".safetensors");
     write_safetensors(folder / file, volume.types, [&](size_t t) {
       const TensorType& type = volume.types[t].second;
-      const Tensor values = read_part(checkpoint, volume.parts[t]).contiguous();
+      const Tensor values = weights.read(volume.parts[t]).contiguous();
       Tensor narrowed = values.to(dtype_of(type)).view(type.shape);
       if (!narrowed.isfinite().all().item<bool>()) {
         throw InputError(volume.parts[t].source, " has the value ", values.abs().max().item<float>(), ", which ",
@@ -155,7 +184,8 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   adopt_context_length(config_in(fs::is_directory(imported) ? imported : assets, *converter),
                        std::stoll(run.at("training").at("seq_len").text), config);
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
-  const std::vector<Volume> volumes = plan_volumes(checkpoint, *converter, config, options);
+  ExportedWeights weights(checkpoint, options);
+  const std::vector<Volume> volumes = plan_volumes(weights, *converter, config, options);
 
   remove_unfinished_exports(folder);
   const fs::path unfinished = str(folder.string(), kUnfinished, getpid());
@@ -163,7 +193,7 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
     const File in_use = File::lock(unfinished);
     if (!assets.empty()) adopt_tokenizer(assets, config_in(assets, *converter), unfinished, config);
     write_durably(unfinished / "config.json", config.dump(2) + '\n');
-    write_weights(checkpoint, volumes, unfinished);
+    write_weights(weights, volumes, unfinished);
     Strings lines{source_of(checkpoint, options)};
     for (const fs::directory_entry& entry : fs::directory_iterator(unfinished)) {
       if (entry.path() != in_use.path()) lines.push_back(entry.path().filename());
@@ -179,7 +209,9 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   }
   const std::string done =
       str("Exported ", options.takes_evaluated && checkpoint.holds(kEvaluatedPrefix) ? "the evaluated weights of " : "",
-          checkpoint.folder().string(), " to ", folder.string());
+          checkpoint.folder().string(),
+          options.averaged_with.empty() ? "" : str(", averaged with ", options.averaged_with.size(), " more,"), " to ",
+          folder.string());
   if (!assets.empty() && !fs::is_directory(assets)) {
     return str(done, ", without a tokenizer, special ids or context length from ", assets.string(),
                ", which is gone. Name its new place in model.hf_assets_path, and export again.");

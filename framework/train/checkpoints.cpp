@@ -18,7 +18,7 @@ Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress d
       world_(world),
       logger_(logger),
       errors_(errors),
-      folder_(options.checkpoint_folder()),
+      folder_(options.checkpoint_folder(), options.checkpoint.keep_every),
       state_(state_of(model_)) {
   for (const StateTensor& state : step.optimizer().state())
     state_.emplace(str(kOptimizerPrefix, state.rule, "/", state.name), state.value);

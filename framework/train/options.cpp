@@ -81,6 +81,7 @@ void JobOptions::describe(Schema& s) {
   s.path("plugins", plugins, "Shared libraries that add models, optimizers, callbacks or compile back ends");
   s.field("description", description, "Shown in the log");
   s.field("print_config", print_config, "Log the resolved config");
+  s.field("time_limit_minutes", time_limit_minutes, "Save and stop this long after the start; null is never").above(0);
   s.choice("device", device,
            {{"auto", DeviceChoice::kAuto}, {"cpu", DeviceChoice::kCpu}, {"cuda", DeviceChoice::kCuda}},
            "`auto` follows the variable RHEA_DEVICE if it is set, and otherwise takes a GPU if there is one");
@@ -226,6 +227,8 @@ void Options::read(Value root, const fs::path& folder) {
   };
   const Schema schema = Schema::read(root, describe, "", folder);
   optimizer.derive_schedules(lr_scheduler, training.steps);
+  if (job.time_limit_minutes && !checkpoint.enable)
+    throw InputError("job.time_limit_minutes needs checkpoint.enable, or the run would be lost when it stops");
   if (optimizer.ema.horizon && training.steps >= 1 << 24)
     throw InputError("optimizer.ema needs fewer than 16,777,216 training.steps, since the device counts them in fp32");
   docs = schema.docs();

@@ -25,6 +25,7 @@ struct JobOptions {
   Strings plugins;
   bool print_config = false;
   DeviceChoice device = DeviceChoice::kAuto;
+  std::optional<double> time_limit_minutes;
 
   void describe(Schema& s);
 };

@@ -84,8 +84,10 @@ struct Trainer::Loop {
   int64_t micro_batches_at(int64_t step) const { return options.batch_plan_at(step, dims).micro_batches; }
   int64_t samples_at(int64_t step) const { return micro_batches_at(step) * plan.batch.size * dims.batch.size(); }
 
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
   Options options;
-  std::shared_ptr<World> world;  // It must outlive the graph.
+  fs::path finished_mark = fs::absolute(options.job.dump_folder) / "finished";  // For job scripts.
+  std::shared_ptr<World> world;                                                 // It must outlive the graph.
   std::shared_ptr<Logger> logger;
   kernels::SlowPathLog slow_paths{[this](const std::string& message) { logger->warn(message); }};
   std::shared_ptr<CompileBackend> compiler;
@@ -189,6 +191,8 @@ void Trainer::Loop::add_writers() {
   };
   add(std::make_shared<ProgressLog>(logger, options.training.steps));
   world->on_rank_0([&] {
+    std::error_code ignored;  // RunFolder says why the folder cannot be written.
+    fs::remove(finished_mark, ignored);
     const fs::path events = fs::path(options.job.dump_folder) / options.metrics.save_tb_folder;
     add(std::make_shared<RunFolder>(options.job.dump_folder, options.resolved, progress.step, events));
     if (options.metrics.enable_tensorboard)
@@ -287,6 +291,11 @@ void Trainer::train() {
 
 void Trainer::step() {
   Loop& loop = *loop_;
+  const std::chrono::duration<double, std::ratio<60>> minutes = std::chrono::steady_clock::now() - loop.started;
+  if (minutes.count() >= options().job.time_limit_minutes.value_or(INFINITY) && !loop.stop_vote.is_requested()) {
+    loop.logger->info("Stopping, because job.time_limit_minutes has passed");
+    loop.stop_vote.request();
+  }
   // No vote can have come in time for the first two steps.
   if (steps_taken() < loop.resumed_at + 2 || steps_taken() == loop.stop_vote.last_step()) {
     flush();
@@ -314,7 +323,7 @@ void Trainer::step() {
                                loop.readback.size() > 0 && loop.readback.newest().extra.empty();
     while (loop.readback.size() > (leave_running ? 1 : 0)) loop.deliver_oldest();
   });
-  if (options().checkpoint.enable && steps_taken() % options().checkpoint.interval == 0) save();
+  if (options().checkpoint.enable && options().checkpoint.is_due(steps_taken())) save();
 }
 
 void Trainer::Loop::start_graph() {
@@ -409,6 +418,10 @@ void Trainer::finish() {
   loop_->save_and_throw_if_failed();
   if (options().checkpoint.enable && options().checkpoint.last_save_in_hf && steps_taken() >= options().training.steps)
     loop_->guarded([&] { loop_->checkpoints->export_step(steps_taken()); }, Wait::kForDisk);
+  const auto mark = [&] {
+    if (!fs::exists(loop_->finished_mark)) write_durably(loop_->finished_mark, "");
+  };
+  if (steps_taken() >= options().training.steps) loop_->guarded([&] { loop_->world->on_rank_0(mark); }, Wait::kForDisk);
 }
 
 void Trainer::defer_errors(const std::function<void()>& action) { loop_->errors.catch_from(action); }

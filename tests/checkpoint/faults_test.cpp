@@ -34,7 +34,7 @@ ON_EACH_DEVICE(StoppingRanks);
 
 TEST_P(StoppingRanks, ASignalToOneSavesAllAtOneStep) {
   const TempDir folder;
-  for (const int signal : {SIGTERM, SIGINT}) {
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
     const int port = free_port();
     const Strings command = saving_run(folder, 1'000'000, device_name());
     Process first(as_rank(0, port) + command);

@@ -34,7 +34,7 @@ TEST(Config, WrongTypesAndRangesAreRefused) {
   EXPECT_TRUE(refuses("optimizer: {lr: nan}", {"must be a number"}));
   EXPECT_TRUE(refuses("optimizer:\n  lr: 0,001", {"must be a number"}));
   EXPECT_TRUE(refuses("optimizer:\n\n  beta1: 1\n", {"run.yaml:3", "must be below 1, but is 1"}));
-  EXPECT_TRUE(refuses("optimizer: {name: adam}", {"Did you mean \"adamw\"?"}));
+  EXPECT_TRUE(refuses("optimizer: {name: adamv}", {"Did you mean \"adamw\"?"}));
   EXPECT_TRUE(refuses("model: {n_heads: 7}", {"run.yaml:1", "256", "7"}));
   EXPECT_TRUE(refuses("model: {n_kv_heads: 3}", {"must divide n_heads 16"}));
   EXPECT_TRUE(refuses("model: {head_dim: 258}", {"at most 256"}));

@@ -63,3 +63,21 @@ def test_a_toolkit_that_is_too_old_stops_the_set_up(tmp_path):
     done = call(tmp_path, "11.8", "build all")
     assert done.returncode == 2
     assert "no nvcc of CUDA 12 or newer (found: 11.8)" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("run", "status", "requeued"),
+    [("true", 0, True), ('touch "$DUMP_FOLDER/finished"', 0, False), ("exit 2", 2, False)],
+)
+def test_the_slurm_script_queues_only_a_stopped_run_again(tmp_path, run, status, requeued):
+    program(tmp_path / "run_train.sh", 'printf "%s\\n" "$@" >arguments')
+    program(tmp_path / "bin/srun", f'"$@" && {run}')
+    program(tmp_path / "bin/scontrol", 'echo "$@" >requeued')
+    (tmp_path / "my run").mkdir()
+    variables = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "DUMP_FOLDER": "my run", "SLURM_JOB_ID": "7"}
+    command = [SETUP.with_name("train.slurm"), "--job.description=a b"]
+    assert subprocess.run(command, cwd=tmp_path, env=variables, check=False).returncode == status
+    assert (
+        tmp_path / "arguments"
+    ).read_text() == "--checkpoint.enable\n--job.description=a b\n--job.dump_folder=my run\n"
+    assert [path.read_text() for path in tmp_path.glob("requeued")] == ["requeue 7\n"] * requeued
