@@ -78,8 +78,9 @@ void Hyperball::after_rule(const Tensor& control_fields) const {
     if (!moves(member)) continue;
     const Tensor update = member.matrices(update_of(member));
     member.matrices(member.parameter->master.local()).addcmul_(update, member.own(stretches));
-    if (!member.parameter->update) continue;
-    const Tensor tracked = member.matrices(member.parameter->update->local());
+    const std::optional<ShardedTensor>& for_norms = member.parameter->update;
+    if (!for_norms) continue;
+    const Tensor tracked = member.matrices(for_norms->local());
     tracked.copy_(at::where(control[&UpdateControl::keep_update] != 0, update * member.own(stretches), tracked));
   }
   for (const Member& member : members_) member.cohort->updates.clear();

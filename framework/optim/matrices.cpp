@@ -78,7 +78,7 @@ Tensor join_runs(const Tensor& run, const Shape& runs, const Mesh& mesh) {
   if (mesh.size() == 1) return run;
   Shape shape = run.sizes().vec();
   shape[0] = std::ranges::max(runs);
-  const Tensor padded = run.new_zeros(shape);
+  Tensor padded = run.new_zeros(shape);
   padded.narrow(0, 0, run.size(0)).copy_(run);
   if (shape[0] == 0) return padded;
   Tensor all = mesh.all_gather(padded);
