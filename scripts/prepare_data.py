@@ -1,13 +1,12 @@
 #!/usr/bin/env python3
-"""Tokenize text, JSONL or Parquet (the first two also gzipped) into token files for rhea.
+"""Tokenize text or a data set into token files for rhea.
 
-Writes OUTPUT/train and OUTPUT/val in llm.c's format. A text file is one document, and so is each JSONL line or
-Parquet row. Needs the packages in scripts/requirements.txt.
+Reads text, JSONL, JSON arrays and CSV (plain, gzip, zstd, xz or bzip2), Parquet and Arrow. Writes OUTPUT/train and
+OUTPUT/val in llm.c's format. A text file is one document, and so is each record. Needs the packages in
+scripts/requirements.txt.
 """
 
 import argparse
-import codecs
-import gzip
 import io
 import itertools
 import json
@@ -16,14 +15,12 @@ import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
 
 try:
     import numpy as np
+    from documents import InputError, Piece, Reading, list_files, read_pieces
     from numpy.typing import NDArray
     from tokenizers import Tokenizer
     from tqdm import tqdm
@@ -33,127 +30,9 @@ except ImportError as missing:
 HEADER_INTS = 256
 HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # Token width: magic number and version.
 RECORD_NAME = ".tokenizer.json"  # Hidden, so that no folder or glob takes it for data.
-PIECE_CHARACTERS = 1 << 16
 BATCH_CHARACTERS = 1 << 22
 SPLIT_TOKENS = 1 << 14  # The validation set is made of runs of this length, spread over the input.
-FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}  # By a file's suffix.
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-STRAY = re.compile("[\ud800-\udfff]")  # What surrogateescape makes of a byte that is not UTF-8.
-WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
-
-
-class InputError(Exception):
-    """A problem that the user can correct."""
-
-
-@dataclass
-class Piece:
-    text: str
-    ends_document: bool = True
-
-
-@dataclass
-class Reading:
-    """How the inputs are read."""
-
-    format: str | None  # None goes by each file's name.
-    key: str
-    may_cut_text: bool
-
-
-def is_json_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line, strict=False), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def text_pieces(stream: IO[str], reading: Reading) -> Iterator[Piece]:
-    """Cuts before a space between words, where common tokenizers cut anyway."""
-    rest = stream.readline(BATCH_CHARACTERS)
-    if reading.format is None and is_json_object(rest):
-        raise InputError("its first line is a JSON object. Say what it holds with --format jsonl or --format text.")
-    while chunk := stream.read(PIECE_CHARACTERS if reading.may_cut_text else -1):
-        rest += chunk
-        found = WORD_START.match(rest) if reading.may_cut_text else None
-        cut = found.end() if found else len(rest) if len(rest) > BATCH_CHARACTERS else 0
-        yield Piece(rest[:cut], ends_document=False)
-        rest = rest[cut:]
-    yield Piece(rest)
-
-
-def jsonl_pieces(stream: IO[str], key: str) -> Iterator[Piece]:
-    for number, line in enumerate(stream, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"line {number} is not JSON: {error}") from error
-        if not isinstance(record, dict):
-            raise InputError(f"line {number} is not a JSON object. Each line must be one document.")
-        if key not in record or not isinstance(record[key], str | None):
-            raise InputError(f"line {number} has no text under {key!r} (see --text-key); its keys are {list(record)}")
-        yield Piece(record[key] or "")
-
-
-def parquet_pieces(path: Path, key: str) -> Iterator[tuple[Piece, int]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        table = pq.ParquetFile(path)
-        if key not in table.schema_arrow.names:
-            raise InputError(f"there is no column {key!r} (see --text-key); the columns are {table.schema_arrow.names}")
-        size, rows = path.stat().st_size, 0
-        for batch in table.iter_batches(batch_size=1024, columns=[key]):
-            for value in batch.column(0).cast(pa.large_binary()).to_pylist():
-                rows += 1
-                yield Piece((value or b"").decode(errors="surrogateescape")), size * rows // table.metadata.num_rows
-    except pa.ArrowException as error:
-        raise InputError(f"cannot read text from it: {error}") from error
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def file_pieces(path: Path, reading: Reading) -> Iterator[tuple[Piece, int]]:
-    """Yields each piece with the number of the file's bytes read so far."""
-    if reading.format is None and suffix_of(path) in {".csv", ".tsv"}:
-        raise InputError("it is a table. Save its text as JSONL or Parquet, or take it as it is with --format text.")
-    kind = reading.format or FORMATS.get(suffix_of(path), "text")
-    if kind == "parquet":
-        yield from parquet_pieces(path, reading.key)
-        return
-    with path.open("rb") as raw:
-        data = cast(io.BufferedReader, gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        start = data.peek(1024)
-        if re.match(rb"\x28\xb5\x2f\xfd|\xfd7zX|PK\x03\x04|BZh[1-9]1AY", start):
-            raise InputError("it is compressed, but not by gzip. Unpack it first.")
-        wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if not wide and b"\0" in start[:1024]:
-            raise InputError("it is not text. If it is an archive, unpack it first.")
-        # Line ends stay as they are stored.
-        stream = io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", errors="surrogateescape", newline="")
-        for piece in jsonl_pieces(stream, reading.key) if kind == "jsonl" else text_pieces(stream, reading):
-            yield piece, raw.tell()
-
-
-def read_pieces(paths: list[Path], reading: Reading) -> Iterator[Piece]:
-    with tqdm(total=sum(path.stat().st_size for path in paths), unit="B", unit_scale=True, desc="tokenizing") as bar:
-        for path in paths:
-            before, strays = bar.n, 0
-            try:
-                for piece, position in file_pieces(path, reading):
-                    piece.text, count = STRAY.subn("\ufffd", piece.text)
-                    strays += count
-                    bar.update(before + position - bar.n)
-                    yield piece
-            except (InputError, OSError, EOFError, UnicodeError, zlib.error) as error:
-                raise InputError(f"{path}: {error}") from error
-            if strays:
-                bar.write(f"{path}: {strays} bytes are not UTF-8, and became U+FFFD", file=sys.stderr)
 
 
 def noting_special_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Piece]:
@@ -173,7 +52,7 @@ def batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     characters = 0
     for piece in pieces:
         batch.append(piece)
-        characters += len(piece.text) + 1
+        characters += len(piece.ids or piece.text) + 1
         if characters >= BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
@@ -209,6 +88,8 @@ def token_runs(pieces: Iterable[Piece], tokenizer: Tokenizer, end: int) -> Itera
     for batch in batched(pieces):
         encodings = tokenizer.encode_batch([piece.text for piece in batch], add_special_tokens=False)
         for piece, encoding in zip(batch, encodings, strict=True):
+            if piece.ids:  # They have whatever comes before them already.
+                ids += piece.ids if piece.ids[-1] == end else [*piece.ids, end]
             if len(encoding) > 0 and not is_open:
                 ids += before
                 is_open = True
@@ -296,26 +177,6 @@ def tokenizer_record(name: str, tokenizer: Tokenizer, end: int) -> str:
     return json.dumps(record, indent=2) + "\n"
 
 
-def list_files(inputs: list[Path]) -> list[Path]:
-    files: list[Path] = []
-    for path in inputs:
-        found = sorted(path.rglob("*")) if path.is_dir() else [path]
-        found = [
-            file for file in found if file.is_file() and "/." not in f"/{file.relative_to(path)}".removesuffix("/.")
-        ]
-        if not found:
-            raise InputError(f"{path}: there is no such file, or the folder is empty")
-        # A data set's folder holds its records, and a description that is no part of them.
-        if any(suffix_of(file) in FORMATS for file in found) and path.is_dir():
-            for card in [file for file in found if file.name in {"README.md", "dataset_info.json"}]:
-                print(
-                    f"{card} describes the data, and is left out. Name it as an input to include it.", file=sys.stderr
-                )
-                found.remove(card)
-        files += found
-    return files
-
-
 def prepare(args: argparse.Namespace) -> None:
     files = list_files(args.inputs)
     for name in ("train", "val"):
@@ -324,10 +185,12 @@ def prepare(args: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(args.tokenizer)
     tokenizer.encode_special_tokens = args.special_tokens == "text"
     end = end_token_id(tokenizer, args.end_token or declared_end_token(args.tokenizer))
-    pieces = read_pieces(files, Reading(args.format, args.text_key, can_cut_text(tokenizer)))
+    vocab_size = max(tokenizer.get_vocab().values()) + 1
+    pieces = read_pieces(
+        files, Reading(args.format, args.text_key, can_cut_text(tokenizer), vocab_size, args.delimiter)
+    )
     if args.special_tokens == "text":
         pieces = noting_special_tokens(pieces, tokenizer)
-    vocab_size = max(tokenizer.get_vocab().values()) + 1
 
     args.output.mkdir(parents=True, exist_ok=True)
     # The folders appear only once they are complete.
@@ -354,10 +217,11 @@ def main() -> None:
     parser.add_argument("inputs", nargs="+", type=Path, help="files or folders")
     parser.add_argument("--output", type=Path, required=True, help="the folder to write")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or a tokenizer.json")
-    parser.add_argument("--text-key", default="text", help="the JSONL key or Parquet column (default: text)")
+    parser.add_argument("--text-key", default="text", help="the key or column of the text or ids (default: text)")
+    parser.add_argument("--delimiter", help="of CSV (default: a comma, and a tab in .tsv files)")
     parser.add_argument("--end-token", help="closes each document (default: the tokenizer's eos_token)")
     parser.add_argument(
-        "--format", choices=["text", "jsonl", "parquet"], help="of all inputs (default: by their names)"
+        "--format", choices=["text", "jsonl", "csv", "parquet", "arrow"], help="of all inputs (default: by their names)"
     )
     parser.add_argument(
         "--special-tokens",
@@ -368,6 +232,8 @@ def main() -> None:
     parser.add_argument("--val-fraction", type=float, default=0.01, help="share held out (default: 0.01)")
     parser.add_argument("--shard-tokens", type=int, default=100_000_000, help="tokens in a file (default: 100 M)")
     args = parser.parse_args()
+    if args.delimiter is not None and len(args.delimiter) != 1:
+        parser.error("--delimiter must be one character")
     if not 0 <= args.val_fraction < 1:
         parser.error("--val-fraction must be at least 0 and below 1")
     if not 0 < args.shard_tokens < 1 << 31:

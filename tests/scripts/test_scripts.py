@@ -1,5 +1,8 @@
+import bz2
+import csv
 import gzip
 import json
+import lzma
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +73,71 @@ def test_every_format_gives_the_same_documents(tmp_path, tokenizer_file, name):
     assert read_documents(tmp_path / "out/train", tokenizer_file) == DOCUMENTS
 
 
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("packing", PACKERS)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_arrays_in_every_compression(tmp_path, tokenizer_file, packing, indent):
+    records = [{"id": 1.5, "text": text} for text in [*DOCUMENTS, None]]
+    source = tmp_path / f"a.json{packing}"
+    source.write_bytes(PACKERS[packing](f"\n{json.dumps(records, indent=indent, ensure_ascii=False)}".encode()))
+    assert prepare(source, tokenizer_file).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == DOCUMENTS
+
+
+def test_compression_is_told_by_the_content(tmp_path, tokenizer_file):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.jsonl.gz").write_text('{"text": "last"}')
+    (tmp_path / "in/b.jsonl").write_bytes(lzma.compress(b'{"text": "the"}'))
+    assert prepare(tmp_path / "in", tokenizer_file).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == ["last", "the"]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t"), ("german.csv", ";")])
+def test_a_table_gives_its_column(tmp_path, tokenizer_file, name, delimiter):
+    documents = [*DOCUMENTS, 'a "quote", a;\ttab\r\nand a line', "the " * 50_000]
+    with (tmp_path / name).open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("text", "id"), (), *((text, 7) for text in documents)])
+    assert prepare(tmp_path / name, tokenizer_file, *["--delimiter=;"] * (delimiter == ";")).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == documents
+
+
+@pytest.mark.parametrize(("table", "text"), [('id, text\n1, "a, b"\n  \n', "a, b"), ("id,text\n1, a\n", " a")])
+def test_spaces_after_commas_are_text_unless_the_header_has_them(tmp_path, tokenizer_file, table, text):
+    (tmp_path / "a.csv").write_text(table)
+    assert prepare(tmp_path / "a.csv", tokenizer_file).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == [text]
+
+
+def test_a_folder_as_datasets_saves_it(tmp_path, tokenizer_file):
+    (tmp_path / "in/train").mkdir(parents=True)
+    for name in ("dataset_dict.json", "train/state.json", "train/dataset_info.json"):
+        (tmp_path / "in" / name).write_text("{}")
+    table = pa.table({"text": DOCUMENTS})
+    with pa.ipc.new_stream(tmp_path / "in/train/data-00000-of-00001.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    assert prepare(tmp_path / "in", tokenizer_file).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == DOCUMENTS
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_ready_ids_are_kept_and_closed_once(tmp_path, tokenizer_file, name):
+    rows = [[5, 6], [], [7, 0]]
+    if name == "a.parquet":
+        pq.write_table(pa.table({"input_ids": rows}), tmp_path / name)
+    else:
+        (tmp_path / name).write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+    assert prepare(tmp_path / name, tokenizer_file, "--text-key=input_ids").returncode == 0
+    assert read_tokens(tmp_path / "out/train").tolist() == [5, 6, 0, 7, 0]
+
+
 def test_stray_bytes_are_counted_and_long_text_is_tokenized_as_a_whole(tmp_path, tokenizer_file):
     data = b"the \xe9 is  \x92open\n" + b"the cafe is open " * 20_000
     (tmp_path / "a.dz").write_bytes(gzip.compress(data))
@@ -104,7 +172,15 @@ def test_a_large_vocabulary_gets_wide_tokens(tmp_path):
         ("a.parquet", b"junk", "a.parquet"),
         ("a.txt", b"", "no text"),
         ("a.tar.gz", gzip.compress(b"a.txt" + bytes(500)), "not text"),
-        ("a.bz2", b"BZh11AY&SY", "not by gzip"),
+        ("a.bz2", b"BZh11AY&SY", "a.bz2"),
+        ("a.zst", PACKERS[".zst"](bytes(range(1, 256)) * 9)[:-9], "a.zst"),
+        ("a.json", b'[{"text": "a"}, {"text": "b"', "a.json"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "a.json"),
+        ("a.jsonl", b'{"text": [1, 99999]}', "id outside"),
+        ("a.jsonl", b'{"text": [1, true]}', "no text or ids"),
+        ("a.csv", b"id;text\n1;a\n", "--delimiter"),
+        ("a.csv", b"id,text\n1,a,b\n", "line 2 has 3 fields"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "not CSV"),
     ],
 )
 def test_bad_input_is_named_and_leaves_nothing(tmp_path, tokenizer_file, name, data, message):
@@ -139,10 +215,9 @@ def test_a_special_token_in_the_input_is_spelled_out_with_a_word_or_parsed(tmp_p
 
 
 def test_records_are_never_tokenized_with_their_syntax(tmp_path, tokenizer_file):
-    for name, data in {"rows.csv": "id,text\n1,last\n", "shard.jsonl.00": '{"text": "last"}\n'}.items():
-        (tmp_path / name).write_text(data)
-        result = prepare(tmp_path / name, tokenizer_file)
-        assert (result.returncode, "--format" in result.stderr) == (2, True), result.stderr
+    (tmp_path / "shard.jsonl.00").write_text('{"text": "last"}\n')
+    result = prepare(tmp_path / "shard.jsonl.00", tokenizer_file)
+    assert (result.returncode, "--format" in result.stderr) == (2, True), result.stderr
     assert prepare(tmp_path / "shard.jsonl.00", tokenizer_file, "--format=jsonl").returncode == 0
     assert read_documents(tmp_path / "out/train", tokenizer_file) == ["last"]
 
