@@ -48,7 +48,7 @@ TEST(PipelinePlan, WhatDoesNotFitIsRefusedWithTheNumbers) {
       {{"degree=2", "layers_per_stage=2"}, {"into 4 stages", "1F1B on 2 ranks needs 2"}},
       {{"degree=2", "layers_per_stage=3", "schedule=Interleaved1F1B"}, {"into 3 stages", "a larger multiple of 2"}},
       {{"degree=4", "last_stage_less_layers=9"}, {"last_stage_less_layers is 9", "share of only 4"}},
-      {{"degree=2", "schedule=GPipe"}, {"pipeline_parallel_schedule", "ZBVZeroBubble"}}};
+      {{"degree=2", "schedule=Hanayo"}, {"pipeline_parallel_schedule", "ZBVZeroBubble"}}};
   for (const auto& refusal : cases)
     EXPECT_TRUE(throws([&] { plan_of(4, pipeline_flags(refusal.first)); }, refusal.second));
   EXPECT_TRUE(throws([] { plan_of(2, pipeline_flags({"degree=2"}) + Strings{"--model.name=probe"}); },
