@@ -118,8 +118,8 @@ std::string CheckpointReader::evaluated_name(const std::string& name) const {
 void CheckpointReader::load_evaluated_model(const Module& model) {
   load_model(model);
   for (const Parameter* parameter : model.parameters()) {
-    const std::string name = kEvaluatedPrefix + parameter->name;
-    if (!manifest_.tensors.contains(name)) continue;
+    const std::string name = evaluated_name(kModelPrefix + parameter->name);
+    if (name.starts_with(kModelPrefix)) continue;
     read(name, parameter->layout().box(), parameter->master.local());
     parameter->refresh();
   }

@@ -118,12 +118,12 @@ Matrices Matrices::whole(Tensor values) {
 }
 
 Shape ExchangeGroup::even_runs(int64_t count) const {
-  const auto run = [](int64_t all, int members, int member) {
-    return std::clamp<int64_t>(all - member * ceil_div(all, members), 0, ceil_div(all, members));
-  };
+  const Layout dealt = ownership(count);
   Shape runs(size());
-  for (int owner = 0; owner < size(); ++owner)
-    runs[owner] = run(run(count, replicas.size(), owner / holders.size()), holders.size(), owner % holders.size());
+  for (int owner = 0; owner < size(); ++owner) {
+    const int world_rank = owner / holders.size() * replicas.stride() + owner % holders.size() * holders.stride();
+    runs[owner] = dealt.box_of(world_rank).sizes[0];
+  }
   return runs;
 }
 

@@ -14,6 +14,10 @@ using kernels::UpdateControl;
 
 Tensor is_skipped(const Tensor& control) { return DeviceStruct<UpdateControl>(control)[&UpdateControl::skip] != 0; }
 
+void set_unless_skipped(const Tensor& target, const Tensor& value, const Tensor& control) {
+  target.copy_(at::where(is_skipped(control), target, value));
+}
+
 /// Views of the batch's matrices in the masters, or in the 16-bit copies.
 Tensors views_in(ShardedTensor Parameter::* tensor, const MatrixBatch& batch) {
   if (batch.offsets.empty())
@@ -28,9 +32,7 @@ Tensors views_in(ShardedTensor Parameter::* tensor, const MatrixBatch& batch) {
 
 }  // namespace
 
-void GroupStep::commit(const Tensor& target, const Tensor& value) const {
-  target.copy_(at::where(is_skipped(control), target, value));
-}
+void GroupStep::commit(const Tensor& target, const Tensor& value) const { set_unless_skipped(target, value, control); }
 
 void GroupStep::report(const std::string& metric, const Tensor& values, double share) const {
   const auto found = metrics.find(metric);
@@ -89,7 +91,7 @@ Matrices MatrixBatch::accumulate(const Tensor& momentum, const Momentum& weights
 }
 
 void MatrixBatch::commit(const Tensor& target, const Tensor& value) const {
-  target.copy_(at::where(skipped(), target, value));
+  set_unless_skipped(target, value, control);
 }
 
 void MatrixBatch::average(const Tensor& target, const Tensor& value, const Tensor& keep) const {

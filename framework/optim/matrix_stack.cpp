@@ -30,13 +30,13 @@ MatrixStack::MatrixStack(Parameters parameters, const Cohort& cohort, const Para
       plan_(rule_.plan(*parameters_[0])),
       view_(*parameters_[0], plan_.flatten) {
   const auto cuts_columns = [](const Cut& cut) { return cut.axis == 1; };
-  if (plan_.reach == Reach::kMatrix ||
-      (plan_.reach == Reach::kRow && std::ranges::any_of(view_.matrix.cuts(), cuts_columns)))
-    exchange_ = {holders(), dims.dp_replicate};
+  is_exchanged_ = plan_.reach == Reach::kMatrix ||
+                  (plan_.reach == Reach::kRow && std::ranges::any_of(view_.matrix.cuts(), cuts_columns));
+  if (is_exchanged_) exchange_ = {holders(), dims.dp_replicate};
   for (const auto& [name, kind, shape, start] : plan_.states) {
     if (std::ranges::count(plan_.states, name, &MatrixPlan::State::name) > 1 || (plan_.counts_steps && name == "step"))
       throw InputError("its plan names the state ", name, " twice");
-    if ((kind == Kind::kPerRow && !exchange_) || (kind == Kind::kWhole && plan_.reach != Reach::kMatrix))
+    if ((kind == Kind::kPerRow && !is_exchanged_) || (kind == Kind::kWhole && plan_.reach != Reach::kMatrix))
       throw Error("the state ", name, " needs a rule that reaches whole matrices");
     if ((!shape.empty() && kind != Kind::kPerMatrix && kind != Kind::kWhole) ||
         std::ranges::any_of(shape, [](int64_t size) { return size < 1; })) {
@@ -79,13 +79,12 @@ void MatrixStack::allocate(std::map<std::string, int64_t>& turns) {
 
 /// The replicas take turns first, since all of them wait for the longest run among them.
 void MatrixStack::deal_out(int64_t& turn) {
-  const ExchangeGroup group = exchange_.value_or(ExchangeGroup());
-  const int replicas = group.replicas.size();
-  const int64_t each = std::min(most_for_an_owner(), most_in_parts() / group.size());
-  round_ = group.size() * std::max<int64_t>(1, each / std::max<int64_t>(1, view_.local_count));
+  const int replicas = exchange_.replicas.size();
+  const int64_t each = std::min(most_for_an_owner(), most_in_parts() / exchange_.size());
+  round_ = exchange_.size() * std::max<int64_t>(1, each / std::max<int64_t>(1, view_.local_count));
   std::vector<std::tuple<int64_t, int, int64_t, Parameter*>> order;  // Round, owner and place.
   for (int64_t p = 0; p < std::ssize(parameters_); ++p, ++turn) {
-    const int64_t owner = turn % replicas * group.holders.size() + turn / replicas % group.holders.size();
+    const int64_t owner = turn % replicas * exchange_.holders.size() + turn / replicas % exchange_.holders.size();
     order.emplace_back(p / round_, static_cast<int>(owner), p, parameters_[p]);
   }
   std::ranges::sort(order);
@@ -97,14 +96,11 @@ void MatrixStack::deal_out(int64_t& turn) {
 }
 
 /// Where a matrix, or the next that this rank owns, lies in the kWhole states.
-int64_t MatrixStack::owned_before(int64_t matrix) const {
-  return runs_of_owners({0, matrix})[exchange_.value_or(ExchangeGroup()).rank()];
-}
+int64_t MatrixStack::owned_before(int64_t matrix) const { return runs_of_owners({0, matrix})[exchange_.rank()]; }
 
 Shape MatrixStack::runs_of_owners(Run run) const {
-  const ExchangeGroup group = exchange_.value_or(ExchangeGroup());
-  if (owners_.empty()) return group.even_runs(run.count);
-  Shape runs(group.size());
+  if (owners_.empty()) return exchange_.even_runs(run.count);
+  Shape runs(exchange_.size());
   for (int64_t i = run.first; i < run.first + run.count; ++i) ++runs[owners_[i / view_.local_count]];
   return runs;
 }
@@ -117,7 +113,7 @@ int64_t MatrixStack::workspace_elements() const {
 // Both limits are the same on all ranks that exchange, since only global sizes enter. A rule with kWhole state is taken
 // to need as much again, in fp32.
 int64_t MatrixStack::most_for_an_owner() const {
-  const int copies = exchange_.value_or(ExchangeGroup()).size() > 1 ? 2 : 1;
+  const int copies = exchange_.size() > 1 ? 2 : 1;
   const auto size = static_cast<int64_t>(at::elementSize(plan_.dtype));
   return fitting_in_scratch(size * (copies * view_.matrix.global_numel() + workspace_elements()) +
                             4 * whole_elements() / c10::multiply_integers(view_.leading_shape));
@@ -130,7 +126,7 @@ int64_t MatrixStack::most_in_parts() const {
 std::vector<MatrixStack::Run> MatrixStack::batches(const std::function<bool(int64_t)>& is_wanted) const {
   // One owner may have more of a round than fits, if a parameter has many experts.
   const bool is_even = owners_.empty() || view_.local_count <= most_for_an_owner();
-  const int owners = is_even ? exchange_.value_or(ExchangeGroup()).size() : 1;
+  const int owners = is_even ? exchange_.size() : 1;
   const int64_t capacity = std::min(owners * most_for_an_owner(), most_in_parts());
   std::vector<Run> runs;
   for (int64_t p = 0; p < std::ssize(parameters_); ++p) {
@@ -177,14 +173,14 @@ void MatrixStack::store(Run run, const MatrixBatch& batch) const {
 
 MatrixBatch MatrixStack::owned(Run run, const MatrixBatch& batch) const {
   MatrixBatch own = batch;
-  if (!exchange_) return own;
+  if (!is_exchanged_) return own;
   const Shape runs = runs_of_owners(run);
-  const int rank = exchange_->rank();
+  const int rank = exchange_.rank();
   const auto first = batch.parameters.begin() + c10::sum_integers(runs.begin(), runs.begin() + rank);
   own.parameters.assign(first, first + runs[rank]);
   own.grads.clear();
   own.offsets.clear();
-  own.element_share = own.matrix_share = batch.matrix_share * exchange_->size();
+  own.element_share = own.matrix_share = batch.matrix_share * exchange_.size();
   for (size_t s = 0; s < states_.size(); ++s) {
     if (plan_.states[s].kind != Kind::kWhole) own.state[s] = run_of(batch.state[s], runs, rank);
   }
@@ -203,10 +199,9 @@ Layout MatrixStack::state_layout(const MatrixPlan::State& state, int64_t paramet
   std::erase_if(cuts, [&](const Cut& cut) { return cut.axis >= leading + (state.kind == Kind::kPerLocalRow ? 1 : 0); });
   if (state.kind != Kind::kWhole) return {shape, cuts, layout.placement()};
 
-  const ExchangeGroup group = exchange_.value_or(ExchangeGroup());
   Placement owners{dims_.world, {}};  // More than one if the ranks hold different experts, or copies in a pipeline.
   for (int rank = 0; rank < dims_.world.size(); ++rank) {
-    const int number = group.replicas.rank_of(rank) * group.holders.size() + group.holders.rank_of(rank);
+    const int number = exchange_.replicas.rank_of(rank) * exchange_.holders.size() + exchange_.holders.rank_of(rank);
     if (layout.placement().includes(rank) && number == owners_[parameter]) owners.ranks.push_back(rank);
   }
   return {shape, cuts, owners};

@@ -34,8 +34,10 @@ class MatrixStack {
   const Layout& layout() const { return view_.matrix; }
   const std::optional<UpdateCounts>& counts() const { return counts_; }
 
-  /// Who shares the transform of whole matrices. Nothing if the rule needs only this rank's parts.
-  const std::optional<ExchangeGroup>& exchange() const { return exchange_; }
+  /// Whether the rule needs whole matrices, and the ranks that then share their transform. Otherwise it is this one
+  /// alone.
+  bool is_exchanged() const { return is_exchanged_; }
+  const ExchangeGroup& exchange() const { return exchange_; }
 
   /// Cuts the matrices of the wanted parameters into batches whose scratch memory is bounded.
   std::vector<Run> batches(const std::function<bool(int64_t parameter)>& is_wanted) const;
@@ -69,7 +71,8 @@ class MatrixStack {
   const MatrixRule& rule_;
   MatrixPlan plan_;
   MatrixView view_;
-  std::optional<ExchangeGroup> exchange_;
+  bool is_exchanged_;
+  ExchangeGroup exchange_;
   std::vector<int> owners_;    // Of each parameter, if it has one for good.
   int64_t round_ = INT32_MAX;  // Parameters in a round.
   Tensors states_;

@@ -52,10 +52,10 @@ std::vector<Run> batches_with_gradients(const MatrixStack& stack) {
 void exchange(const MatrixStack& stack, Run run, Matrices x, const Tensors& state,
               const std::function<Tensor(Matrices)>& transform, const std::function<void(Tensor)>& apply,
               Conveyor& conveyor) {
-  const ExchangeGroup group = stack.exchange().value_or(ExchangeGroup());
+  const ExchangeGroup& group = stack.exchange();
   const Shape runs = stack.runs_of_owners(run);
   const auto under_way = std::make_shared<MatrixExchange>(std::move(x), group, runs);
-  const auto finish = [&stack, group, runs, under_way, state, apply] {
+  const auto finish = [&stack, &group, runs, under_way, state, apply] {
     Tensor u = under_way->finish();
     for (size_t s = 0; s < state.size(); ++s) {
       if (stack.plan().states[s].kind == MatrixPlan::State::Kind::kPerRow) share_from_owners(state[s], group, runs);
@@ -79,7 +79,7 @@ void step_batch(const MatrixStack& stack, Run run, const GroupStep& group, Conve
     stack.store(run, *batch);
   };
   Matrices x = rule.prepare(*batch);
-  if (!stack.exchange()) return apply(x.values.numel() == 0 ? x.values : rule.transform(std::move(x), *batch));
+  if (!stack.is_exchanged()) return apply(x.values.numel() == 0 ? x.values : rule.transform(std::move(x), *batch));
   const auto transform = [&rule, own = stack.owned(run, *batch)](Matrices wholes) {
     return rule.transform(std::move(wholes), own);
   };
@@ -96,7 +96,7 @@ void imitate_batch(const MatrixStack& stack, Run run, const GroupStep& group, Co
   };
   const Tensors state = stack.batch(run, group).state;
   Matrices x(at::empty({run.count, part[0], part[1]}, options), stack.layout());
-  if (stack.exchange()) exchange(stack, run, std::move(x), state, transform, [](const Tensor& /*u*/) {}, conveyor);
+  if (stack.is_exchanged()) exchange(stack, run, std::move(x), state, transform, [](const Tensor& /*u*/) {}, conveyor);
 }
 
 /// Calls the rule's refresh when a parameter has had a number of updates that it asks for.
