@@ -36,10 +36,7 @@ void check_parity(const WorldPtr& world, const std::string& device, MakeConfig m
                   const Strings& mesh, const std::shared_ptr<DataSource>& data, float noise) {
   SCOPED_TRACE(join(model + mesh));
   TestRun alone(make(device, model + Strings{"training.local_batch_size=24"}), {.data = data ? data : ragged_data()});
-  // Collectives are late, to expose a missing wait. RHEA_TEST_DELAY_MS=0 leaves them alone.
-  const char* delay = std::getenv("RHEA_TEST_DELAY_MS");
-  const Strings late{str("debug.collective_delay_ms=", delay != nullptr ? delay : "0.3")};
-  TestRun run(make(device, model + mesh + late), {.data = data ? data : ragged_data(), .world = world});
+  TestRun run(make(device, model + mesh), {.data = data ? data : ragged_data(), .world = world});
   for (const TestRun* each : {&alone, &run}) add_noise(*each, noise);
   const Named start = alone.weights();
   EXPECT_TRUE(all_close(run.weights(), start, 0));

@@ -141,6 +141,9 @@ TestRun::TestRun(Config config, TrainerParts parts) {
   const bool shared = parts.world->launch().world_size > 1;
   if (shared) fs::current_path(folder.path());
   config.set("job.dump_folder", shared ? fs::path(".") : folder.path());
+  // Collectives are late, to expose a missing wait. RHEA_TEST_DELAY_MS=0 leaves them alone.
+  const char* delay = std::getenv("RHEA_TEST_DELAY_MS");
+  if (shared) config.set("debug.collective_delay_ms", delay != nullptr ? delay : "0.3");
   trainer = std::make_unique<Trainer>(config, std::move(parts));
   trainer->add(std::make_shared<Recorder>(metrics));
   if (shared) fs::current_path(fs::temp_directory_path());
