@@ -157,14 +157,16 @@ std::vector<float> time_candidates(Call& call, const std::vector<Candidate>& can
 }
 
 /// The favourite wins a near tie. For rhea's own kernel that margin is wide: in a step, where collectives come at any
-/// moment, it does better than in these trials.
+/// moment, it does better than in these trials. That holds most for a short product, which one collective outlasts.
 int fastest(Call& call, const std::vector<Candidate>& candidates, at::Device device) {
   constexpr float kHeldShare = 0.25F;                                 // Of a product's time.
   for (const Candidate& candidate : candidates) call.run(candidate);  // Loads the kernels.
   const float held_ms =
       BesideCollectives::is_on() ? kHeldShare * time_candidates(call, {candidates[0]}, device, 0)[0] : 0;
   std::vector<float> times = time_candidates(call, candidates, device, held_ms);
-  times[0] *= candidates[0] ? 0.985F : 0.9F;
+  constexpr float kShortMs = 0.35F;
+  const float own_margin = times[0] < kShortMs ? 0.75F : 0.9F;
+  times[0] *= candidates[0] ? 0.985F : own_margin;
   return static_cast<int>(std::ranges::min_element(times) - times.begin());
 }
 
