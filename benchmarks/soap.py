@@ -27,6 +27,8 @@ def time_peer(name: str, layers: int, device: str, steps: int) -> float:
     module, options = PEERS[name]
     weights = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in LAYER * layers]
     grads = [torch.randn_like(weight) for weight in weights]
+    if name == "heavyball":  # Its default also searches for product kernels, which takes minutes.
+        vars(importlib.import_module("heavyball.utils"))["compile_mode"] = "default"
     optimizer = importlib.import_module(module).SOAP(weights, lr=3e-3, **options)
 
     def take(count: int) -> float:

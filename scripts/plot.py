@@ -32,7 +32,7 @@ def main() -> None:
 
     figure = Figure(figsize=(7, 3.6), dpi=110, layout="constrained")
     axes = figure.subplots()
-    for run in args.runs:
+    for number, run in enumerate(args.runs):
         try:
             series = read_series(run, args.metric)
         except (OSError, ValueError) as error:
@@ -40,13 +40,14 @@ def main() -> None:
         values = list(series.values())
         means = [statistics.fmean(values[max(0, end - args.window) : end]) for end in range(1, len(values) + 1)]
         name = run.resolve().name if run.is_dir() else run.stem
-        axes.plot(list(series), means, linewidth=1.2, label=f"{name}: {means[-1]:.3f}".replace("$", r"\$"))
+        style = "-" if number < 10 else "--"  # There are ten colours.
+        axes.plot(list(series), means, style, linewidth=1.2, label=f"{name}: {means[-1]:.3f}".replace("$", r"\$"))
         print(f"{name}\t{means[-1]:.4f}")
     axes.set(xlabel="step", ylabel=f"{args.metric}, mean of {args.window} steps")
     if args.top is not None:
         axes.set_ylim(axes.dataLim.ymin - 0.04 * (args.top - axes.dataLim.ymin), args.top)
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(ncols=1 + len(args.runs) // 8)
     figure.savefig(args.output)
 
 

@@ -1,4 +1,4 @@
-# The 160m model under kl_shampoo. The learning rate is a first guess for benchmarks/tune_lr.py.
+# The 160m model under kl_shampoo. benchmarks/tune_lr.py chose the learning rate.
 job:
   dump_folder: outputs/optimizers/kl_shampoo
 
@@ -14,7 +14,7 @@ training:
 
 optimizer:
   name: kl_shampoo
-  lr: 0.016
+  lr: 0.032
   weight_decay: 0.1
   beta2: 0.9
   hyperball: true  # Without it, the first steps are tiny until the eigenvalues have fallen from 0.1.

@@ -1,4 +1,4 @@
-# The 160m model under muon with Hyperball. The learning rate is a first guess for benchmarks/tune_lr.py.
+# The 160m model under muon with Hyperball. benchmarks/tune_lr.py chose the learning rate.
 job:
   dump_folder: outputs/optimizers/muon_hyperball
 
@@ -14,7 +14,7 @@ training:
 
 optimizer:
   name: muon
-  lr: 0.016
+  lr: 0.064
   weight_decay: 0.1
   orthogonalizer: gram
   nesterov: true

@@ -1,4 +1,4 @@
-# The 160m model under schedule_free. The learning rate is a first guess for benchmarks/tune_lr.py.
+# The 160m model under schedule_free. benchmarks/tune_lr.py chose the learning rate.
 job:
   dump_folder: outputs/optimizers/schedule_free
 

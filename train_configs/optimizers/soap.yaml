@@ -1,4 +1,4 @@
-# The 160m model under soap. The learning rate is a first guess for benchmarks/tune_lr.py.
+# The 160m model under soap. benchmarks/tune_lr.py chose the learning rate.
 job:
   dump_folder: outputs/optimizers/soap
 
@@ -14,7 +14,7 @@ training:
 
 optimizer:
   name: soap
-  lr: 0.002
+  lr: 0.004
   weight_decay: 0.1
 
 lr_scheduler:
