@@ -1,4 +1,4 @@
-"""Reads the documents of text files and of data sets, for prepare_data.py."""
+"""Reads the documents of text files and of data sets, for prepare_data.py and prepare_task.py."""
 
 import codecs
 import csv
@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
@@ -43,6 +44,9 @@ class Piece:
     text: str
     ends_document: bool = True
     ids: list[int] | None = None  # In place of the text, if it is tokenized already.
+    chat: dict[str, Any] | None = None  # In place of the text: its messages, any tools, and its place in the file.
+    file: int = 0  # The number of the input.
+    number: int = 0  # Of the piece in that input.
 
 
 @dataclass
@@ -54,6 +58,7 @@ class Reading:
     may_cut_text: bool
     vocab_size: int
     delimiter: str | None = None
+    is_chat: bool = False
 
 
 def is_json_object(line: str) -> bool:
@@ -77,23 +82,30 @@ def text_pieces(stream: IO[str], reading: Reading) -> Iterator[Piece]:
     yield Piece(rest)
 
 
-def piece_of(value: object, place: str, reading: Reading) -> Piece:
-    """From what a record has under the key: text, nothing, or a list of ids."""
+def chat_piece(record: dict[str, Any], place: str, reading: Reading) -> Piece:
+    messages = record[reading.key]
+    if not isinstance(messages, list) or not all(isinstance(turn, dict) and "role" in turn for turn in messages):
+        raise InputError(f"{place} needs a list of {{role, content}} under {reading.key!r}, but has {messages!r:.60}")
+    return Piece("", chat={"messages": messages, "tools": record.get("tools") or None, "place": place})
+
+
+def record_piece(place: str, record: dict[str, Any], reading: Reading) -> Piece:
+    """Under the key, a record has text, nothing, a list of ids, or messages."""
+    if reading.key not in record:
+        hint = "--chat" if "messages" in record and not reading.is_chat else "--text-key"
+        raise InputError(f"{place} has no text under {reading.key!r} (see {hint}); its keys are {list(record)}")
+    if reading.is_chat:
+        return chat_piece(record, place, reading)
+    value = record[reading.key]
     if isinstance(value, str | None):
         return Piece(value or "")
     if not isinstance(value, list) or not all(type(item) is int for item in value):
-        raise InputError(f"{place} has no text or ids under {reading.key!r} (see --text-key), but {value!r:.60}")
+        raise InputError(
+            f"{place} has no text or ids under {reading.key!r} (see --text-key and --chat), but {value!r:.60}"
+        )
     if value and not 0 <= min(value) <= max(value) < reading.vocab_size:
         raise InputError(f"{place} has an id outside the {reading.vocab_size} of the tokenizer (see --tokenizer)")
     return Piece("", ids=value)
-
-
-def record_piece(record: object, place: str, reading: Reading) -> Piece:
-    if not isinstance(record, dict):
-        raise InputError(f"{place} is not a JSON object. Each one must be a document.")
-    if reading.key not in record:
-        raise InputError(f"{place} has no text under {reading.key!r} (see --text-key); its keys are {list(record)}")
-    return piece_of(record[reading.key], place, reading)
 
 
 class Rejoined:
@@ -109,13 +121,13 @@ class Rejoined:
         return text.encode(errors="surrogateescape")
 
 
-def json_pieces(stream: IO[str], reading: Reading) -> Iterator[Piece]:
+def json_values(stream: IO[str]) -> Iterator[tuple[str, object]]:
     start, first = 1, stream.readline(LONGEST_PIECE)  # An array may be one huge line.
     while first.isspace():
         start, first = start + 1, stream.readline(LONGEST_PIECE)
     if first.lstrip().startswith("["):
         for count, record in enumerate(ijson.items(Rejoined(first, stream), "item"), 1):
-            yield record_piece(record, f"item {count}", reading)
+            yield f"item {count}", record
         return
     if not first.endswith(("\n", "\r")):
         first += stream.readline()
@@ -126,7 +138,15 @@ def json_pieces(stream: IO[str], reading: Reading) -> Iterator[Piece]:
             record = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {number} is not JSON: {error}") from error
-        yield record_piece(record, f"line {number}", reading)
+        yield f"line {number}", record
+
+
+def json_records(stream: IO[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of an array, or of the lines, each with its place for messages."""
+    for place, value in json_values(stream):
+        if not isinstance(value, dict):
+            raise InputError(f"{place} is not a JSON object. Each one must be a document.")
+        yield place, value
 
 
 def csv_pieces(stream: IO[str], delimiter: str, reading: Reading) -> Iterator[Piece]:
@@ -159,13 +179,16 @@ def column_pieces(raw: IO[bytes], kind: str, reading: Reading) -> Iterator[Piece
         if reading.key not in names:
             raise InputError(f"there is no column {reading.key!r} (see --text-key); the columns are {names}")
         rows = 0
-        for batch in table.iter_batches(batch_size=1024, columns=[reading.key]) if kind == "parquet" else table:
-            column = batch.column(reading.key)
-            holds_ids = pa.types.is_nested(column.type)
-            for value in (column if holds_ids else column.cast(pa.large_binary())).to_pylist():
+        wanted = [reading.key, *["tools"] * (reading.is_chat and "tools" in names)]
+        for batch in table.iter_batches(batch_size=1024, columns=wanted) if kind == "parquet" else table:
+            records = batch.select(wanted)
+            if not pa.types.is_nested(records.schema[0].type):
+                records = pa.table({reading.key: records[0].cast(pa.large_binary())})
+            for record in records.to_pylist():
                 rows += 1
-                text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-                yield piece_of(text, f"row {rows}", reading)
+                if isinstance(record[reading.key], bytes):
+                    record[reading.key] = record[reading.key].decode(errors="surrogateescape")
+                yield record_piece(f"row {rows}", record, reading)
     except pa.ArrowException as error:
         raise InputError(f"cannot read text from it: {error}") from error
 
@@ -174,38 +197,60 @@ def suffix_of(path: Path) -> str:
     return Path(re.sub(r"\.(gz|zstd?|xz|bz2)$", "", path.name.lower())).suffix
 
 
-def file_pieces(path: Path, raw: IO[bytes], reading: Reading) -> Iterator[Piece]:
-    kind = reading.format or FORMATS.get(suffix_of(path), "text")
-    if kind in {"parquet", "arrow"}:
-        yield from column_pieces(raw, kind, reading)
-        return
+def format_of(path: Path, reading: Reading) -> str:
+    return reading.format or FORMATS.get(suffix_of(path), "text")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Any error while it is open becomes an InputError that names the file."""
+    try:
+        # By its descriptor, so that xopen goes by the content, and not by a name that may be wrong.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as raw:
+            yield raw
+    except Exception as error:  # Each library that decompresses or parses has error types of its own.
+        raise InputError(f"{path}: {error}") from error
+
+
+def as_text(raw: IO[bytes]) -> IO[str]:
     data = cast(io.BufferedReader, xopen(raw, "rb", threads=0))
     start = data.peek(1024)
     wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if not wide and b"\0" in start[:1024]:
         raise InputError("it is not text. If it is an archive, unpack it first.")
     # Line ends stay as they are stored.
-    stream = io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", errors="surrogateescape", newline="")
+    return io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", errors="surrogateescape", newline="")
+
+
+def file_pieces(path: Path, raw: IO[bytes], reading: Reading) -> Iterator[Piece]:
+    kind = format_of(path, reading)
+    if kind in {"parquet", "arrow"}:
+        return column_pieces(raw, kind, reading)
+    if kind == "jsonl":
+        return (record_piece(place, record, reading) for place, record in json_records(as_text(raw)))
+    if reading.is_chat:
+        raise InputError("--chat reads JSON, Parquet and Arrow (see --format)")
     if kind == "csv":
-        yield from csv_pieces(stream, reading.delimiter or ("\t" if suffix_of(path) == ".tsv" else ","), reading)
-    else:
-        yield from json_pieces(stream, reading) if kind == "jsonl" else text_pieces(stream, reading)
+        return csv_pieces(as_text(raw), reading.delimiter or ("\t" if suffix_of(path) == ".tsv" else ","), reading)
+    return text_pieces(as_text(raw), reading)
 
 
-def read_pieces(paths: list[Path], reading: Reading) -> Iterator[Piece]:
-    with tqdm(total=sum(path.stat().st_size for path in paths), unit="B", unit_scale=True, desc="tokenizing") as bar:
-        for path in paths:
+def read_pieces(paths: list[Path], reading: Reading, first_file: int = 0, first_piece: int = 0) -> Iterator[Piece]:
+    sizes = [path.stat().st_size for path in paths]
+    with tqdm(total=sum(sizes), initial=sum(sizes[:first_file]), unit="B", unit_scale=True, desc="tokenizing") as bar:
+        for file, path in enumerate(paths[first_file:], first_file):
             before, strays = bar.n, 0
-            try:
-                # By its descriptor, so that xopen goes by the content, and not by a name that may be wrong.
-                with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as raw:
-                    for piece in file_pieces(path, raw, reading):
+            with opened(path) as raw:
+                pieces = enumerate(file_pieces(path, raw, reading))
+                for number, piece in itertools.islice(pieces, first_piece if file == first_file else 0, None):
+                    piece.file, piece.number = file, number
+                    if not piece.text.isascii():
                         piece.text, count = STRAY.subn("\ufffd", piece.text)
                         strays += count
+                    if number % 16 == 0:
                         bar.update(max(before + raw.tell() - bar.n, 0))
-                        yield piece
-            except Exception as error:  # Each library that decompresses or parses has error types of its own.
-                raise InputError(f"{path}: {error}") from error
+                    yield piece
+            bar.update(before + sizes[file] - bar.n)
             if strays:
                 bar.write(f"{path}: {strays} bytes are not UTF-8, and became U+FFFD", file=sys.stderr)
 

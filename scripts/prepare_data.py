@@ -1,38 +1,45 @@
 #!/usr/bin/env python3
-"""Tokenize text or a data set into token files for rhea.
+"""Tokenize text, a data set or conversations into token files for rhea.
 
 Reads text, JSONL, JSON arrays and CSV (plain, gzip, zstd, xz or bzip2), Parquet and Arrow. Writes OUTPUT/train and
-OUTPUT/val in llm.c's format. A text file is one document, and so is each record. Needs the packages in
-scripts/requirements.txt.
+OUTPUT/val in llm.c's format. A text file is one document, and so is each record. After a kill, the same command goes on
+where it was. Needs the packages in scripts/requirements.txt.
 """
 
 import argparse
-import io
-import itertools
+import collections
+import copy
+import hashlib
 import json
-import math
+import os
 import re
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 try:
-    import numpy as np
-    from documents import InputError, Piece, Reading, list_files, read_pieces
-    from numpy.typing import NDArray
+    from chat import ChatEncoder
+    from documents import InputError, Piece, Reading, format_of, list_files, read_pieces
+    from token_folder import Progress, TokenFolder, with_input
     from tokenizers import Tokenizer
+    from tokenizing import (
+        can_cut_text,
+        declared_end_token,
+        document_frame,
+        end_token_id,
+        load_tokenizer,
+        tokenizer_record,
+    )
     from tqdm import tqdm
 except ImportError as missing:
     sys.exit(f"{missing}. Run: python3 -m pip install -r {Path(__file__).with_name('requirements.txt')}")
 
-HEADER_INTS = 256
-HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # Token width: magic number and version.
-RECORD_NAME = ".tokenizer.json"  # Hidden, so that no folder or glob takes it for data.
-BATCH_CHARACTERS = 1 << 22
-SPLIT_TOKENS = 1 << 14  # The validation set is made of runs of this length, spread over the input.
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+RECORD_NAME, COPY_NAME = ".tokenizer.json", ".tokenizer"  # Hidden, so that no folder or glob takes them for data.
+BATCH_CHARACTERS = min(len(os.sched_getaffinity(0)), 32) << 20
+RUN_TOKENS = 1 << 14  # A text that is too long to be held out whole gives runs of this length.
+SETTINGS = ("text_key", "delimiter", "format", "special_tokens", "val_fraction", "shard_tokens", "chat")
 
 
 def noting_special_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Piece]:
@@ -52,164 +59,191 @@ def batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     characters = 0
     for piece in pieces:
         batch.append(piece)
-        characters += len(piece.ids or piece.text) + 1
+        characters += len(piece.ids or piece.text or str(piece.chat)) + 64  # Even an empty piece takes memory.
         if characters >= BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
-    yield batch
+    if batch:
+        yield batch
 
 
-def any_word(tokenizer: Tokenizer) -> str:
-    """One that the tokenizer knows, to try it on."""
-    return str(min((word for word in tokenizer.get_vocab() if word.isascii() and word.isalnum()), default="a"))
+def encoded(pieces: Iterable[Piece], encode: Callable[[list[Piece]], Any]) -> Iterator[tuple[list[Piece], Any]]:
+    """The tokenizer works on one batch with all cores, while this thread writes the one before and reads the next."""
+    queue: collections.deque[tuple[list[Piece], Future[Any]]] = collections.deque()
+    with ThreadPoolExecutor(1) as pool:
+        for batch in batched(pieces):
+            queue.append((batch, pool.submit(encode, batch)))
+            if len(queue) > 1:
+                yield queue[0][0], queue.popleft()[1].result()
+        yield from ((batch, future.result()) for batch, future in queue)
 
 
-def document_frame(tokenizer: Tokenizer, end: int) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer itself puts before and after a text, such as BOS. The last is always the end token."""
-    encoding = tokenizer.encode(any_word(tokenizer))
-    added = [sequence is None for sequence in encoding.sequence_ids]
-    before = encoding.ids[: len(list(itertools.takewhile(bool, added)))]
-    after = encoding.ids[len(before) + added.count(False) :]
-    return before, after if after[-1:] == [end] else [*after, end]
+class Split:
+    """Deals documents out to train and val. Whether one is held out is decided before its length is known."""
+
+    def __init__(self, folder: TokenFolder, progress: Progress, width: int, args: argparse.Namespace) -> None:
+        self.progress, self.fraction = progress, args.val_fraction
+        self.train = folder.writer("train", width, args.shard_tokens, progress.train)
+        self.val = folder.writer("val", width, args.shard_tokens, progress.val)
+
+    def owed(self, more: int = 0) -> int:
+        """The tokens that val lacks, once `more` have come."""
+        total = self.progress.train.tokens + self.progress.val.tokens + more
+        return int(self.fraction * total) - self.progress.val.tokens
+
+    def add_conversation(self, ids: list[int], mask: bytes) -> None:
+        if any(mask):
+            (self.val if self.owed() > 0 else self.train).write_conversation(ids, mask)
+        else:
+            self.progress.unanswered += 1
+
+    def add(self, ids: list[int], ends_document: bool, in_runs: bool = False) -> None:
+        progress = self.progress
+        target = progress.open_document or ("runs" if in_runs else "val" if self.owed() > 0 else "train")
+        progress.open_document = None if ends_document else target
+        if target != "runs":
+            (self.val if target == "val" else self.train).write(ids)
+            return
+        ids = progress.run + ids
+        whole = len(ids) // RUN_TOKENS * RUN_TOKENS
+        for first in range(0, whole, RUN_TOKENS):
+            (self.val if self.owed(RUN_TOKENS) >= RUN_TOKENS else self.train).write(ids[first : first + RUN_TOKENS])
+        progress.run = ids[whole:]
+        if ends_document:  # The last run settles what is still owed.
+            rest, progress.run = progress.run, []
+            kept = max(len(rest) - self.owed(len(rest)), 0)
+            self.train.write(rest[:kept])
+            self.val.write(rest[kept:])
+
+    def flush(self) -> None:
+        self.train.flush()
+        self.val.flush()
 
 
-def can_cut_text(tokenizer: Tokenizer) -> bool:
-    """Whether two pieces give the ids of the whole. They do not if the tokenizer puts a space before each text."""
-    word = any_word(tokenizer)
-    first, second, whole = tokenizer.encode_batch([word, f" {word}", f"{word} {word}"], add_special_tokens=False)
-    return bool(first.ids + second.ids == whole.ids)
+class Preparation:
+    """One part of the work: every N-th input."""
 
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        part, parts = args.part
+        everything = list_files(args.inputs)
+        self.files = everything[part::parts]
+        self.tokenizer = load_tokenizer(args.tokenizer)
+        self.tokenizer.encode_special_tokens = args.special_tokens == "text"
+        self.end = end_token_id(self.tokenizer, args.end_token or declared_end_token(args.tokenizer))
+        self.before, self.after = document_frame(self.tokenizer, self.end)
+        self.record = tokenizer_record(args.tokenizer, self.tokenizer, self.end)
+        self.chat = ChatEncoder(args.tokenizer, args.chat_template) if args.chat else None
+        self.reading = Reading(
+            args.format,
+            args.text_key,
+            can_cut_text(self.tokenizer),
+            self.record["vocab_size"],
+            args.delimiter,
+            args.chat,
+        )
+        # A text file that is larger than all of val should be cannot be held out whole.
+        sizes = [path.stat().st_size for path in self.files]
+        share = args.val_fraction * sum(sizes)
+        self.in_runs = [
+            size > share and format_of(path, self.reading) == "text"
+            for path, size in zip(self.files, sizes, strict=True)
+        ]
+        settings = {f"--{key.replace('_', '-')}": getattr(args, key) for key in SETTINGS}
+        settings |= {"tokenizer or end token": self.record | {"tokenizer": None}, "number of parts": parts}
+        settings["chat template"] = self.chat and self.chat.tokenizer.chat_template
+        if parts > 1:  # Otherwise the inputs that are still to come may change.
+            names = repr([path.name for path in everything]).encode()
+            settings["list of inputs"] = hashlib.sha256(names).hexdigest()
+        self.folder = TokenFolder(args.output, part, parts, settings)
 
-def token_runs(pieces: Iterable[Piece], tokenizer: Tokenizer, end: int) -> Iterator[NDArray[np.uint32]]:
-    """Yields runs of SPLIT_TOKENS tokens, and then the rest. A document without text gives none."""
-    before, after = document_frame(tokenizer, end)
-    ids: list[int] = []
-    is_open = False
-    for batch in batched(pieces):
-        encodings = tokenizer.encode_batch([piece.text for piece in batch], add_special_tokens=False)
-        for piece, encoding in zip(batch, encodings, strict=True):
-            if piece.ids:  # They have whatever comes before them already.
-                ids += piece.ids if piece.ids[-1] == end else [*piece.ids, end]
-            if len(encoding) > 0 and not is_open:
-                ids += before
-                is_open = True
-            ids += encoding.ids
-            if piece.ends_document and is_open:
-                ids += after
-                is_open = False
-        whole = len(ids) // SPLIT_TOKENS * SPLIT_TOKENS
-        yield from np.array(ids[:whole], dtype=np.uint32).reshape(-1, SPLIT_TOKENS)
-        del ids[:whole]
-    yield np.array(ids, dtype=np.uint32)
+    def encode(self, batch: list[Piece]) -> Any:
+        if self.chat is None:
+            return self.tokenizer.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
+        conversations = []
+        for file, chat in ((piece.file, piece.chat) for piece in batch if piece.chat):
+            try:
+                conversations.append(self.chat.encode(chat["messages"], chat["tools"]))
+            except Exception as error:  # A template may raise anything.
+                raise InputError(f"{self.files[file]}: {chat['place']}: {error}") from error
+        return conversations
 
+    def write(self, split: Split, piece: Piece, encoding: Any) -> None:
+        """A document without text gives no tokens."""
+        is_open = split.progress.open_document is not None
+        if piece.chat:
+            split.add_conversation(*encoding)
+        elif piece.ids:  # They have whatever comes before them already.
+            split.add(piece.ids if piece.ids[-1] == self.end else [*piece.ids, self.end], ends_document=True)
+        elif len(encoding) > 0 or is_open:
+            ids = encoding.ids
+            ids[:0] = [] if is_open else self.before
+            ids += self.after if piece.ends_document else []
+            split.add(ids, piece.ends_document, self.in_runs[piece.file])
 
-class ShardWriter:
-    def __init__(self, folder: Path, width: int, shard_tokens: int) -> None:
-        self.folder, self.width, self.shard_tokens = folder, width, shard_tokens
-        self.count = 0
+    def tokenize(self) -> None:
+        progress, *earlier = self.folder.resume(self.files)
+        at_file_start = copy.deepcopy(earlier[0] if earlier else progress)
+        if progress.file or progress.piece:
+            print(f"Going on after {progress.train.tokens + progress.val.tokens:,} tokens", file=sys.stderr)
+            self.folder.note([progress, at_file_start])  # The writers are about to drop what came later.
+        split = Split(self.folder, progress, 2 if self.record["vocab_size"] <= 1 << 16 else 4, self.args)
 
-    def write(self, tokens: NDArray[np.uint32]) -> None:
-        while tokens.size:
-            shard, filled = divmod(self.count, self.shard_tokens)
-            part, tokens = np.split(tokens, [self.shard_tokens - filled])
-            header = np.zeros(HEADER_INTS, dtype="<i4")
-            header[:3] = (*HEADERS[self.width], filled + part.size)
-            self.folder.mkdir(exist_ok=True)
-            with (self.folder / f"{shard:06}.bin").open("r+b" if filled else "wb") as file:
-                file.write(header.tobytes())
-                file.seek(0, io.SEEK_END)
-                file.write(part.astype(f"<u{self.width}").tobytes())
-            self.count += part.size
+        def go_to_file(file: int) -> None:
+            for path in self.files[progress.file + (progress.piece > 0) : file]:  # Those without a piece.
+                progress.inputs = with_input(progress.inputs, path)
+            progress.file, progress.piece = file, 0
 
+        pieces = read_pieces(self.files, self.reading, progress.file, progress.piece)
+        if self.args.special_tokens == "text":
+            pieces = noting_special_tokens(pieces, self.tokenizer)
+        for batch, encodings in encoded(pieces, self.encode):
+            for piece, encoding in zip(batch, encodings, strict=True):
+                if piece.number == 0:
+                    go_to_file(piece.file)
+                    at_file_start = copy.deepcopy(progress)
+                    progress.inputs = with_input(progress.inputs, self.files[piece.file])
+                self.write(split, piece, encoding)
+                progress.piece = piece.number + 1
+            split.flush()
+            self.folder.note([progress, at_file_start])
+        go_to_file(len(self.files))
+        split.flush()
+        self.folder.note([progress], is_done=True)
 
-def load_tokenizer(name: str) -> Tokenizer:
-    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
-    try:
-        tokenizer = Tokenizer.from_file(str(path)) if path.is_file() else Tokenizer.from_pretrained(name)
-    except Exception as error:  # The library raises no narrower type.
-        raise InputError(f"cannot load the tokenizer {name!r}, as a file, a folder or from the hub: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def declared_end_token(name: str) -> str | None:
-    """The eos_token in the files that come with the tokenizer."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    folder = Path(name).parent if Path(name).is_file() else Path(name)
-    for file in ("tokenizer_config.json", "special_tokens_map.json"):
-        try:
-            path = folder / file if folder.is_dir() else Path(hf_hub_download(name, file))
-            token = json.loads(path.read_bytes()).get("eos_token")
-        except (FileNotFoundError, EntryNotFoundError):
-            continue
-        except ValueError as error:
-            raise InputError(f"the tokenizer's {file} is not JSON: {error}") from error
-        if token:
-            return str(token["content"] if isinstance(token, dict) else token)
-    return None
-
-
-def end_token_id(tokenizer: Tokenizer, name: str | None) -> int:
-    """Without a name, one of the usual ones. A special token comes before an ordinary one that is spelled alike."""
-    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
-    for candidate in [name] if name else sorted(END_TOKENS, key=lambda usual: usual not in special):
-        if (token := tokenizer.token_to_id(candidate)) is not None:
-            return int(token)
-    raise InputError(f"the tokenizer has no token {name or ' or '.join(END_TOKENS)}. Name one with --end-token.")
-
-
-def tokenizer_record(name: str, tokenizer: Tokenizer, end: int) -> str:
-    """What training holds against the model's tokenizer. A few tokens tell two apart: those whose ids are squares."""
-    before, _ = document_frame(tokenizer, end)
-    vocab_size = max(tokenizer.get_vocab().values()) + 1
-    squares = {root * root for root in range(math.isqrt(vocab_size) + 1)}
-    ids = sorted(squares - set(tokenizer.get_added_tokens_decoder()) | {*before, end})
-    record = {
-        "tokenizer": name,
-        "vocab_size": vocab_size,
-        "bos_token_id": before[0] if before else None,
-        "eos_token_id": end,
-        "tokens": {token: number for number in ids if (token := tokenizer.id_to_token(number)) is not None},
-    }
-    return json.dumps(record, indent=2) + "\n"
+    def publish(self) -> None:
+        output = self.args.output
+        if not (results := self.folder.results()):
+            print(f"This part is done. {output / 'train'} appears when all are.")
+            return
+        train, val = (sum(result[name]["tokens"] for result in results) for name in ("train", "val"))
+        if unanswered := sum(result["unanswered"] for result in results):
+            print(f"{unanswered:,} conversations have no turn of the assistant, and are left out", file=sys.stderr)
+        if train == 0:
+            raise InputError("the inputs hold no text")
+        (output / RECORD_NAME).write_text(json.dumps(self.record, indent=2) + "\n")
+        (output / COPY_NAME).mkdir(exist_ok=True)
+        self.tokenizer.save(str(output / COPY_NAME / "tokenizer.json"), pretty=False)
+        self.folder.publish()
+        print(f"{train:,} training and {val:,} validation tokens are in {output}")
+        vocab_size = self.record["vocab_size"]
+        print(f"Use --training.dataset_path={output / 'train'} and a model.vocab_size of at least {vocab_size}")
 
 
 def prepare(args: argparse.Namespace) -> None:
-    files = list_files(args.inputs)
-    for name in ("train", "val"):
-        if (args.output / name).exists():
-            raise InputError(f"{args.output / name} exists. Remove it, or choose another --output.")
-    tokenizer = load_tokenizer(args.tokenizer)
-    tokenizer.encode_special_tokens = args.special_tokens == "text"
-    end = end_token_id(tokenizer, args.end_token or declared_end_token(args.tokenizer))
-    vocab_size = max(tokenizer.get_vocab().values()) + 1
-    pieces = read_pieces(
-        files, Reading(args.format, args.text_key, can_cut_text(tokenizer), vocab_size, args.delimiter)
-    )
-    if args.special_tokens == "text":
-        pieces = noting_special_tokens(pieces, tokenizer)
+    preparation = Preparation(args)
+    try:
+        preparation.tokenize()
+        preparation.publish()
+    finally:
+        preparation.folder.remove_if_useless()
 
-    args.output.mkdir(parents=True, exist_ok=True)
-    # The folders appear only once they are complete.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=args.output) as partial:
-        width = 2 if vocab_size <= 1 << 16 else 4
-        train, val = (ShardWriter(Path(partial, name), width, args.shard_tokens) for name in ("train", "val"))
-        for run in token_runs(pieces, tokenizer, end):
-            due = int(args.val_fraction * (train.count + val.count + run.size)) - val.count
-            if due >= SPLIT_TOKENS or run.size < SPLIT_TOKENS:  # The last run settles what is still owed.
-                run, held_out = np.split(run, [max(run.size - due, 0)])
-                val.write(held_out)
-            train.write(run)
-        if train.count == 0:
-            raise InputError("the inputs hold no text")
-        (args.output / RECORD_NAME).write_text(tokenizer_record(args.tokenizer, tokenizer, end))
-        for folder in Path(partial).iterdir():
-            shutil.move(folder, args.output / folder.name)
-    print(f"{train.count:,} training and {val.count:,} validation tokens are in {args.output}")
-    print(f"Use --training.dataset_path={args.output / 'train'} and a model.vocab_size of at least {vocab_size}")
+
+def part_of(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"must be K/N with K from 0 to N - 1, such as 0/8, but is {text!r}")
+    return int(found[1]), int(found[2])
 
 
 def main() -> None:
@@ -217,7 +251,10 @@ def main() -> None:
     parser.add_argument("inputs", nargs="+", type=Path, help="files or folders")
     parser.add_argument("--output", type=Path, required=True, help="the folder to write")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or a tokenizer.json")
-    parser.add_argument("--text-key", default="text", help="the key or column of the text or ids (default: text)")
+    parser.add_argument("--text-key", help="the key or column of the text or ids (default: text, or messages)")
+    parser.add_argument("--chat", action="store_true", help="records have messages, for the tokenizer's chat template")
+    parser.add_argument("--chat-template", type=Path, help="a Jinja file to use in its place")
+    parser.add_argument("--part", type=part_of, default=(0, 1), help="K/N: do every N-th file, from file K on")
     parser.add_argument("--delimiter", help="of CSV (default: a comma, and a tab in .tsv files)")
     parser.add_argument("--end-token", help="closes each document (default: the tokenizer's eos_token)")
     parser.add_argument(
@@ -232,6 +269,8 @@ def main() -> None:
     parser.add_argument("--val-fraction", type=float, default=0.01, help="share held out (default: 0.01)")
     parser.add_argument("--shard-tokens", type=int, default=100_000_000, help="tokens in a file (default: 100 M)")
     args = parser.parse_args()
+    args.chat |= args.chat_template is not None
+    args.text_key = args.text_key or ("messages" if args.chat else "text")
     if args.delimiter is not None and len(args.delimiter) != 1:
         parser.error("--delimiter must be one character")
     if not 0 <= args.val_fraction < 1:
@@ -242,6 +281,8 @@ def main() -> None:
         prepare(args)
     except (InputError, OSError) as error:
         parser.exit(2 if isinstance(error, InputError) else 1, f"{parser.prog}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "Stopped. The same command goes on from here.\n")
 
 
 if __name__ == "__main__":
