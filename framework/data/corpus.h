@@ -6,7 +6,7 @@
 namespace rhea {
 
 /// One entry of dataset_path. It cuts the stream of its files into windows that overlap by one token, and visits each
-/// once in every epoch.
+/// once in every epoch. If the files say where their documents end, it packs those whole instead.
 class CorpusSource final : public DataSource {
  public:
   /// `entry` counts the parts of `options`. Throws InputError.
@@ -19,7 +19,9 @@ class CorpusSource final : public DataSource {
   std::vector<DataBookmark> bookmarks(int64_t sample) const override;
   void seek(int64_t sample, std::span<const DataBookmark> bookmarks) override;
   std::vector<const CorpusSource*> corpora() const override { return {this}; }
+  Origin origin_of(int64_t sample) const override;
 
+  const std::optional<Packing>& packing() const { return packing_; }
   const DataOptions::Part& part() const { return part_; }
   const TokenStream& stream() const { return stream_; }
 
@@ -30,6 +32,7 @@ class CorpusSource final : public DataSource {
   DataOptions::Part part_;
   Strings skipped_folders_;
   TokenStream stream_;
+  std::optional<Packing> packing_;
   DataBookmark start_;  // Where sample 0 lies. After a resume that can be anywhere, even before the first window.
 };
 

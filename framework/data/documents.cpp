@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/data/source.h"
+
 namespace rhea {
 
 void DocumentOptions::describe(Schema& s) {
@@ -16,6 +18,13 @@ Tensor DocumentOptions::number(const Tensor& tokens) const {
   const Tensor marks = (tokens == *separator).to(at::kInt);
   const Tensor so_far = marks.cumsum(1, at::kInt);
   return separator_opens ? so_far : so_far - marks;
+}
+
+Tensor DocumentOptions::number(const Tensor& tokens, const Tensor& labels) const {
+  if (!are_marked) return number(tokens);
+  const Tensor marks = (labels == kEndOfDocument).to(at::kInt);
+  const Tensor by_marks = marks.cumsum(1, at::kInt) - marks;
+  return separator ? at::where(marks.any(1, /*keepdim=*/true), by_marks, number(tokens)) : by_marks;
 }
 
 }  // namespace rhea

@@ -89,11 +89,8 @@ Strings candidates_for(const std::string& path) {
 }
 
 bool is_side_file(const std::string& file) {
-  if (file.ends_with(".ds.loss")) {
-    throw InputError(file, " is datatrove's loss mask, and not tokens. Rename it to ", fs::path(file).stem().string(),
-                     ".mask to use it, or select the tokens alone with *.ds.");
-  }
-  return file.ends_with(".mask") || file.ends_with(".ds.index") || file.ends_with(".ds.metadata");
+  return std::ranges::any_of(std::array{".mask", ".ends", ".ds.loss", ".ds.index", ".ds.metadata"},
+                             [&](const char* suffix) { return file.ends_with(suffix); });
 }
 
 /// Folder by folder, as std::filesystem::path compares: a/z comes before a-b/c.
@@ -113,7 +110,7 @@ SideFiles::SideFiles(const Strings& files) {
   for (const auto& [folder, count] : counts) {
     if (count < kWorthListing) continue;
     std::set<std::string>& names = listed_[std::string(folder)];
-    for (std::string& name : glob_matches(escaped(std::string(folder)) + "{,.}*.{idx,mask}"))
+    for (std::string& name : glob_matches(escaped(std::string(folder)) + "{,.}*.{idx,mask,ends,index,loss}"))
       names.insert(std::move(name));
   }
 }

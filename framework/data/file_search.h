@@ -11,7 +11,7 @@
 namespace rhea {
 
 /// Each path is a file, a folder's visible files, or a glob, in which `**` stands for any depth of folders. Each one's
-/// files are sorted. A Megatron index or prefix stands for its .bin file, and masks and datatrove's side files are left
+/// files are sorted. A Megatron index or prefix stands for its .bin file, and masks and other side files are left
 /// out. So are folders, which are added to `skipped_folders`. Throws InputError for a path that names no file.
 Strings find_data_files(const Strings& paths, Strings& skipped_folders);
 
@@ -28,7 +28,7 @@ class SideFiles {
  public:
   explicit SideFiles(const Strings& files = {});
 
-  /// For a path that ends in .idx or .mask.
+  /// For a path that ends in .idx, .index, .mask, .loss or .ends.
   bool has(const std::string& path) const;
 
  private:

@@ -25,6 +25,11 @@ class Mixture final : public DataSource {
     parts_[entry].source->read(number, tokens, labels);
   }
 
+  Origin origin_of(int64_t sample) const override {
+    const auto [entry, number] = turns_.of(sample);
+    return parts_[entry].source->origin_of(number);
+  }
+
   std::string summary() const override {
     const std::vector<double> weights = weights_of(parts_);
     const double total = std::accumulate(weights.rbegin(), weights.rend(), 0.0);

@@ -30,19 +30,23 @@ class RandomSource final : public DataSource {
 };
 
 void describe_format(Schema& s, TokenFormat& format) {
-  s.choice(
-      "dataset_format", format,
-      {{"auto", TokenFormat::kAuto},
-       {"text", TokenFormat::kText},
-       {"llmc", TokenFormat::kLlmC},
-       {"llmq", TokenFormat::kLlmq},
-       {"npy", TokenFormat::kNpy},
-       {"uint16", TokenFormat::kUint16},
-       {"uint32", TokenFormat::kUint32}},
-      "`auto` recognises llm.c, llmq and Megatron files, .npy and text (read as bytes); bare ids need their width");
+  s.choice("dataset_format", format,
+           {{"auto", TokenFormat::kAuto},
+            {"text", TokenFormat::kText},
+            {"llmc", TokenFormat::kLlmC},
+            {"llmq", TokenFormat::kLlmq},
+            {"npy", TokenFormat::kNpy},
+            {"uint16", TokenFormat::kUint16},
+            {"uint32", TokenFormat::kUint32}},
+           "`auto` recognises llm.c, llmq, Megatron and datatrove files, .npy and text (read as bytes); bare ids need "
+           "their width");
 }
 
 }  // namespace
+
+bool DataSource::marks_documents() const {
+  return std::ranges::any_of(corpora(), [](const CorpusSource* corpus) { return corpus->packing().has_value(); });
+}
 
 void DataOptions::describe(Schema& s) {
   constexpr std::string_view kPathHelp =

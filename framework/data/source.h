@@ -5,6 +5,7 @@
 
 #include "rhea/framework/config/schema.h"
 #include "rhea/framework/data/bookmark.h"
+#include "rhea/framework/data/packing.h"
 #include "rhea/framework/data/token_format.h"
 
 namespace rhea {
@@ -12,6 +13,9 @@ namespace rhea {
 class CorpusSource;
 
 constexpr int64_t kIgnoredLabel = -100;
+
+/// From a source that marks_documents(), the label of a document's last token. It is ignored too.
+constexpr int64_t kEndOfDocument = -101;
 
 /// An endless numbered series of sequences. A sample depends on its number alone, so any rank can read any of them,
 /// and a step sees the same ones on every mesh.
@@ -43,6 +47,16 @@ class DataSource {
 
   /// The files behind it, for the checks at the start of a run.
   virtual std::vector<const CorpusSource*> corpora() const { return {}; }
+
+  /// Whether some labels are kEndOfDocument, after which attention starts afresh.
+  virtual bool marks_documents() const;
+
+  /// Where a sample's tokens lie, if they come from files.
+  struct Origin {
+    const CorpusSource* corpus = nullptr;
+    std::vector<TokenRange> ranges;
+  };
+  virtual Origin origin_of(int64_t /*sample*/) const { return {}; }
 };
 
 struct DataOptions {

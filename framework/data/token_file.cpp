@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "rhea/framework/base/bytes.h"
 #include "rhea/framework/base/crc32c.h"
 #include "rhea/framework/base/error.h"
 
@@ -22,6 +23,11 @@ TokenLayout naming_file(const std::string& path, const Locate& locate) {
 TokenLayout locate(const File& file, const FileStart& start, TokenFormat format, const SideFiles& sides) {
   const std::string& path = file.path().native();
   const std::string extension = file.path().extension();
+  if (extension == ".ds" && sides.has(path + ".index")) {
+    const File ends = File::open(path + ".index");
+    const int64_t count = ends.size() < 8 ? 0 : read_at<int64_t>(ends.read(ends.size() - 8, 8), 0);
+    return naming_file(ends.path(), [&] { return locate_datatrove_tokens(count, start.size, format); });
+  }
   const std::string index_path = path.substr(0, path.size() - extension.size()) + ".idx";
   if (extension != ".bin" || !sides.has(index_path))
     return naming_file(path, [&] { return locate_tokens(start, extension, format); });
@@ -46,7 +52,9 @@ TokenFile::TokenFile(const std::string& path, TokenFormat format, int64_t vocab_
   layout_ = locate(file, {start, file_size}, format, sides);
   data_ = std::make_shared<DataFile>(std::move(file), file_size);
 
-  if (const std::string mask_path = path + ".mask"; sides.has(mask_path)) {
+  has_ends_ = sides.has(path + ".ends");
+  const bool has_datatroves_mask = path.ends_with(".ds") && !sides.has(path + ".mask") && sides.has(path + ".loss");
+  if (const std::string mask_path = path + (has_datatroves_mask ? ".loss" : ".mask"); sides.has(mask_path)) {
     File mask = File::open(mask_path);
     if (mask.size() != size()) {
       throw InputError(mask_path, " has ", with_commas(mask.size()), " bytes, but a mask has one for each of the ",
@@ -64,6 +72,19 @@ TokenFile::TokenFile(const std::string& path, TokenFormat format, int64_t vocab_
   std::vector<int64_t> ids(std::min(size(), checked));
   decode(first_tokens(std::ssize(ids)), 0, ids);
   checksum_of_start_ = checksum_with_mask(first_tokens(std::min(size(), kSummedTokens)), 0);
+}
+
+std::vector<int64_t> TokenFile::read_ends() const {
+  const File file = File::open(path() + ".ends");
+  std::vector<int64_t> ends(file.size() / sizeof(int64_t));
+  file.read(0, {reinterpret_cast<char*>(ends.data()), ends.size() * sizeof(int64_t)});
+  const bool rises = std::ranges::adjacent_find(ends, std::greater_equal()) == ends.end();
+  if (ends.empty() || ends[0] <= 0 || !rises || ends.back() != size() || file.size() % sizeof(int64_t) != 0) {
+    throw InputError(file.path().string(),
+                     " must hold rising 64-bit integers, of which the last is the number of tokens, ",
+                     with_commas(size()), ". It is cut short or damaged.");
+  }
+  return ends;
 }
 
 std::string TokenFile::bytes_of(int64_t first, int64_t count) const {

@@ -22,6 +22,12 @@ class TokenFile {
   bool is_text() const { return layout_.is_text; }
   bool has_mask() const { return mask_ || layout_.mask_offset != 0; }
 
+  /// Whether NAME.ends says where its documents end, which must then not be cut.
+  bool has_ends() const { return has_ends_; }
+
+  /// Reads that file: for each document, the number of the token after it.
+  std::vector<int64_t> read_ends() const;
+
   /// Refuses an id outside the vocabulary.
   void read(int64_t first, std::span<int64_t> tokens) const;
 
@@ -44,6 +50,7 @@ class TokenFile {
   TokenLayout layout_{};
   int64_t vocab_size_;
   uint32_t checksum_of_start_ = 0;
+  bool has_ends_ = false;
 };
 
 }  // namespace rhea

@@ -14,7 +14,8 @@ constexpr std::string_view kNpyMagic = "\x93NUMPY", kLlmqMagic = "BIN.TOK\n";
 constexpr int32_t kGpt2Magic = 20240520, kLlama3Magic = 20240801, kEvaluationMagic = 20240522;
 constexpr int64_t kHeaderBytes = 1024;  // Of llm.c and llmq.
 constexpr std::string_view kRawHint =
-    "If it holds bare token ids, as nanoGPT's files do, set its section's dataset_format to uint16 or uint32.";
+    "If it holds bare token ids, as nanoGPT's and OLMo's files do, set its section's dataset_format to uint16 or "
+    "uint32.";
 
 TokenLayout checked(int64_t size, const TokenLayout& layout) {
   const int64_t payload = size - layout.offset;
@@ -126,7 +127,7 @@ int64_t npy_count(std::string_view header) {
 TokenLayout npy_layout(const FileStart& file) {
   constexpr int64_t kLongestHeader = 1 << 16;
   const auto& [bytes, size] = file;
-  if (!bytes.starts_with(kNpyMagic)) throw InputError("it does not start as an .npy file does");
+  if (!bytes.starts_with(kNpyMagic)) throw InputError("it has no .npy header. ", kRawHint);
   const int version = read_at<uint8_t>(bytes, 6);
   if (version < 1 || version > 3) throw InputError("its .npy version ", version, " is unknown");
   const int64_t start = version == 1 ? 10 : 12;
@@ -181,6 +182,17 @@ TokenLayout locate_tokens(const FileStart& file, std::string_view extension, Tok
     throw InputError("it has a header, so dataset_format should be auto");
   if (format == TokenFormat::kText) return {.offset = 0, .count = file.size, .width = 1, .is_text = true};
   return raw_layout(file, lowercase(extension), format == TokenFormat::kUint32 ? 4 : 2);
+}
+
+TokenLayout locate_datatrove_tokens(int64_t count, int64_t size, TokenFormat format) {
+  const int width = count > 0 && size % count == 0 && size / count == 4 ? 4 : 2;
+  if (count < 0 || size % width != 0 || size / width != count) {
+    throw InputError("its last document ends at token ", with_commas(count), ", but the .ds file has ",
+                     with_commas(size), " bytes. One of the two is cut short or damaged.");
+  }
+  if (count > 0 && format != TokenFormat::kAuto && format != (width == 4 ? TokenFormat::kUint32 : TokenFormat::kUint16))
+    throw InputError("it shows that the ids have ", 8 * width, " bits, so dataset_format should be auto");
+  return {0, count, width};
 }
 
 TokenLayout locate_indexed_tokens(const ReadBytes& read_index, int64_t index_size, int64_t size) {

@@ -40,4 +40,7 @@ inline TokenLayout locate_indexed_tokens(std::string_view index, int64_t size) {
   return locate_indexed_tokens(read, std::ssize(index), size);
 }
 
+/// A datatrove .ds file has `size` bytes of bare ids. Its index gives their `count`, and so their width.
+TokenLayout locate_datatrove_tokens(int64_t count, int64_t size, TokenFormat format);
+
 }  // namespace rhea

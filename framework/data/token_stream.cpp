@@ -42,6 +42,10 @@ TokenStream::TokenStream(const Strings& paths, TokenFormat format, int64_t vocab
                        " cannot be mixed: one is text, and the other holds token ids. ",
                        "Select one kind with a glob, such as *.bin.");
     }
+    if (!files_.empty() && file.has_ends() != files_[0].has_ends()) {
+      throw InputError("only one of ", file.path(), " and ", files_[0].path(),
+                       " has an .ends file, as chat data does. ", "Make them two entries of a mixture.");
+    }
     starts_.push_back(size() + file.size());
     files_.push_back(std::move(file));
   }
@@ -68,6 +72,21 @@ void TokenStream::mask(int64_t first, std::span<int64_t> targets, int64_t ignore
   split(first, std::ssize(targets), [&](const TokenFile& file, int64_t start, int64_t count, int64_t before) {
     file.mask(start, targets.subspan(before, count), ignored);
   });
+}
+
+std::vector<int64_t> TokenStream::read_ends() const {
+  std::vector<int64_t> ends;
+  for (size_t i = 0; i < files_.size() && files_[i].has_ends(); ++i) {
+    for (const int64_t end : files_[i].read_ends()) ends.push_back(starts_[i] + end);
+  }
+  return ends;
+}
+
+std::pair<const TokenFile*, int64_t> TokenStream::place_of(int64_t token) const {
+  std::pair<const TokenFile*, int64_t> place;
+  split(token, 1,
+        [&](const TokenFile& file, int64_t start, int64_t /*count*/, int64_t /*before*/) { place = {&file, start}; });
+  return place;
 }
 
 uint32_t TokenStream::fingerprint() const {

@@ -28,6 +28,12 @@ class TokenStream {
   /// `targets` are the tokens from `first` on. Replaces with `ignored` those that a mask keeps out of the loss.
   void mask(int64_t first, std::span<int64_t> targets, int64_t ignored) const;
 
+  /// Where each document ends, if the files say so. Otherwise it is empty.
+  std::vector<int64_t> read_ends() const;
+
+  /// The file that holds a token, and the token's number in it.
+  std::pair<const TokenFile*, int64_t> place_of(int64_t token) const;
+
   /// A checksum of each file's size and start, and of a few stretches from end to end, all with their masks. Names play
   /// no part, so a corpus may move. Checkpoints store it, so it must stay the same in later releases.
   uint32_t fingerprint() const;

@@ -1,23 +1,22 @@
 #include "rhea/framework/data/tokenizer_record.h"
 
-#include "rhea/framework/base/json.h"
-
 namespace rhea {
 
 std::optional<TokenizerRecord> TokenizerRecord::read(const fs::path& folder) {
   constexpr int64_t kLargest = 1 << 24;
   const fs::path path = folder.parent_path() / kFileName;
   if ((folder.filename() != "train" && folder.filename() != "val") || !fs::exists(path)) return std::nullopt;
-  return naming_source(path, [&] {
-    const Json json = parse_json(read_text(path, kLargest));
-    TokenizerRecord record{.path = path,
-                           .tokenizer = json.at("tokenizer"),
-                           .vocab_size = to_count(json.at("vocab_size"), "vocab_size"),
-                           .eos_token_id = to_count(json.at("eos_token_id"), "eos_token_id")};
-    if (const Json& id = json.at("bos_token_id"); !id.is_null()) record.bos_token_id = to_count(id, "bos_token_id");
-    for (const auto& [token, id] : json.at("tokens").items()) record.tokens[to_count(id, "an id")] = token;
-    return record;
-  });
+  return naming_source(path, [&] { return parse(parse_json(read_text(path, kLargest)), path); });
+}
+
+TokenizerRecord TokenizerRecord::parse(const Json& json, const fs::path& path) {
+  TokenizerRecord record{.path = path,
+                         .tokenizer = json.at("tokenizer"),
+                         .vocab_size = to_count(json.at("vocab_size"), "vocab_size"),
+                         .eos_token_id = to_count(json.at("eos_token_id"), "eos_token_id")};
+  if (const Json& id = json.at("bos_token_id"); !id.is_null()) record.bos_token_id = to_count(id, "bos_token_id");
+  for (const auto& [token, id] : json.at("tokens").items()) record.tokens[to_count(id, "an id")] = token;
+  return record;
 }
 
 }  // namespace rhea

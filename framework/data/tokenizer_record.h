@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "rhea/framework/base/file.h"
+#include "rhea/framework/base/json.h"
 
 namespace rhea {
 
@@ -13,6 +14,12 @@ struct TokenizerRecord {
 
   /// For a folder of token files. None if it has no record. Throws InputError, naming the file.
   static std::optional<TokenizerRecord> read(const fs::path& folder);
+
+  /// `path` is the file that `json` comes from.
+  static TokenizerRecord parse(const Json& json, const fs::path& path);
+
+  /// Where prepare_data.py leaves a copy of the tokenizer.
+  fs::path tokenizer_folder() const { return path.parent_path() / ".tokenizer"; }
 
   fs::path path;
   std::string tokenizer;  ///< As the user named it.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "rhea/framework/config/convert.h"
+#include "rhea/framework/data/file_search.h"
 #include "rhea/framework/torchtitan/flavors.h"
 #include "rhea/framework/torchtitan/keys.h"
 
@@ -42,16 +43,21 @@ std::string for_a_shell(const std::string& word) {
   return quoted + "'";
 }
 
-/// Whether a file, or one in a folder, is of a kind in which `datasets` keeps text.
-bool holds_records(const fs::path& path) {
-  const auto is_records = [](const fs::path& file) {
-    const Strings suffixes{".json", ".jsonl", ".gz", ".zst", ".parquet", ".arrow", ".csv"};
-    return std::ranges::count(suffixes, lowercase(file.extension().string())) > 0 &&
-           !file.filename().string().starts_with('.');
+/// Whether these paths lead to files in which `datasets` keeps text, and to none of tokens.
+bool holds_records(const Value& paths) {
+  Strings suffixes;
+  for (const Value& path : paths.kind == Kind::kList ? paths.items : std::vector{paths}) {
+    try {
+      const std::string pattern = fs::is_directory(path.text) ? path.text + "/**" : path.text;
+      for (const fs::path& file : expand_paths({pattern})) suffixes.push_back(lowercase(file.extension().string()));
+    } catch (const std::runtime_error&) {  // The files may not have been downloaded yet.
+      suffixes.push_back(lowercase(fs::path(path.text).extension().string()));
+    }
+  }
+  const auto has_any = [&](const Strings& kinds) {
+    return std::ranges::find_first_of(suffixes, kinds) != suffixes.end();
   };
-  std::error_code ignored;  // The loader reports a path that cannot be read.
-  const fs::recursive_directory_iterator files(path, ignored);
-  return is_records(path) || std::any_of(begin(files), end(files), is_records);
+  return has_any({".json", ".jsonl", ".gz", ".zst", ".parquet", ".arrow", ".csv"}) && !has_any({".bin", ".npy", ".ds"});
 }
 
 /// Adds the keys that `given` lacks, at any depth.
@@ -215,9 +221,11 @@ class Translator {
       note("validation.steps counts training's global batches, so that the result is the same on any mesh");
     const Value* given = find(section + ".dataset_path");
     const bool has_path = given != nullptr && is_in_use(*given);
-    if (has_path && !holds_records(given->text)) return;
+    if (has_path && !holds_records(*given)) return;
 
-    const std::string text = has_path ? given->text : name == "c4_test" ? "tests/assets/c4_test" : "FOLDER";
+    const std::string text = has_path && given->kind != Kind::kList ? given->text
+                             : name == "c4_test"                    ? "tests/assets/c4_test"
+                                                                    : "FOLDER";
     const std::string tokenizer =
         find("model.hf_assets_path") != nullptr ? text_of("model.hf_assets_path") : "tests/assets/tokenizer";
     const std::string output = "data/" + name;

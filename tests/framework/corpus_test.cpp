@@ -93,12 +93,31 @@ TEST(Corpus, IdsOfAnotherWidthAndSideFilesAreNotTakenForTokens) {
   for (uint16_t pair = 0; pair < 64; ++pair)
     few_symbols.insert(few_symbols.end(), {static_cast<uint16_t>(pair / 8), static_cast<uint16_t>(pair % 8)});
   EXPECT_EQ(open_narrow(dir.write("narrow", bytes_of(few_symbols)))->summary(), "128 tokens in 1 file");
+}
 
-  dir.write("tokens/0.ds", bytes_of(std::vector<uint16_t>(ids.begin(), ids.end())));
-  dir.write("tokens/0.ds.index", bytes_of<uint64_t>({50, 100}));
-  EXPECT_EQ(open_narrow(dir.path() / "tokens")->summary(), "100 tokens in 1 file");
-  dir.write("tokens/0.ds.loss", std::string(100, '\1'));
-  EXPECT_TRUE(throws([&] { open_narrow(dir.path() / "tokens"); }, {"0.ds.loss", "0.ds.mask"}));
+TEST(Corpus, DatatrovesIndexGivesTheWidthAndItsLossFileIsTheMask) {
+  for (const std::string& ids : {bytes_of<uint16_t>({10, 11, 12, 13, 14}), bytes_of<uint32_t>({10, 11, 12, 13, 14})}) {
+    const TempDir dir;
+    dir.write("0.ds", ids);
+    dir.write("0.ds.metadata", "gpt2|2\n5\n5 T");
+    EXPECT_TRUE(throws([&] { open_paths(dir.path(), 4); }, {"0.ds", "dataset_format"}));
+    dir.write("0.ds.index", bytes_of<uint64_t>({2, 5}));
+    EXPECT_EQ(labels_of(*open_paths(dir.path(), 4), 0, 4), (Shape{11, 12, 13, 14}));
+    dir.write("0.ds.loss", bytes_of<uint8_t>({1, 1, 0, 1, 1}));
+    EXPECT_EQ(labels_of(*open_paths(dir.path(), 4), 0, 4), (Shape{11, kIgnoredLabel, 13, 14}));
+    const TokenFormat other = ids.size() == 10 ? TokenFormat::kUint32 : TokenFormat::kUint16;
+    EXPECT_TRUE(throws([&] { open_data({.parts = {{{dir.path()}, other}}}, 4, 1000, 0); }, {"0.ds.index", "bits"}));
+    dir.write("0.ds", ids.substr(2));
+    EXPECT_TRUE(throws([&] { open_paths(dir.path(), 2); }, {"0.ds.index", "cut short"}));
+  }
+}
+
+TEST(Corpus, OlmosNpyFilesHaveNoHeaderAndNeedTheirWidth) {
+  const TempDir dir;
+  const fs::path file = dir.write("part-0.npy", bytes_of<uint32_t>({10, 11, 12, 13, 14}));
+  EXPECT_TRUE(throws([&] { open_paths(file, 4); }, {"OLMo", "uint32"}));
+  EXPECT_EQ(labels_of(*open_data({.parts = {{{file}, TokenFormat::kUint32}}}, 4, 1000, 0), 0, 4),
+            (Shape{11, 12, 13, 14}));
 }
 
 TEST(Corpus, MasksKeepTargetsOutOfTheLoss) {

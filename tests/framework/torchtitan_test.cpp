@@ -62,6 +62,10 @@ TEST(Torchtitan, RawTextCanBePlannedAndTrainsOnceItIsPrepared) {
   write_durably(folder.path() / "it's/en/part.json", "{\"text\": \"never read as bytes\"}");
   EXPECT_TRUE(throws([&] { TestRun(toml_config(folder, {"--training.dataset_path", folder.path() / "it's"})); },
                      {R"(/it'\''s' --tokenizer)"}));
+  const Strings as_glob{"--training.dataset_path", folder.path() / "it's/*/*"};
+  EXPECT_TRUE(throws([&] { TestRun(toml_config(folder, as_glob)); }, {"is raw text"}));
+  write_durably(folder.path() / "it's/en/0.bin", "");
+  EXPECT_EQ(Options(toml_config(folder, as_glob)).needs, Strings());
   const Strings data{"--training.dataset_path", source_dir() / "LICENSE"};
   EXPECT_TRUE(throws([&] { TestRun(toml_config(folder, data + Strings{"--validation.enable"})); }, {"c4_validation"}));
   EXPECT_TRUE(throws([&] { TestRun(toml_config(folder, data + Strings{"--model.flavor=debugmodel_flex_attn"})); },
