@@ -1,5 +1,7 @@
 #include "rhea/framework/hugging_face/tokenizer.h"
 
+#include <regex>
+
 #include "rhea/framework/hugging_face/import.h"
 
 namespace rhea {
@@ -13,6 +15,34 @@ std::vector<int64_t> ids_under(const Json& config, const std::string& key) {
     if (id.is_number_unsigned()) ids.push_back(id);
   }
   return ids;
+}
+
+/// Byte-level BPE writes each byte as one character. The 188 visible ones of Latin-1 stand for themselves, and the
+/// others, in their order, for U+0100 and on. In UTF-8 none of these characters takes more than two bytes.
+std::string from_byte_level(const std::string& token) {
+  static const std::string invisible = [] {
+    std::string bytes;
+    for (int byte = 0; byte < 256; ++byte) {
+      if (byte <= ' ' || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD) bytes += static_cast<char>(byte);
+    }
+    return bytes;
+  }();
+  std::string bytes;
+  for (size_t i = 0; i < token.size(); ++i) {
+    size_t code = static_cast<uint8_t>(token[i]);
+    if (code >= 0x80) code = (code & 0x3F) << 6 | (token[++i] & 0x3F);
+    if (code >= 256 + invisible.size()) return token;  // The library's decoder leaves such a token as it is, too.
+    bytes += code < 256 ? static_cast<char>(code) : invisible[code - 256];
+  }
+  return bytes;
+}
+
+/// SentencePiece writes a space as U+2581, and a lone byte as <0x0A>.
+std::string from_sentence_piece(const std::string& token) {
+  static const std::regex lone_byte("<0x[0-9A-F]{2}>");
+  static const std::regex space("\u2581");
+  if (std::regex_match(token, lone_byte)) return {static_cast<char>(std::stoi(token.substr(1), nullptr, 16))};
+  return std::regex_replace(token, space, " ");
 }
 
 }  // namespace
@@ -31,7 +61,11 @@ HfTokenizer::HfTokenizer(const fs::path& folder)
     for (size_t id = 0; words.is_array() && id < words.size(); ++id)
       vocabulary_[static_cast<int64_t>(id)] = words[id].at(0);
     for (auto word = words.begin(); words.is_object() && word != words.end(); ++word) vocabulary_[*word] = word.key();
-    for (const Json& token : whole["added_tokens"]) vocabulary_[token.at("id")] = token.at("content");
+    for (const Json& token : whole["added_tokens"]) {
+      vocabulary_[token.at("id")] = token.at("content");
+      added_[token.at("id")] = token.value("special", false);
+    }
+    decoder_ = whole["decoder"].dump();
     for (const auto& [id, token] : settings_["added_tokens_decoder"].items())
       vocabulary_.emplace(to_count(parse_json(id), "a key of added_tokens_decoder"), token.at("content"));
   });
@@ -50,6 +84,22 @@ std::optional<int64_t> HfTokenizer::special_id(const std::string& role) const {
   }
   const std::vector<int64_t> ids = ids_under(config_, role + "_id");
   return ids.empty() ? std::nullopt : std::optional(ids[0]);
+}
+
+std::vector<HfTokenizer::Spelling> HfTokenizer::spellings() const {
+  constexpr int64_t kMostIds = 1 << 24;
+  const bool is_byte_level = decoder_.find("ByteLevel") != std::string::npos;
+  if (!is_byte_level && decoder_.find("\u2581") == std::string::npos) return {};
+  std::vector<Spelling> all;
+  for (const auto& [id, token] : vocabulary_) {
+    if (id < 0 || id > kMostIds) continue;
+    all.resize(id);
+    const auto added = added_.find(id);
+    all.push_back(added != added_.end()
+                      ? Spelling{token, added->second}
+                      : Spelling{is_byte_level ? from_byte_level(token) : from_sentence_piece(token)});
+  }
+  return all;
 }
 
 std::set<int64_t> HfTokenizer::end_ids() const {

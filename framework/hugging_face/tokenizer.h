@@ -27,9 +27,19 @@ class HfTokenizer {
   /// Every id that one of the files names as the end token.
   std::set<int64_t> end_ids() const;
 
+  struct Spelling {
+    std::string bytes;
+    bool is_special = false;  ///< Such as the end token, which stands for no text.
+  };
+
+  /// What each id decodes to. It is empty unless the tokenizer is byte-level BPE or of SentencePiece's kind.
+  std::vector<Spelling> spellings() const;
+
  private:
   std::map<int64_t, std::string> vocabulary_;
   Json settings_, config_, generation_;
+  std::string decoder_;            // As JSON.
+  std::map<int64_t, bool> added_;  // Tokens that are their own text, and whether each is special.
 };
 
 }  // namespace rhea

@@ -103,7 +103,7 @@ Attention::Heads Attention::rotated_heads(const Activation& x, const Batch& batc
   if (rope_table_.numel() > 0 && rope_table_.size(0) < batch.tokens.size(1))
     throw Error("the RoPE table has ", rope_table_.size(0), " positions, but a sequence has ", batch.tokens.size(1),
                 " tokens");
-  const bool counts_from_0 = !batch.attention_mask && batch.cp.size() == 1;
+  const bool counts_from_0 = !batch.attention_mask && batch.cp.size() == 1 && batch.cache == nullptr;
   const OptionalTensor positions = counts_from_0 ? OptionalTensor() : batch.positions();
   const auto forward = [&] {
     const Tensor input = by_head(qkv.variable_data(), batch);

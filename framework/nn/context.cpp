@@ -3,20 +3,25 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/attention/cache.h"
 #include "rhea/kernels/attention/documents.h"
 
 namespace rhea {
 
 int64_t Batch::length() const {
+  if (cache != nullptr) throw InputError("a layer asks for Batch::length(), and so works on whole sequences");
   if (cp.size() == 1) return tokens.size(1);
   throw InputError("parallelism.context_parallel_degree ", cp.size(),
                    " gives a rank only a part of each sequence, but a layer of the model asks for Batch::length(). "
                    "It should use Batch::local_length(), and attention() with AttentionSpec::of(batch).");
 }
 
+int64_t Batch::local_length() const { return tokens.size(1) / cp.size() - (cache != nullptr ? cache->length() : 0); }
+
 Tensor Batch::positions() const {
   if (const auto documents = kernels::documents_of(attention_mask)) return own_tokens(documents->positions(), cp);
-  return own_tokens(at::arange(tokens.size(1), tokens.options().dtype(at::kInt)).expand_as(tokens), cp).contiguous();
+  const Tensor all = at::arange(tokens.size(1), tokens.options().dtype(at::kInt)).expand_as(tokens);
+  return (cache != nullptr ? cache->new_tokens(all) : own_tokens(all, cp)).contiguous();
 }
 
 Tensor Batch::shifted(const Tensor& sequences, int64_t offset, int64_t fill) const {

@@ -10,6 +10,7 @@ namespace rhea {
 class BlockRunner;
 class DeferredGradients;
 class Float8Scales;
+class KeyValueCache;
 class LastLayer;
 class Recomputer;
 
@@ -63,6 +64,8 @@ struct Context {
 
   bool watches_scores = false;  ///< Set for optimizer.qk_clip. Each attention layer then adds a ScoreWatch.
 
+  KeyValueCache* cache = nullptr;  ///< Set in sampling, as is Batch::cache.
+
   Placement placement_of(const std::string& name) const { return placements ? placements->at(name) : Placement(); }
 
   /// The same for validation, which never uses FP8 and drops no token for lack of an expert's capacity.
@@ -99,13 +102,21 @@ struct Batch {
 
   Tensor labels;  ///< What each token should predict, shaped like them; negative if nothing. Undefined in sampling.
 
+  /// In an evaluation that wants them, the head writes two numbers for each label that this rank works on: the
+  /// log-probability, and 1 if another id is likelier. fp32 [batch, length, 2].
+  OptionalTensor token_scores;
+
+  /// In sampling: what attention has kept of the sequences' first tokens. The layers then work only on the others.
+  KeyValueCache* cache = nullptr;
+
   int64_t size() const { return tokens.size(0); }
 
-  /// For layers that work on whole sequences. Under context parallelism they cannot, and it throws InputError.
+  /// For layers that work on whole sequences. Under context parallelism or with a cache they cannot, and it throws
+  /// InputError.
   int64_t length() const;
 
   /// How many tokens of each sequence this rank works on.
-  int64_t local_length() const { return tokens.size(1) / cp.size(); }
+  int64_t local_length() const;
 
   /// int32 [batch, local_length()]: each token's position, counted from the start of its document.
   Tensor positions() const;

@@ -1,5 +1,6 @@
 #include "rhea/framework/nn/embedding.h"
 
+#include "rhea/framework/nn/attention/cache.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/sequence_parallel.h"
 #include "rhea/kernels/embedding/embedding.h"
@@ -11,7 +12,9 @@ Embedding::Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init i
       split_(split),
       weight_(add_weight({{"weight", {vocab_size, dim}, Role::kEmbedding, init, split == Split::kRows ? 0 : 1}})) {}
 
-Tensor Embedding::operator()(const Tensor& ids) { return look_up(own_tokens(ids, context().dims.cp)); }
+Tensor Embedding::operator()(const Tensor& ids) {
+  return look_up(context().cache != nullptr ? context().cache->new_tokens(ids) : own_tokens(ids, context().dims.cp));
+}
 
 Tensor Embedding::look_up(const Tensor& ids) {
   const Tensor flat = ids.flatten().to(at::kLong).contiguous();

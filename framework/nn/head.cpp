@@ -31,6 +31,20 @@ int64_t choose_chunk(int64_t tokens, int64_t columns, bool is_fused) {
   return round_up(ceil_div(tokens, ceil_div(tokens, limit)), kTile);
 }
 
+/// Fills Batch::token_scores. Of equal logits the lowest id counts as the likeliest, as in argmax.
+Tensor write_scores(const LogitChunk& chunk, const Tensor& scores) {
+  const Tensor& logits = chunk.logits;
+  const Tensor own = chunk.at_labels(logits).unsqueeze(1);
+  const Tensor ids = at::arange(logits.size(1), chunk.labels.options()) + chunk.first_id;
+  const Tensor likelier =
+      chunk.sum(at::where(ids<chunk.labels.unsqueeze(1), logits >= own, logits> own).to(at::kFloat));
+  const Tensor loss = chunk.log_sum_exp() - own.squeeze(1);
+  const Tensor places = at::arange(scores.numel() / 2, chunk.labels.options()).view({scores.size(0), -1});
+  const Tensor both = at::stack({-loss, likelier.sign()}, 1).masked_fill(chunk.labels.unsqueeze(1) < 0, 0);
+  if (chunk.dims.tp.rank() == 0) scores.view({-1, 2}).index_copy_(0, chunk.rows_of(places), both);
+  return loss;
+}
+
 }  // namespace
 
 Head::Head(const Scope& scope, int64_t vocab_size, int64_t dim, Init init, Form form)
@@ -75,6 +89,10 @@ Head::Loss Head::loss(const Tensor& hidden, const Tensor& labels, const Optional
 }
 
 Head::Loss Head::loss(const Tensor& hidden, const Batch& batch) {
+  if (batch.token_scores) {
+    const TokenLoss scoring = [&](const LogitChunk& chunk) { return write_scores(chunk, *batch.token_scores); };
+    return walk(hidden, batch.labels, {scoring, form_.cap, 0, std::nullopt}, 0).loss;
+  }
   const Sums sums =
       walk(hidden, batch.labels, {form_.loss, form_.cap, context().z_loss, if_defined(batch.grad_scale)}, 0);
   if (z_loss_) z_loss_->log(sums.z);

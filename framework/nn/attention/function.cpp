@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/attention/cache.h"
 #include "rhea/framework/nn/attention/context_parallel.h"
 #include "rhea/framework/nn/autograd.h"
 
@@ -17,6 +18,7 @@ kernels::AttentionProblem settings_of(const AttentionSpec& spec, int64_t size) {
                               .softcap = spec.softcap,
                               .mask = spec.mask,
                               .wants_max_score = spec.wants_max_score};
+  if (spec.cache != nullptr) p.first_query = spec.cache->length();
   if (spec.documents) {
     p.starts = spec.documents->starts();
     p.ends = spec.documents->ends();
@@ -50,7 +52,7 @@ void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, const At
 }  // namespace
 
 AttentionSpec AttentionSpec::of(const Batch& batch) {
-  AttentionSpec spec{.documents = kernels::documents_of(batch.attention_mask), .cp = batch.cp};
+  AttentionSpec spec{.documents = kernels::documents_of(batch.attention_mask), .cp = batch.cp, .cache = batch.cache};
   if (!spec.documents) spec.mask = batch.attention_mask;
   return spec;
 }
@@ -62,6 +64,7 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
   check_attention(q, k, v, spec);
   const kernels::AttentionProblem settings = settings_of(spec, q.size(3));
   Tensors inputs{q, k, v};
+  if (spec.cache != nullptr) inputs = {q, spec.cache->extend(k), spec.cache->extend(v)};
   if (spec.sinks) inputs.push_back(spec.sinks->to(at::kFloat).unsqueeze(1));
 
   Tensor max_score;

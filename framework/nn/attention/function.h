@@ -18,7 +18,8 @@ struct AttentionSpec {
   OptionalTensor sinks;                     ///< [heads]: one more score in each softmax, for a value of 0.
   OptionalTensor mask;                      ///< [batch, 1, length, length], added to the scores. Slow, and constant.
   bool wants_max_score = false;
-  Mesh cp;  ///< With more than one rank, q, k, v and the results are those of own_tokens().
+  Mesh cp;                         ///< With more than one rank, q, k, v and the results are those of own_tokens().
+  KeyValueCache* cache = nullptr;  ///< With one, they are those of the new tokens.
 };
 
 struct Attended {
