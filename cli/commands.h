@@ -13,6 +13,8 @@ void check(Config config);
 void check_cluster(const Config& config);
 void export_model(Config config);
 void generate(Config config);
+void evaluate(Config config);
+void show_data(Config config);
 void inspect(const Config& config);
 
 /// Reads a command's own arguments: the top-level keys that `describe` declares. They leave the config.

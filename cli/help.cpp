@@ -19,9 +19,13 @@ Commands:
   export     Write a checkpoint as a Hugging Face folder: to hf/ in the dump folder, or to --output=FOLDER.
              --max_file_bytes (5,000,000,000) splits the weights. --evaluated=false takes training's weights in
              place of an average. --checkpoint.load_step picks a step, and --average_with=STEP... takes the mean with others.
+  eval       Score a checkpoint on the sets and tasks of the section `validation`, on any mesh under a launcher.
+             --output=FILE also writes the results as JSON, with each choice's log-likelihood.
   generate   Continue --prompt=TEXT (as bytes) or --ids=1,2,3 with a checkpoint's model. It takes --max_new_tokens (200),
-             --temperature (0.8) and --top_k (50). --logits=FILE saves the prompt's logits instead.
+             --temperature (0.8), --top_k (50) and --stop=ID... (the end tokens; [] for none).
+             --logits=FILE saves the prompt's logits instead.
   inspect    Print what the checkpoint at --path=FOLDER holds. --show=tensors lists them, and --show=config prints that.
+  data       Print the documents of a run's --step=N, with their files and offsets. It shows --characters (200) of each.
   ranks      Check the config, and print how many ranks suit this node: one for each visible GPU, or 1.
   options    Print the reference of all options, in Markdown.
   version    Print the versions of rhea, LibTorch, CUDA and NCCL. So does --version.

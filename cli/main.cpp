@@ -25,6 +25,8 @@ const std::map<std::string, std::function<void(const Config&)>> kCommands{
      [](const Config& /*config*/) { std::cout << "rhea " RHEA_VERSION " (" << library_versions() << ")\n"; }},
     {"export", export_model},
     {"generate", generate},
+    {"eval", evaluate},
+    {"data", show_data},
     {"inspect", inspect},
     {"ranks", print_default_ranks},
     {"options", [](const Config& /*config*/) { std::cout << reference_page(); }},
@@ -44,7 +46,8 @@ void run(Strings arguments) {
                                      : str("unknown command ", quote(command), ".", suggestion(command, names)),
                      " The commands are ", join(names), "; see rhea --help.");
   }
-  if (const Launch launch = command == "train" ? Launch::detect() : Launch(); launch.world_size > 1)
+  if (const Launch launch = command == "train" || command == "eval" ? Launch::detect() : Launch();
+      launch.world_size > 1)
     name_rank_in_errors(launch.rank);
   kCommands.at(command)(Config::from_arguments(arguments));
 }

@@ -4,6 +4,8 @@
 #include "commands.h"
 #include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/train/checkpoints.h"
+#include "rhea/framework/train/evaluation/evaluation.h"
+#include "rhea/framework/train/evaluation/saved_model.h"
 #include "rhea/framework/train/trained_model.h"
 
 namespace rhea::cli {
@@ -53,18 +55,37 @@ void export_model(Config config) {
   }
 }
 
+void evaluate(Config config) {
+  std::string output;
+  take_arguments(config, [&](Schema& s) { s.path("output", output, "A new JSON file"); });
+  if (fs::exists(output)) throw InputError("--output ", quote(output), " exists already");
+  const Options options(config.set("validation.enable", "true"));
+  World world;
+  const bool speaks = world.launch().rank == 0;
+  const EvaluationResults results =
+      evaluate_saved_model(options, world, speaks ? console_logger() : std::make_shared<Logger>());
+  if (!speaks) return;
+  for (const std::string& line : evaluation_lines(results.metrics)) std::cout << line << '\n';
+  if (output.empty()) return;
+  const Json json{{"metrics", std::map(results.metrics.begin(), results.metrics.end())},
+                  {"log_likelihoods", results.log_likelihoods}};
+  replace_file(output, json.dump(1, ' ', false, Json::error_handler_t::replace) + '\n');
+}
+
 void generate(Config config) {
   constexpr int kBytes = 256;
   std::string prompt = "\n";
   Strings words;
   std::string logits_file;
   SamplingOptions sampling;
+  bool has_own_stop = false;
   take_arguments(config, [&](Schema& s) {
     s.field("prompt", prompt, "Text, for a model that was trained on bytes");
     s.field("ids", words, "Token ids");
     s.require(words.empty() || !s.is_set("prompt"), "ids", "cannot be combined with --prompt");
     s.field("logits", logits_file, "A new safetensors file for the prompt's logits");
     sampling.describe(s);
+    has_own_stop = s.is_set("stop");
   });
   if (fs::exists(logits_file)) throw InputError("--logits ", quote(logits_file), " exists already");
   const bool is_text = words.empty();
@@ -82,6 +103,9 @@ void generate(Config config) {
                       [&](size_t /*index*/) -> const Tensor& { return logits; });
     return;
   }
+  if (!has_own_stop) sampling.stop = model.end_ids();
+  if (!model.cache_obstacle().empty())
+    std::cerr << "This model samples slowly, without a key/value cache: " << model.cache_obstacle() << '\n';
   std::string lead = is_text ? prompt : "";
   model.generate(ids, sampling, is_text ? kBytes : model.vocab_size(), [&](int64_t id) {
     std::cout << std::exchange(lead, is_text ? "" : ",") << (is_text ? std::string(1, static_cast<char>(id)) : str(id))

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct StepMetrics {
   int64_t dropped_choices = 0;                    ///< For lack of capacity, since the last logged step.
   Values extra;                                   ///< What callbacks have reported.
   Values from_model;                              ///< The model's metrics and named losses.
+  int64_t samples = 0;                            ///< The number of the next one in the data.
+  std::optional<int64_t> spikes;  ///< With training.spike_factor: the updates that it has skipped so far.
 };
 
 }  // namespace rhea

@@ -170,6 +170,12 @@ Progress Checkpoints::resume(const fs::path& path) {
                   "Changed since the checkpoint: " + change);
   }
   data_.compare_batch_size(reader, logger_);
+  const auto earlier_skips = Schema::read_known<TrainingOptions>(reader.config().at("training")).data_skips;
+  for (const TrainingOptions::DataSkip& skip : options_.training.data_skips) {
+    if (skip.first > progress.step || std::ranges::count(earlier_skips, skip) > 0) continue;
+    throw CheckpointMisfit("training.skip_data starts at step ", skip.first, ", but ", path.string(),
+                           " has trained on that already. Go back to an earlier step with checkpoint.load_step.");
+  }
   if (loads("dataloader")) data_.resume(reader, logger_);
   return progress;
 }

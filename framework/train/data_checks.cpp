@@ -4,7 +4,6 @@
 
 #include "rhea/framework/checkpoint/folder.h"
 #include "rhea/framework/data/corpus.h"
-#include "rhea/framework/data/tokenizer_record.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
 
 namespace rhea {
@@ -16,6 +15,14 @@ void warn_of_skipped_folders(const CorpusSource& corpus, Logger& logger) {
   if (corpus.skipped_folders().empty()) return;
   logger.warn("these folders are not read: ", entry_name(corpus.skipped_folders()),
               ". To include them, end the path in /** or in /**/*.EXTENSION.");
+}
+
+void warn_of_long_documents(const CorpusSource& corpus, Logger& logger) {
+  const std::optional<Packing>& packing = corpus.packing();
+  if (!packing || packing->left_out() == 0) return;
+  logger.warn(with_commas(packing->left_out()), " of the ", with_commas(packing->left_out() + packing->documents()),
+              " documents in ", entry_name(corpus.part().paths), " are left out, because they are longer than seq_len ",
+              "and may not be cut. The longest has ", with_commas(packing->longest()), " tokens.");
 }
 
 void report_files(const Corpora& corpora, Logger& logger) {
@@ -68,10 +75,11 @@ void require_same_tokens(const TokenizerRecord& record, const std::map<int64_t, 
   for (const auto& [id, token] : record.tokens) {
     const auto other = others.find(id);
     if (other == others.end() || other->second == token) continue;
-    throw InputError(record.path.parent_path().string(), " was tokenized with ", record.tokenizer, ", in which id ", id,
-                     " is ", quote(token), ", but in ", owner, " it is ", quote(other->second),
-                     ". Prepare the data with that tokenizer. To train on it all the same, remove ",
-                     record.path.string(), ".");
+    const bool is_task = record.path.filename() != TokenizerRecord::kFileName;
+    throw InputError((is_task ? record.path : record.path.parent_path()).string(), " was tokenized with ",
+                     record.tokenizer, ", in which id ", id, " is ", quote(token), ", but in ", owner, " it is ",
+                     quote(other->second), ". Prepare the data with that tokenizer.",
+                     is_task ? "" : str(" To train on it all the same, remove ", record.path.string(), "."));
   }
 }
 
@@ -93,11 +101,13 @@ void check_special_ids(const TokenizerRecord& record, const std::set<int64_t>& e
 
 }  // namespace
 
-void check_data(const Corpora& corpora, const Options& options, int64_t vocab_size, Logger& logger) {
+void check_data(const Corpora& corpora, const Options& options, int64_t vocab_size, Logger& logger,
+                std::span<const Task> tasks) {
   const std::string& assets = options.model.hf_assets_path;
   const bool has_tokenizer = HfTokenizer::is_in(assets);
   for (const CorpusSource* corpus : corpora) {
     warn_of_skipped_folders(*corpus, logger);
+    warn_of_long_documents(*corpus, logger);
     if (has_tokenizer) check_text(*corpus, options, logger);
   }
 
@@ -108,13 +118,23 @@ void check_data(const Corpora& corpora, const Options& options, int64_t vocab_si
     logger.info("The data has no ", TokenizerRecord::kFileName,
                 " from scripts/prepare_data.py, so nothing shows that it was made with the model's tokenizer");
   }
-  if (records.empty()) return;
+  if (records.empty() && tasks.empty()) return;
   const std::optional<HfTokenizer> tokenizer = has_tokenizer ? std::optional(HfTokenizer(assets)) : std::nullopt;
   const std::set<int64_t> end_ids = tokenizer ? tokenizer->end_ids() : std::set<int64_t>();
   std::set<std::string> warnings;  // A thousand folders may have the same one.
-  for (const TokenizerRecord& record : records) {
+  const auto require_the_runs_tokenizer = [&](const TokenizerRecord& record) {
     if (tokenizer) require_same_tokens(record, tokenizer->vocabulary(), str("the model's tokenizer (", assets, ")"));
-    require_same_tokens(record, records[0].tokens, str("the tokenizer of ", records[0].path.parent_path().string()));
+    if (!records.empty())
+      require_same_tokens(record, records[0].tokens, str("the tokenizer of ", records[0].path.parent_path().string()));
+  };
+  for (const Task& task : tasks) {
+    require_the_runs_tokenizer(task.record());
+    if (task.truncated() == 0) continue;
+    logger.warn(task.truncated(), " items of the task ", task.name(),
+                " are longer than validation.seq_len, and lose their start");
+  }
+  for (const TokenizerRecord& record : records) {
+    require_the_runs_tokenizer(record);
     check_special_ids(record, end_ids, options, warnings);
     if (record.vocab_size > vocab_size) {
       warnings.insert(str(record.tokenizer, " has ", with_commas(record.vocab_size), " ids, but model.vocab_size is ",

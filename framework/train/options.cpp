@@ -111,6 +111,16 @@ void TrainingOptions::describe(Schema& s) {
             "must not fall");
   s.field("seq_len", seq_len, "Tokens in a sequence").between(1, kMost);
   s.field("steps", steps, "Optimizer steps").between(1, INT32_MAX);
+  s.list(
+      "skip_data", "A list of `{first, last}`: at step `first`, pass over the samples of those steps",
+      [&](Schema& entry) {
+        DataSkip& skip = data_skips.emplace_back();
+        entry.field("first", skip.first, "A step").between(0, INT32_MAX);
+        entry.require(skip.first > 0, "first", "must be a step, from 1 on");
+        skip.last = skip.first;
+        entry.field("last", skip.last, "By default the same step").between(static_cast<double>(skip.first), INT32_MAX);
+      });
+  spikes.describe(s);
   s.field("max_norm", max_norm, "Clip the gradient to this global norm; 0 is off").in_fp32().at_least(0);
   s.choice("mixed_precision_param", precision,
            {{"auto", std::nullopt}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat}},
@@ -252,6 +262,18 @@ BatchPlan Options::batch_plan_at(int64_t step, const ParallelDims& dims) const {
   if (const auto stage = std::ranges::lower_bound(ramp, step, {}, &Ramp::Point::step); stage != ramp.end())
     plan.micro_batches = std::llround(stage->value) / dims.batch.size() / plan.size;
   return plan;
+}
+
+int64_t Options::samples_at(int64_t step, const ParallelDims& dims) const {
+  return batch_plan_at(step, dims).samples_per_rank() * dims.batch.size();
+}
+
+int64_t Options::samples_skipped_at(int64_t step, const ParallelDims& dims) const {
+  int64_t samples = 0;
+  for (const auto& [first, last] : training.data_skips) {
+    for (int64_t skipped = first; first == step && skipped <= last; ++skipped) samples += samples_at(skipped, dims);
+  }
+  return samples;
 }
 
 Context Options::training_context(const ParallelDims& dims, at::Device device, at::ScalarType dtype) const {

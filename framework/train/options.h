@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/amp/grad_scaler.h"
+#include "rhea/framework/amp/spike_guard.h"
 #include "rhea/framework/checkpoint/options.h"
 #include "rhea/framework/compile/options.h"
 #include "rhea/framework/config/config.h"
@@ -43,6 +44,14 @@ struct TrainingOptions {
   std::optional<double> memory_limit_gib;
   std::optional<int64_t> data_seed;
   Ramp batch_size_ramp;  ///< Up to each point's step, a step has its number of sequences.
+  SpikeOptions spikes;
+
+  /// When the run reaches step `first`, it passes over the samples of that step and of those up to `last`.
+  struct DataSkip {
+    int64_t first = 0, last = 0;
+    bool operator==(const DataSkip&) const = default;
+  };
+  std::vector<DataSkip> data_skips;
 
   void describe(Schema& s);
 
@@ -86,6 +95,10 @@ struct Options {
 
   /// The same for one step, which has fewer micro-batches while training.batch_size_ramp lasts.
   BatchPlan batch_plan_at(int64_t step, const ParallelDims& dims) const;
+
+  /// How many samples a step takes on all ranks, and how many training.skip_data passes over just before it.
+  int64_t samples_at(int64_t step, const ParallelDims& dims) const;
+  int64_t samples_skipped_at(int64_t step, const ParallelDims& dims) const;
 
   uint64_t data_seed() const { return training.data_seed.value_or(debug.seed); }
 

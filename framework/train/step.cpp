@@ -7,7 +7,6 @@
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/optim/qk_clip.h"
-#include "rhea/kernels/attention/documents.h"
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
@@ -22,7 +21,7 @@ struct Totals {
 
 /// The start of TrainStep::results(). The statistics of the model's step hooks follow it.
 struct Results {
-  double loss, grad_norm, loss_scale, stop_votes, skipped, consecutive_skips;
+  double loss, grad_norm, loss_scale, stop_votes, skipped, consecutive_skips, spikes;
 };
 
 using DeviceResults = DeviceStruct<Results, double>;
@@ -58,6 +57,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       inputs_(device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))) {
   if (float8_) float8_->allocate(device);
+  if (options.training.spikes.factor) spike_guard_.emplace(options.training.spikes, device);
   if (const int64_t vocab_size = model_->head().vocab_size(); documents_.separator >= vocab_size)
     throw InputError("training.document_separator must be below model.vocab_size ", vocab_size);
   int64_t results = DeviceResults::kFields;
@@ -99,28 +99,8 @@ void TrainStep::set_inputs(const Tensor& batch, const StepInputs& inputs) {
 std::map<std::string, Tensor> TrainStep::scaling_state() const {
   std::map<std::string, Tensor> state = scaler_.state();
   if (float8_) state["float8_ranges"] = float8_->table();
+  if (spike_guard_) state["spike_guard"] = spike_guard_->state();
   return state;
-}
-
-Batch TrainStep::batch_of(const Tensor& tokens, const Tensor& labels) const {
-  Batch batch{.tokens = tokens, .cp = context_.dims.cp, .labels = labels};
-  if (documents_.separator) {
-    const Tensor numbers = documents_.number(tokens);
-    const Tensor before = at::cat({numbers.slice(1, 0, 1), numbers.slice(1, 0, -1)}, 1);
-    batch.attention_mask = kernels::lazy_document_mask(DocumentBounds(numbers != before), context_.dtype);
-  }
-  return batch;
-}
-
-Tensor TrainStep::evaluate(const Tensor& tokens, const Tensor& labels) {
-  const auto restore =
-      c10::make_scope_exit([this, before = std::exchange(context_, context_.for_evaluation())] { context_ = before; });
-  const int64_t size = partition_.stages() > 1 ? plan_.size : tokens.size(0);
-  const auto micro_batch = [&](int i) {
-    const auto rows = [&](const Tensor& all) { return all.slice(0, i * size, (i + 1) * size); };
-    return batch_of(rows(tokens), rows(labels.reshape_as(tokens)));
-  };
-  return pipeline_.evaluate(micro_batch, static_cast<int>(ceil_div(tokens.size(0), size)));
 }
 
 // The loss is the mean over the valid tokens of all ranks and micro-batches. They are counted first, so the gradient of
@@ -139,7 +119,7 @@ Tensor TrainStep::compute_gradients() {
   context_.token_weight = per_token;
   const auto forget = c10::make_scope_exit([&] { context_.token_weight.reset(); });
   return per_token * pipeline_.train([&](int i) {
-    Batch batch = batch_of(tokens[i], labels[i]);
+    Batch batch = make_batch(tokens[i], labels[i], documents_, context_);
     batch.grad_scale = grad_scale;
     return batch;
   });
@@ -174,15 +154,17 @@ void TrainStep::update(const Tensor& loss) {
   context_.dims.world.all_reduce(totals.tensor());
   const Tensor grad_norm = totals[&Totals::squared_norm].sqrt();
   skip.copy_((totals[&Totals::overflows] != 0) | ~(totals[&Totals::loss] + grad_norm).isfinite());
+  // A spike leaves the weights alone too, but it is no overflow to the loss scale or to FP8's scales.
+  const Tensor skips_update = spike_guard_ ? skip + spike_guard_->judge(grad_norm, skip) : skip;
 
   // Clipping compares the unscaled norm; the optimizer applies both factors as it reads the gradient.
   inputs_.set(&StepInputs::grad_factor,
               max_norm_ > 0 ? inverse_scale * (max_norm_ / (grad_norm + kClipEps)).clamp_max(1) : inverse_scale);
-  inputs_.set(&StepInputs::skip, skip);
+  inputs_.set(&StepInputs::skip, skips_update);
   optimizer_.step(DeviceStruct<kernels::UpdateControl>(inputs_.tensor()));
   if (float8_) float8_->end_step(context_.dims.world, skip);
   Tensors statistics;
-  for (const StepHook* hook : hooks_) statistics.push_back(hook->end_step(skip));
+  for (const StepHook* hook : hooks_) statistics.push_back(hook->end_step(skips_update));
   if (!statistics.empty()) results_.slice(0, DeviceResults::kFields).copy_(at::cat(statistics));
 
   const DeviceResults results(results_);
@@ -193,6 +175,7 @@ void TrainStep::update(const Tensor& loss) {
   scaler_.update();
   results.set(&Results::skipped, scaler_.skipped());
   results.set(&Results::consecutive_skips, scaler_.consecutive_skips());
+  if (spike_guard_) results.set(&Results::spikes, spike_guard_->spikes());
 }
 
 void TrainStep::read_results(std::span<const double> results, StepMetrics& metrics) const {
@@ -204,6 +187,7 @@ void TrainStep::read_results(std::span<const double> results, StepMetrics& metri
   metrics.stop_requested = own.stop_votes > 0;
   metrics.skipped = static_cast<int64_t>(own.skipped);
   metrics.consecutive_skips = static_cast<int64_t>(own.consecutive_skips);
+  if (spike_guard_) metrics.spikes = static_cast<int64_t>(own.spikes);
   results = results.subspan(DeviceResults::kFields);
   for (const StepHook* hook : hooks_) {
     hook->add_to_metrics(results.first(hook->statistics_size()), metrics);

@@ -3,8 +3,8 @@
 #include "rhea/framework/nn/float8_scales.h"
 #include "rhea/framework/nn/metric_table.h"
 #include "rhea/framework/optim/optimizer.h"
-#include "rhea/framework/parallel/pipeline.h"
 #include "rhea/framework/train/options.h"
+#include "rhea/framework/train/passes.h"
 
 namespace rhea {
 
@@ -34,7 +34,8 @@ class TrainStep {
   void update(const Tensor& loss);
 
   /// This rank's part of the summed loss of one pass. It changes nothing, drops no token, and never uses FP8.
-  Tensor evaluate(const Tensor& tokens, const Tensor& labels);
+  Tensor evaluate(const Tensor& tokens, const Tensor& labels) { return forward_passes().loss(tokens, labels); }
+  ForwardPasses forward_passes() { return {context_, pipeline_, documents_, plan_.size}; }
 
   /// What a step leaves on the device, as doubles, and how a copy of that on the host is read.
   const Tensor& results() const { return results_; }
@@ -47,12 +48,11 @@ class TrainStep {
   Optimizer& optimizer() { return optimizer_; }
   GradScaler& scaler() { return scaler_; }
 
-  /// The loss scaler's state, and FP8's scales.
+  /// The loss scaler's state, FP8's scales, and the level of the gradient's norm.
   std::map<std::string, Tensor> scaling_state() const;
 
  private:
   std::unique_ptr<Model> build_model(const ModelOptions& options);
-  Batch batch_of(const Tensor& tokens, const Tensor& labels) const;
   Tensor share_of_squared_norm(const Tensor& inverse_scale);
 
   std::string model_name_;
@@ -67,6 +67,7 @@ class TrainStep {
   Optimizer optimizer_;
   MetricTable metrics_;
   GradScaler scaler_;
+  std::optional<SpikeGuard> spike_guard_;
   std::vector<const StepHook*> hooks_;
   DeviceStruct<StepInputs> inputs_;
   Tensor batch_, results_;

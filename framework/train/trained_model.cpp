@@ -2,8 +2,13 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
 
+#include "rhea/framework/data/tokenizer_record.h"
 #include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/tokenizer.h"
+#include "rhea/framework/nn/attention/cache.h"
+#include "rhea/kernels/attention/backend.h"
 
 namespace rhea {
 
@@ -17,62 +22,123 @@ std::optional<CheckpointReader> find_checkpoint(const Options& options) {
                    ". Train with --checkpoint.enable, or set job.dump_folder or checkpoint.initial_load_path.");
 }
 
+SavedWeights::SavedWeights(const Options& options)
+    : checkpoint(find_checkpoint(options)),
+      path(checkpoint ? checkpoint->folder() : fs::path(options.checkpoint.initial_load_path)),
+      model(options.model),
+      training(options.training) {
+  if (!checkpoint) return;
+  const Value& run = checkpoint->config();
+  if (const std::string& name = run.at("model").at("name").text;
+      std::ranges::count(model_registry().names(), name) == 0)
+    throw InputError("the checkpoint's model ", quote(name), " is not built in. Name its library in job.plugins.");
+  model = Schema::read_known<ModelOptions>(run.at("model"));
+  if (!options.model.hf_assets_path.empty()) model.hf_assets_path = options.model.hf_assets_path;
+  training = Schema::read_known<TrainingOptions>(run.at("training"));
+}
+
+void SavedWeights::load_into(Model& target) {
+  if (checkpoint) return checkpoint->load_evaluated_model(target);
+  load_hf_weights(path, model.name, target);
+}
+
 void SamplingOptions::describe(Schema& s) {
   s.field("max_new_tokens", max_new_tokens, "Tokens to generate").at_least(0);
   s.field("temperature", temperature, "Divides the logits; 0 takes the likeliest token").at_least(0);
   s.field("top_k", top_k, "Draw from this many of the likeliest tokens; 0 means all").at_least(0);
+  s.field("stop", stop, "Ids with which sampling ends").at_least(0);
 }
 
 struct TrainedModel::Loaded {
   explicit Loaded(const Options& options);
 
-  Tensor hidden_states(std::span<const int64_t> ids) const;
+  /// With a cache, those of the ids that it does not hold yet.
+  Tensor hidden_states(std::span<const int64_t> ids, KeyValueCache* cache = nullptr) const;
+  std::string try_cache() const;
 
   std::shared_ptr<CompileBackend> compiler;
   Context context;
   std::unique_ptr<Model> model;
+  fs::path assets;
+  TrainingOptions training;
+  std::string cache_obstacle;
 };
 
 TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.backend(std::make_shared<Logger>())) {
   const CompileScope compiling(compiler);
+  SavedWeights weights(options);
+  assets = weights.model.hf_assets_path;
+  training = weights.training;
   context.device = choose_device(options.job.device, 0);
   context.dtype = options.training.compute_dtype(context.device.is_cuda());
   context.is_training = false;
   context.seed = options.debug.seed;
-  std::optional<CheckpointReader> checkpoint = find_checkpoint(options);
-  if (!checkpoint) {
-    context.max_length = options.training.seq_len;
-    model = options.model.build(context);
-    load_hf_weights(options.checkpoint.initial_load_path, options.model.name, *model);
-    return;
-  }
-  const Value run = checkpoint->config();
-  context.max_length = Schema::read_known<TrainingOptions>(run.at("training")).seq_len;
-  if (const std::string& name = run.at("model").at("name").text;
-      std::ranges::count(model_registry().names(), name) == 0)
-    throw InputError("the checkpoint's model ", quote(name), " is not built in. Name its library in job.plugins.");
-  model = Schema::read_known<ModelOptions>(run.at("model")).build(context);
-  checkpoint->load_evaluated_model(*model);
+  context.max_length = training.seq_len;
+  model = weights.model.build(context);
+  weights.load_into(*model);
+  if (model_registry().is_users(weights.model.name)) cache_obstacle = try_cache();
 }
 
-Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids) const {
+Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids, KeyValueCache* cache) const {
   const int64_t count = std::ssize(ids);
   if (count == 0 || count > context.max_length)
     throw InputError("the prompt has ", count, " tokens, and the model takes 1 to ", context.max_length);
   if (std::ranges::min(ids) < 0 || std::ranges::max(ids) >= model->head().vocab_size())
     throw InputError("the prompt has an id outside model.vocab_size ", model->head().vocab_size());
-  // cuDNN plans each new length, so a GPU sees only a few. The causal mask hides the padding.
-  const int64_t length = context.device.is_cuda() ? std::min(round_up(count, 256), context.max_length) : count;
-  const Tensor tokens = at::zeros({1, length}, at::kLong);
+  // cuDNN plans each new length, so it sees only a few. The causal mask hides the padding.
+  const bool pads = context.device.is_cuda() && cache == nullptr;
+  const Tensor tokens = at::zeros({1, pads ? std::min(round_up(count, 256), context.max_length) : count}, at::kLong);
   std::ranges::copy(ids, tokens.data_ptr<int64_t>());
   const at::NoGradGuard no_grad;
   const CompileScope compiling(compiler);
-  return model->forward({tokens.to(context.device)}).narrow(0, 0, count);
+  if (cache == nullptr) return model->forward({tokens.to(context.device)}).narrow(0, 0, count);
+
+  const kernels::PreferredAttention any_length(kernels::kFlashAttention);
+  model->context().cache = cache;
+  const auto end_pass = c10::make_scope_exit([&] {
+    model->context().cache = nullptr;
+    cache->end_pass(count);
+  });
+  return model->forward({.tokens = tokens.to(context.device), .cache = cache});
+}
+
+/// A plugin's model may mix tokens outside attention(), which the cache would miss. Trying it on a few ids tells.
+std::string TrainedModel::Loaded::try_cache() const {
+  constexpr int64_t kIds = 8;
+  Shape ids;
+  for (int64_t i = 1; i <= std::min(kIds, context.max_length); ++i) ids.push_back(i * 37 % model->head().vocab_size());
+  try {
+    KeyValueCache cache(kIds);
+    Tensors rows;
+    for (size_t count = 1; count <= ids.size(); ++count)
+      rows.push_back(hidden_states(std::span(ids).first(count), &cache));
+    const Tensor whole = hidden_states(ids).to(at::kFloat);
+    const double tolerance = context.dtype == at::kFloat ? 1e-4 : 2e-2;
+    if (((at::cat(rows) - whole).norm() <= tolerance * whole.norm()).item<bool>()) return "";
+    return "it gives other results one token at a time";
+  } catch (const std::exception& error) {
+    return split(error.what(), '\n').at(0);
+  }
 }
 
 TrainedModel::TrainedModel(const Options& options) : loaded_(std::make_shared<Loaded>(options)) {}
 
 int64_t TrainedModel::vocab_size() const { return loaded_->model->head().vocab_size(); }
+
+Shape TrainedModel::end_ids() const {
+  if (HfTokenizer::is_in(loaded_->assets)) {
+    if (const std::set<int64_t> ids = HfTokenizer(loaded_->assets).end_ids(); !ids.empty())
+      return {ids.begin(), ids.end()};
+  }
+  const TrainingOptions& training = loaded_->training;
+  if (training.documents.separator) return {*training.documents.separator};
+  if (training.data.parts.empty()) return {};
+  const fs::path first = training.data.parts[0].paths.at(0);
+  const auto record = TokenizerRecord::read(fs::is_directory(first) ? (first / "").parent_path() : first.parent_path());
+  return record ? Shape{record->eos_token_id} : Shape();
+}
+
+const std::string& TrainedModel::cache_obstacle() const { return loaded_->cache_obstacle; }
 
 Tensor TrainedModel::logits(std::span<const int64_t> ids) const {
   return loaded_->model->head().logits(loaded_->hidden_states(ids)).cpu();
@@ -82,10 +148,13 @@ void TrainedModel::generate(Shape ids, const SamplingOptions& sampling, int64_t 
                             const std::function<void(int64_t)>& emit) const {
   const at::Generator generator = at::detail::createCPUGenerator(loaded_->context.seed);
   limit = std::min(limit, vocab_size());
+  const int64_t max_length = loaded_->context.max_length;
+  KeyValueCache cache(std::min(std::ssize(ids) + std::min(sampling.max_new_tokens, max_length), max_length));
   for (int64_t i = 0; i < sampling.max_new_tokens; ++i) {
-    const Tensor last =
-        loaded_->hidden_states(std::span(ids).last(std::min(std::ssize(ids), loaded_->context.max_length)))
-            .slice(0, -1);
+    // Once the first ids drop out of sight, all others change their positions.
+    const bool is_cached = std::ssize(ids) <= max_length && cache_obstacle().empty();
+    const std::span<const int64_t> seen = std::span(ids).last(std::min(std::ssize(ids), max_length));
+    const Tensor last = loaded_->hidden_states(seen, is_cached ? &cache : nullptr).slice(0, -1);
     const Tensor scores = loaded_->model->head().logits(last)[0].slice(0, 0, limit).to(at::kCPU, at::kDouble);
     if (!scores.isfinite().all().item<bool>()) throw Error("the model's logits are not finite");
     const auto [best, candidates] = scores.topk(sampling.top_k > 0 ? std::min(sampling.top_k, limit) : limit);
@@ -94,6 +163,7 @@ void TrainedModel::generate(Shape ids, const SamplingOptions& sampling, int64_t 
             ? 0
             : ((best - best[0]) / sampling.temperature).exp().multinomial(1, false, generator).item<int64_t>();
     emit(ids.emplace_back(candidates[place].item<int64_t>()));
+    if (std::ranges::count(sampling.stop, ids.back()) > 0) return;
   }
 }
 

@@ -9,10 +9,24 @@ namespace rhea {
 /// Throws InputError if there is neither.
 std::optional<CheckpointReader> find_checkpoint(const Options& options);
 
+/// The same weights, with the options that they were trained under.
+struct SavedWeights {
+  explicit SavedWeights(const Options& options);
+
+  /// Takes those that validation sees, where they are not training's.
+  void load_into(Model& target);
+
+  std::optional<CheckpointReader> checkpoint;
+  fs::path path;
+  ModelOptions model;
+  TrainingOptions training;
+};
+
 struct SamplingOptions {
   int64_t max_new_tokens = 200;
   double temperature = 0.8;
   int64_t top_k = 50;
+  Shape stop;  ///< Sampling ends with any of these ids.
 
   void describe(Schema& s);
 };
@@ -23,6 +37,12 @@ class TrainedModel {
   explicit TrainedModel(const Options& options);
 
   int64_t vocab_size() const;
+
+  /// The end tokens of its tokenizer. Without one, that of its training data, if that is known.
+  Shape end_ids() const;
+
+  /// Why generate() must run the whole sequence for each token. It is empty if the model works with a key/value cache.
+  const std::string& cache_obstacle() const;
 
   /// fp32 [ids, vocabulary], on the host. Throws InputError for an unknown id, or more ids than training.seq_len.
   Tensor logits(std::span<const int64_t> ids) const;

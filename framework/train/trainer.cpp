@@ -15,6 +15,7 @@
 #include "rhea/framework/train/callbacks/tensorboard.h"
 #include "rhea/framework/train/checkpoints.h"
 #include "rhea/framework/train/data_checks.h"
+#include "rhea/framework/train/evaluation/evaluation.h"
 #include "rhea/framework/train/folder_locks.h"
 #include "rhea/framework/train/introduction.h"
 #include "rhea/framework/train/stall_guard.h"
@@ -65,7 +66,7 @@ class GuardedCallback final : public Callback {
 struct Trainer::Loop {
   Loop(const Config& config, TrainerParts parts);
 
-  void start(const std::vector<const CorpusSource*>& corpora);
+  void start(const std::vector<const CorpusSource*>& corpora, std::span<const Task> tasks);
   void add_writers();
   std::exception_ptr data_failure(int64_t step);
   void save_and_throw_if_failed();
@@ -74,6 +75,7 @@ struct Trainer::Loop {
   void queue_step();
   void run_callbacks(Trainer& trainer);
   void deliver_oldest();
+  Tensor evaluating(Trainer& trainer, const std::function<Tensor(const ForwardPasses&)>& pass);
   Error divergence(int64_t step, int64_t skips) const;
   void guarded(const std::function<void()>& action) { guarded(action, next_step()); }
   void guarded(const std::function<void()>& action, Wait wait);
@@ -82,7 +84,7 @@ struct Trainer::Loop {
   Wait next_step() const { return progress.step < graph_started_at + 2 ? Wait::kForStart : Wait::kForStep; }
 
   int64_t micro_batches_at(int64_t step) const { return options.batch_plan_at(step, dims).micro_batches; }
-  int64_t samples_at(int64_t step) const { return micro_batches_at(step) * plan.batch.size * dims.batch.size(); }
+  int64_t samples_at(int64_t step) const { return options.samples_at(step, dims); }
 
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
   Options options;
@@ -138,23 +140,28 @@ Trainer::Loop::Loop(const Config& config, TrainerParts parts)
   start_graph();  // It checks the options.
   callbacks.push_back(std::make_shared<NormTracker>());
   std::vector<const CorpusSource*> corpora = data->corpora();
+  options.training.documents.are_marked = data->marks_documents();
+  std::span<const Task> tasks;
   if (options.validation.enable) {
-    const auto validator = std::make_shared<Validator>(options.validation, options.validation_pass(dims),
-                                                       plan.samples_per_step(), plan.vocab_size, options.data_seed());
-    std::ranges::copy(validator->source().corpora(), std::back_inserter(corpora));
+    const auto validator =
+        std::make_shared<Validator>(options.validation, options.validation_pass(dims), plan.samples_per_step(),
+                                    plan.vocab_size, options.data_seed(), options.model.hf_assets_path);
+    std::ranges::copy(validator->evaluation().corpora(), std::back_inserter(corpora));
+    options.training.documents.are_marked |= validator->evaluation().marks_documents();
+    tasks = validator->evaluation().tasks();
     callbacks.push_back(validator);
   }
-  start(corpora);
+  start(corpora, tasks);
 }
 
 /// Meets the other ranks, builds the model, and resumes.
-void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora) {
+void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora, std::span<const Task> tasks) {
   guarded([&] {
     world->join(options.comm, device, *logger);
     world->require_same("configs", options.resolved);
     world->require_same("data", data->summary() + describe_contents(corpora));
     world->on_rank_0([&] {
-      check_data(corpora, options, plan.vocab_size, *logger);
+      check_data(corpora, options, plan.vocab_size, *logger, tasks);
       locks.emplace(options);
     });
     if (!recomputation.empty())
@@ -189,7 +196,7 @@ void Trainer::Loop::add_writers() {
     const auto deferring = [this](const std::function<void()>& call) { errors.catch_from(call); };
     callbacks.push_back(std::make_shared<GuardedCallback>(std::move(writer), deferring));
   };
-  add(std::make_shared<ProgressLog>(logger, options.training.steps));
+  add(std::make_shared<ProgressLog>(logger, options.training.steps, data));
   world->on_rank_0([&] {
     std::error_code ignored;  // RunFolder says why the folder cannot be written.
     fs::remove(finished_mark, ignored);
@@ -204,7 +211,8 @@ void Trainer::Loop::add_writers() {
 std::exception_ptr Trainer::Loop::data_failure(int64_t step) {
   if (step > options.training.steps) return nullptr;
   int64_t first_sample = progress.samples;
-  for (int64_t between = progress.step + 1; between < step; ++between) first_sample += samples_at(between);
+  for (int64_t next = progress.step + 1; next <= step; ++next)
+    first_sample += options.samples_skipped_at(next, dims) + (next < step ? samples_at(next) : 0);
   return loader->failure_of(first_sample, micro_batches_at(step));
 }
 
@@ -335,7 +343,11 @@ void Trainer::Loop::queue_step() {
   const int64_t step = progress.step + 1;
   const int64_t samples = samples_at(step);
   const ScheduleFactors factors = options.lr_scheduler.at(step, options.training.steps);
-  for (const std::string& name : data->restarts(progress.samples, progress.samples + samples))
+  const int64_t first_sample = progress.samples + options.samples_skipped_at(step, dims);
+  if (first_sample > progress.samples)
+    logger->info("Step ", step, " passes over ", with_commas(first_sample - progress.samples),
+                 " sequences (training.skip_data)");
+  for (const std::string& name : data->restarts(progress.samples, first_sample + samples))
     logger->warn("step ", step, " starts to repeat ", name);
   seed_generator(device, random_bits(random_key(options.debug.seed, str("rank ", dims.world.rank())), step));
   readback.start_clock();
@@ -346,7 +358,7 @@ void Trainer::Loop::queue_step() {
   inputs.step = static_cast<float>(step % (1 << 24));  // A float holds no larger integer exactly.
   // A vote makes the next step the last, so the data must be known two steps ahead.
   inputs.stop = stop_vote.is_requested() || data_failure(step + 2) ? 1 : 0;
-  train_step->set_inputs(loader->load(progress.samples, micro_batches_at(step)), inputs);
+  train_step->set_inputs(loader->load(first_sample, micro_batches_at(step)), inputs);
   train_step->optimizer().before_step(step);
   graph->run();
   train_step->optimizer().after_step();
@@ -354,8 +366,11 @@ void Trainer::Loop::queue_step() {
     checkpoints->wait();  // Only one thread at a time may talk to the other ranks.
     tune_after_first_step(*train_step, options, *world, *logger);
   }
-  progress = {step, progress.samples + samples, progress.tokens + samples * plan.batch.length};
-  readback.push({.step = step, .lr = options.optimizer.main().step.lr * factors.lr, .tokens = progress.tokens},
+  progress = {step, first_sample + samples, progress.tokens + samples * plan.batch.length};
+  readback.push({.step = step,
+                 .lr = options.optimizer.main().step.lr * factors.lr,
+                 .tokens = progress.tokens,
+                 .samples = progress.samples},
                 train_step->results());
 }
 
@@ -437,14 +452,22 @@ bool Trainer::may_go_on() {
   return loop_->stop_vote.last_step() != steps_taken();
 }
 
+Tensor Trainer::Loop::evaluating(Trainer& trainer, const std::function<Tensor(const ForwardPasses&)>& pass) {
+  const c10::DeviceGuard guard(device);
+  const CompileScope compiling(compiler);
+  const kernels::SlowPathLog::Scope reporting(slow_paths);
+  const DeterministicAlgorithms deterministic(options.debug.deterministic);
+  Tensor result;
+  trainer.with_evaluated_weights([&] { result = pass(train_step->forward_passes()); });
+  return result;
+}
+
 Tensor Trainer::evaluate(const Tensor& tokens, const Tensor& labels) {
-  const c10::DeviceGuard guard(loop_->device);
-  const CompileScope compiling(loop_->compiler);
-  const kernels::SlowPathLog::Scope reporting(loop_->slow_paths);
-  const DeterministicAlgorithms deterministic(options().debug.deterministic);
-  Tensor loss;
-  with_evaluated_weights([&] { loss = loop_->train_step->evaluate(tokens, labels); });
-  return loss;
+  return loop_->evaluating(*this, [&](const ForwardPasses& passes) { return passes.loss(tokens, labels); });
+}
+
+Tensor Trainer::score(const Tensor& tokens, const Tensor& labels) {
+  return loop_->evaluating(*this, [&](const ForwardPasses& passes) { return passes.scores(tokens, labels); });
 }
 
 void Trainer::with_evaluated_weights(const std::function<void()>& work) {

@@ -63,6 +63,9 @@ class Trainer {
   /// and uses Optimizer::evaluated() weights. Every rank must call it.
   Tensor evaluate(const Tensor& tokens, const Tensor& labels);
 
+  /// The same for each token: this rank's part of Batch::token_scores, and zeros elsewhere. Each row is one document.
+  Tensor score(const Tensor& tokens, const Tensor& labels);
+
   /// Puts those weights in place once, for many calls of evaluate(). `work` must not step, save or read weights.
   void with_evaluated_weights(const std::function<void()>& work);
 

@@ -1,5 +1,7 @@
 // tests/interop compares these models with transformers and with plain PyTorch. Here each is compared with itself.
 #include "rhea/framework/train/plan.h"
+#include "rhea/framework/train/trained_model.h"
+#include "support/formulas.h"
 #include "support/parity.h"
 #include "support/process.h"
 
@@ -48,6 +50,38 @@ void check_family(const WorldPtr& world, const std::string& device, const Family
 }
 
 ON_EACH_DEVICE(Families);
+
+/// A trained model's likeliest ids after a prompt, with the cache if it can, and from whole sequences.
+void check_sampling(const Config& config, const Strings& obstacle) {
+  TestRun run(Config(config).set("checkpoint.enable", "true").set("training.steps", "1"));
+  formula::enlarge_weights(run);
+  run.trainer->train();
+  const TrainedModel model(run.trainer->options());
+  EXPECT_TRUE(mentions(model.cache_obstacle(), obstacle));
+  EXPECT_EQ(model.cache_obstacle().empty(), obstacle.empty()) << model.cache_obstacle();
+  Shape ids{3, 60, 17};
+  model.generate(ids, {.max_new_tokens = 12, .temperature = 0}, 67, [&](int64_t id) {
+    const Tensor logits = model.logits(std::span(ids).last(std::min<size_t>(ids.size(), 12)))[-1];
+    EXPECT_NEAR(logits[id].item<float>(), logits.max().item<float>(), 1e-4) << ids.size();
+    ids.push_back(id);
+  });
+  Shape stopped{3, 60, 17};
+  model.generate(stopped, {.max_new_tokens = 12, .temperature = 0, .stop = {ids[5]}}, 67,
+                 [&](int64_t id) { stopped.push_back(id); });
+  EXPECT_EQ(stopped, Shape(ids.begin(), std::find(ids.begin() + 3, ids.end(), ids[5]) + 1));
+}
+
+TEST_P(Families, SampleWithACacheAsWithout) {
+  for (const Family& family : small_families()) {
+    SCOPED_TRACE(family.name);
+    check_sampling(family_config(device_name(), options_of(family)), {});
+  }
+}
+
+TEST_P(Families, AModelThatMixesTokensOutsideAttentionSamplesWithoutTheCache) {
+  const ProbeHook hook([](const Tensor& hidden, Weight& /*spare*/) { return hidden.cumsum(0); });
+  check_sampling(probe_config(device_name()), {"other results"});
+}
 
 TEST_P(Families, GiveTheSameUnderShardingTpAndEp) {
   on_ranks(4, [&](const WorldPtr& world) {

@@ -77,6 +77,7 @@ void RunFolder::on_metrics(const StepMetrics& m) {
                  {"dropped_choices", m.dropped_choices},
                  {"expert_load", m.expert_load}});
   }
+  if (m.spikes) line["spikes"] = *m.spikes;
   for (const auto& [key, value] : m.from_model) line[key] = value;
   for (const auto& [key, value] : m.extra) line[key] = value;
   file_ << line.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n' << std::flush;

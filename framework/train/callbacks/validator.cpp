@@ -1,63 +1,28 @@
 #include "rhea/framework/train/callbacks/validator.h"
 
-#include <ATen/ATen.h>
-
+#include "rhea/framework/train/evaluation/evaluation.h"
 #include "rhea/framework/train/trainer.h"
 
 namespace rhea {
-namespace {
-
-/// The first samples of some sources, one source after the other. Later samples have no targets, so that all ranks can
-/// take the same number of passes.
-class Excerpt final : public DataSource {
- public:
-  void append(std::shared_ptr<DataSource> source, int64_t samples) {
-    parts_.emplace_back(std::move(source), samples);
-    size_ += samples;
-  }
-
-  void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
-    for (const auto& [source, samples] : parts_) {
-      if (sample < samples) return source->read(sample, tokens, labels);
-      sample -= samples;
-    }
-    std::ranges::fill(tokens, 0);
-    std::ranges::fill(labels, kIgnoredLabel);
-  }
-
-  std::string summary() const override { return "the validation data"; }
-  std::optional<int64_t> epoch_size() const override { return size_; }
-
-  std::vector<const CorpusSource*> corpora() const override {
-    std::vector<const CorpusSource*> all;
-    for (const auto& part : parts_) std::ranges::copy(part.first->corpora(), std::back_inserter(all));
-    return all;
-  }
-
- private:
-  std::vector<std::pair<std::shared_ptr<DataSource>, int64_t>> parts_;
-  int64_t size_ = 0;
-};
-
-/// The first sample usually has one.
-void require_a_target(const DataSource& source, int64_t length) {
-  Shape tokens(length);
-  Shape labels(length);
-  for (int64_t sample = 0; sample < source.epoch_size(); ++sample) {
-    source.read(sample, tokens, labels);
-    if (std::ranges::max(labels) >= 0) return;
-  }
-  throw InputError("the validation data has no target that its masks leave in");
-}
-
-}  // namespace
 
 void ValidationOptions::describe(Schema& s) {
   constexpr int kMost = 1 << 24;
-  s.field("enable", enable, "Log `val_loss`");
+  s.field("enable", enable, "Log `val_loss`, and the scores of any sets and tasks");
   data.describe(s);
-  const bool is_random = data.kind == DataOptions::Kind::kRandom;
-  s.require(!enable || is_random || !data.parts.empty(), "dataset_path", "is not set");
+  bool is_random = data.kind == DataOptions::Kind::kRandom;
+  s.list("sets", "Further sets, each with a `name` and the three keys above", [&](Schema& entry) {
+    auto& [name, set] = sets.emplace_back("", DataOptions{.shuffle = false, .keep_tail = true});
+    entry.field("name", name, "For the log");
+    entry.require(!name.empty(), "name", "is not set");
+    entry.require(std::ranges::count(sets, name, &decltype(sets)::value_type::first) == 1, "name",
+                  "is that of another set");
+    set.describe(entry);
+    entry.require(set.kind == DataOptions::Kind::kRandom || !set.parts.empty(), "dataset_path", "is not set");
+    is_random |= set.kind == DataOptions::Kind::kRandom;
+  });
+  s.path("tasks", tasks, "Files from scripts/prepare_task.py, or their folder; a task has its file's name");
+  s.require(!enable || is_random || !data.parts.empty() || !sets.empty() || !tasks.empty(), "dataset_path",
+            "is not set");
   s.field("local_batch_size", local_batch_size, "Sequences in one pass of a rank; null means as in training")
       .between(1, kMost);
   s.field("seq_len", seq_len, "Tokens in a sequence; null means as in training").between(1, kMost);
@@ -68,47 +33,27 @@ void ValidationOptions::describe(Schema& s) {
 }
 
 Validator::Validator(const ValidationOptions& options, const BatchPlan& pass, int64_t samples_per_step,
-                     int64_t vocab_size, uint64_t seed)
-    : pass_(pass) {
-  const auto excerpt = std::make_shared<Excerpt>();
-  const auto append = [&](const DataOptions& data, int64_t most) {
-    const auto source = open_data(data, pass.length, vocab_size, ~seed);
-    excerpt->append(source, std::min(most, source->epoch_size().value_or(most)));
-  };
-  if (options.steps > 0) append(options.data, options.steps * samples_per_step);
-  for (size_t i = 0; options.steps < 0 && i < options.data.parts.size(); ++i) {
-    DataOptions single = options.data;
-    single.parts = {options.data.parts[i]};
-    append(single, INT64_MAX);
-  }
-  source_ = excerpt;
-  require_a_target(*source_, pass.length);
-}
+                     int64_t vocab_size, uint64_t seed, const std::string& assets)
+    : evaluation_(
+          std::make_shared<Evaluation>(options, EvaluationSetup{pass, samples_per_step, vocab_size, seed, assets})) {}
+
+const DataSource& Validator::source() const { return evaluation_->sets().at(0).source(); }
 
 void Validator::after_step(Trainer& trainer) {
   const Options& options = trainer.options();
   const int64_t step = trainer.steps_taken();
   if (step % options.validation.freq != 0 && step != options.training.steps) return;
 
-  const Context& context = trainer.model().context();
-  const ParallelDims& dims = trainer.dims();
-  Loader loader(source_, pass_, dims.batch, trainer.model().head().vocab_size(), context.device);
-  const Tensor totals = at::zeros({2}, context.options().dtype(at::kDouble));
-  bool is_cut_short = false;
-  trainer.with_evaluated_weights([&] {
-    for (int64_t first = 0; first < source_->epoch_size(); first += pass_.size * dims.batch.size()) {
-      Tensor batch;
-      trainer.defer_errors([&] { batch = loader.load(first); });
-      is_cut_short = !trainer.may_go_on();
-      if (is_cut_short) return;
-      batch = batch.to(context.device, /*non_blocking=*/true).squeeze(1);
-      totals[0] += trainer.evaluate(batch[0], batch[1]);
-      if (dims.tp.rank() == 0 && dims.cp.rank() == 0 && dims.pp.rank() == 0) totals[1] += (batch[1] >= 0).sum();
-    }
-  });
-  if (is_cut_short) return;
-  dims.world.all_reduce(totals);
-  trainer.report("val_loss", (totals[0] / totals[1]).item<double>());
+  const EvaluatedModel model{.context = trainer.model().context(),
+                             .loss = std::bind_front(&Trainer::evaluate, &trainer),
+                             .scores = std::bind_front(&Trainer::score, &trainer),
+                             .read = [&](const std::function<void()>& reading) {
+                               trainer.defer_errors(reading);
+                               return trainer.may_go_on();
+                             }};
+  EvaluationResults results;
+  trainer.with_evaluated_weights([&] { results = evaluation_->run(model); });
+  for (const auto& [key, value] : results.metrics) trainer.report(key, value);
 }
 
 }  // namespace rhea

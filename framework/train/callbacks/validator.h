@@ -5,29 +5,35 @@
 
 namespace rhea {
 
+class Evaluation;
+
 struct ValidationOptions {
   bool enable = false;
   DataOptions data{.shuffle = false, .keep_tail = true};
   std::optional<int64_t> local_batch_size, seq_len;
   int64_t freq = 10, steps = -1;
+  std::vector<std::pair<std::string, DataOptions>> sets;  ///< Further ones, by name.
+  Strings tasks;
 
   void describe(Schema& s);
 };
 
-/// Reports `val_loss`: the mean over all targets of the same samples every time, on any mesh.
+/// Reports what an Evaluation finds, every validation.freq steps.
 class Validator final : public Callback {
  public:
   /// Throws InputError for data that cannot be read, or has no target. `samples_per_step` is that of a training step.
   Validator(const ValidationOptions& options, const BatchPlan& pass, int64_t samples_per_step, int64_t vocab_size,
-            uint64_t seed);
+            uint64_t seed, const std::string& assets = "");
 
   void after_step(Trainer& trainer) override;
 
-  const DataSource& source() const { return *source_; }
+  const Evaluation& evaluation() const { return *evaluation_; }
+
+  /// The samples of the first set.
+  const DataSource& source() const;
 
  private:
-  BatchPlan pass_;
-  std::shared_ptr<DataSource> source_;
+  std::shared_ptr<const Evaluation> evaluation_;
 };
 
 }  // namespace rhea

@@ -1,0 +1,50 @@
+#include "rhea/framework/train/passes.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
+
+#include "rhea/framework/data/source.h"
+#include "rhea/kernels/attention/documents.h"
+
+namespace rhea {
+namespace {
+
+Tensor run_forward(const ForwardPasses& passes, const Tensor& tokens, const Tensor& labels,
+                   const OptionalTensor& scores) {
+  Context& context = passes.context;
+  const auto restore =
+      c10::make_scope_exit([&context, before = std::exchange(context, context.for_evaluation())] { context = before; });
+  const int64_t size = context.dims.pp.size() > 1 ? passes.micro_batch_size : tokens.size(0);
+  const auto micro_batch = [&](int i) {
+    const auto rows = [&](const Tensor& all) { return all.slice(0, i * size, (i + 1) * size); };
+    Batch batch = make_batch(rows(tokens), rows(labels.reshape_as(tokens)),
+                             scores ? DocumentOptions() : passes.documents, context);
+    if (scores) batch.token_scores = rows(*scores);
+    return batch;
+  };
+  return passes.pipeline.evaluate(micro_batch, static_cast<int>(ceil_div(tokens.size(0), size)));
+}
+
+}  // namespace
+
+Batch make_batch(const Tensor& tokens, const Tensor& labels, const DocumentOptions& documents, const Context& context) {
+  Batch batch{.tokens = tokens, .cp = context.dims.cp, .labels = labels};
+  if (const Tensor numbers = documents.number(tokens, labels); numbers.defined()) {
+    const Tensor before = at::cat({numbers.slice(1, 0, 1), numbers.slice(1, 0, -1)}, 1);
+    batch.attention_mask = kernels::lazy_document_mask(DocumentBounds(numbers != before), context.dtype);
+  }
+  if (documents.are_marked) batch.labels = labels.clamp_min(kIgnoredLabel);  // A model's loss may know only that one.
+  return batch;
+}
+
+Tensor ForwardPasses::loss(const Tensor& tokens, const Tensor& labels) const {
+  return run_forward(*this, tokens, labels, std::nullopt);
+}
+
+Tensor ForwardPasses::scores(const Tensor& tokens, const Tensor& labels) const {
+  const Tensor scores = tokens.new_zeros({tokens.size(0), tokens.size(1), 2}, at::kFloat);
+  run_forward(*this, tokens, labels, scores);
+  return scores;
+}
+
+}  // namespace rhea
