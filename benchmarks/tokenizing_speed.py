@@ -23,7 +23,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        command = [sys.executable, SCRIPT, args.input, "--tokenizer", args.tokenizer, "--output", folder]
+        command = [sys.executable, str(SCRIPT), args.input, "--tokenizer", args.tokenizer, "--output", folder]
         subprocess.run(command, capture_output=True, check=True)
         ours = time.perf_counter() - start
     peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024

@@ -27,8 +27,10 @@ install(DIRECTORY kernels framework models optimizers DESTINATION include/rhea M
 install(FILES ${PROJECT_BINARY_DIR}/include/rhea/version.h DESTINATION include/rhea)
 install(DIRECTORY train_configs docs examples DESTINATION share/rhea MESSAGE_NEVER)
 install(FILES README.md LICENSE DESTINATION share/rhea)
-install(FILES scripts/documents.py scripts/requirements.txt DESTINATION share/rhea/scripts)
-install(PROGRAMS scripts/launch.sh scripts/plot.py scripts/prepare_data.py DESTINATION share/rhea/scripts)
+install(FILES scripts/chat.py scripts/documents.py scripts/token_folder.py scripts/tokenizing.py scripts/requirements.txt
+  DESTINATION share/rhea/scripts)
+install(PROGRAMS scripts/launch.sh scripts/plot.py scripts/prepare_data.py scripts/prepare_task.py
+  DESTINATION share/rhea/scripts)
 # The debug configs train on these.
 install(DIRECTORY framework DESTINATION share/rhea MESSAGE_NEVER FILES_MATCHING PATTERN *.h)
 
