@@ -21,7 +21,7 @@ Commands:
              place of an average. --checkpoint.load_step picks a step, and --average_with=STEP... takes the mean with others.
   eval       Score a checkpoint on the sets and tasks of the section `validation`, on any mesh under a launcher.
              --output=FILE also writes the results as JSON, with each choice's log-likelihood.
-  generate   Continue --prompt=TEXT (as bytes) or --ids=1,2,3 with a checkpoint's model. It takes --max_new_tokens (200),
+  generate   Continue --prompt=TEXT or --ids=1,2,3 with a checkpoint's model. It takes --max_new_tokens (200),
              --temperature (0.8), --top_k (50) and --stop=ID... (the end tokens; [] for none).
              --logits=FILE saves the prompt's logits instead.
   inspect    Print what the checkpoint at --path=FOLDER holds. --show=tensors lists them, and --show=config prints that.
@@ -29,38 +29,17 @@ Commands:
   ranks      Check the config, and print how many ranks suit this node: one for each visible GPU, or 1.
   options    Print the reference of all options, in Markdown.
   version    Print the versions of rhea, LibTorch, CUDA and NCCL. So does --version.
+
+The `rhea` command of the Python package also has these:
+  prepare       Tokenize text, data sets or conversations. It is scripts/prepare_data.py.
+  prepare-task  Tokenize a multiple-choice or completion task. It is scripts/prepare_task.py.
+  plot          Draw runs' metrics. It is scripts/plot.py.
+  prefix        Print the package's folder, for CMAKE_PREFIX_PATH. Its share/rhea has the configs, examples and manual.
 )";
-
-constexpr std::string_view kPreface = R"(# Options
-
-`build/rhea options` generates this page. [Configuration](configuration.md) explains files and overrides.
-A model's defaults are those of its first flavor. A key that several models share is described once, and
-`build/rhea train --help --model.name=NAME` shows its default for each. An optimizer's key is described again only
-where its default differs.
-)";
-
-std::string section_of(const OptionDoc& doc) { return split(doc.key, '.')[0]; }
-std::string values_of(const OptionDoc& doc) { return doc.type + (doc.range.empty() ? "" : "; " + doc.range); }
-
-/// The keys that `listed` has already, with the same meaning, are only named.
-std::string table(const std::string& title, const std::string& section, const Config& config,
-                  std::set<std::string>* listed = nullptr) {
-  std::string text = str("\n## ", title, "\n\n| Key | Values | Default | Meaning |\n|---|---|---|---|\n");
-  Strings known;
-  for (const OptionDoc& doc : Options(config).docs) {
-    if (section_of(doc) != section) continue;
-    const std::string key = doc.key.substr(section.size() + 1);
-    const std::string meaning = key + doc.help + (section == "optimizer" ? doc.type + doc.default_value : "");
-    if (listed == nullptr || listed->insert(meaning).second || key == "flavor") {
-      text += str("| `", key, "` | ", values_of(doc), " | `", doc.default_value, "` | ", doc.help, " |\n");
-    } else if (const std::string group = str("`", split(key, '.')[0], "`"); std::ranges::count(known, group) == 0) {
-      known.push_back(group);
-    }
-  }
-  return known.empty() ? text : str(text, "\nAs above: ", join(known), ".\n");
-}
 
 }  // namespace
+
+std::string values_of(const OptionDoc& doc) { return doc.type + (doc.range.empty() ? "" : "; " + doc.range); }
 
 std::string help_text(const Config& config) {
   std::string text =
@@ -69,26 +48,6 @@ std::string help_text(const Config& config) {
     text += str("  --", doc.key, "  (", values_of(doc), "; default ", doc.default_value, ")\n      ", doc.help, "\n");
   }
   return text;
-}
-
-std::string reference_page() {
-  std::string page(kPreface);
-  std::string previous;
-  for (const OptionDoc& doc : Options(Config()).docs) {
-    const std::string section = section_of(doc);
-    if (std::exchange(previous, section) == section) continue;
-    if (section != "model" && section != "optimizer") {
-      page += table(section, section, {});
-      continue;
-    }
-    Strings names = section == "model" ? model_registry().names() : optimizer_registry().names();
-    std::ranges::stable_partition(names, [](const std::string& name) { return model_registry().is_reserved(name); });
-    std::set<std::string> listed;
-    for (const std::string& name : names) {
-      page += table(str(section, ": ", name), section, Config().set(section + ".name", name), &listed);
-    }
-  }
-  return page;
 }
 
 }  // namespace rhea::cli

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/base/python_hooks.h"
 #include "rhea/framework/distributed/launch.h"
 
 namespace rhea::cli {
@@ -45,7 +46,9 @@ std::string first_error_in(const fs::path& log) {
 }  // namespace
 
 void run_training(const Strings& arguments, int ranks, const fs::path& log) {
-  Strings command{fs::read_symlink("/proc/self/exe"), "train"};
+  const auto& python = python_hooks();
+  Strings command = python ? python->command : Strings{fs::read_symlink("/proc/self/exe")};
+  command.emplace_back("train");
   command.insert(command.end(), arguments.begin(), arguments.end());
   Environment environment{{"WORLD_SIZE", str(ranks)},
                           {"MASTER_ADDR", "127.0.0.1"},

@@ -7,6 +7,7 @@
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/base/mapped_file.h"
+#include "rhea/framework/base/python_hooks.h"
 
 namespace rhea {
 namespace {
@@ -26,14 +27,25 @@ void check_stamp(const std::filesystem::path& path) {
     throw InputError("it was built against ", quote(theirs), ", but this is ", ours, ". Build it again.");
 }
 
+/// A plugin takes rhea's symbols from the process. Python loads rhea without offering them to other libraries.
+void offer_own_symbols() {
+  if (Dl_info own{}; dladdr(reinterpret_cast<void*>(&offer_own_symbols), &own) != 0)
+    dlopen(own.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
+}
+
 }  // namespace
 
 void load_plugin(const std::filesystem::path& path) {
+  if (path.extension() == ".py") {
+    if (const auto& python = python_hooks()) return python->load_plugin(path);
+    throw InputError("job.plugins: ", needs_python(path.string()));
+  }
   static std::mutex mutex;
   static std::map<void*, Strings> refused;  // A library's initialisers run only the first time.
   const std::scoped_lock lock(mutex);
   try {
     check_stamp(path);
+    offer_own_symbols();
     Strings reasons;
     refusals = &reasons;
     void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);

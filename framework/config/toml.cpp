@@ -37,9 +37,7 @@ Value from_toml(const toml::node& node, const std::string& source, size_t depth)
 }  // namespace
 
 Value parse_toml(const std::string& text, const std::string& source) {
-  if (text.size() > kMaxConfigBytes)
-    throw InputError(source, ": a config may hold at most ", format_bytes(kMaxConfigBytes),
-                     ". Is this the right file?");
+  check_config_size(text, source);
   try {
     return from_toml(toml::parse(text), source, 0);
   } catch (const toml::parse_error& error) {

@@ -21,6 +21,12 @@ const Value& Value::at(std::string_view name) const {
   return *item;
 }
 
+void check_config_size(const std::string& text, const std::string& source) {
+  if (text.size() > kMaxConfigBytes)
+    throw InputError(source, ": a config may hold at most ", format_bytes(kMaxConfigBytes),
+                     ". Is this the right file?");
+}
+
 Strings differences(const Value& before, const Value& after) {
   Strings lines;
   for (const Value& now : after.items) {

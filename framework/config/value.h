@@ -31,6 +31,9 @@ struct Value {
 
 constexpr size_t kMaxConfigBytes = size_t{1} << 20;
 
+/// Throws InputError for a text of more than that.
+void check_config_size(const std::string& text, const std::string& source);
+
 /// Resolves anchors and merge keys. Throws InputError for bad syntax, a repeated key, or excessive size or depth.
 Value parse_yaml(const std::string& text, const std::string& source);
 

@@ -202,10 +202,7 @@ Value parse(const std::string& text, const std::string& source, size_t allowance
 }  // namespace
 
 Value parse_yaml(const std::string& text, const std::string& source) {
-  if (text.size() > kMaxConfigBytes) {
-    throw InputError(source, ": a config may hold at most ", format_bytes(kMaxConfigBytes),
-                     ". Is this the right file?");
-  }
+  check_config_size(text, source);
   return parse(text, source, 0);
 }
 

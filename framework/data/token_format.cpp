@@ -6,6 +6,7 @@
 #include <set>
 
 #include "rhea/framework/base/bytes.h"
+#include "rhea/framework/base/python_hooks.h"
 
 namespace rhea {
 namespace {
@@ -161,7 +162,7 @@ TokenFormat detect(std::string_view bytes, std::string_view extension) {
   if (extension == ".bin") return TokenFormat::kLlmC;
   if (bytes.starts_with("\x1f\x8b") || extension == ".parquet" || extension.starts_with(".json") ||
       extension == ".ndjson") {
-    throw InputError("gzip, JSONL and Parquet must first become token files: see scripts/prepare_data.py");
+    throw InputError("gzip, JSONL and Parquet must first become token files: see ", prepare_command());
   }
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
     throw InputError("it is UTF-16 text. Save it as UTF-8.");

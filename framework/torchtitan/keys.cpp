@@ -20,7 +20,6 @@ const std::vector<InertKeys>& inert_keys() {
       inert("profiling", "enable_memory_snapshot save_memory_snapshot_folder", "`rhea plan` shows the memory"),
       inert("memory_estimation", "enable disable_fake_mode", "`rhea plan` shows the memory"),
       inert("metrics", "disable_color_printing save_for_all_ranks", "rank 0 writes the metrics of all, without colors"),
-      inert("metrics", "enable_wandb", "W&B can sync the files of metrics.enable_tensorboard"),
       inert("model", "print_after_conversion", "the log names each group of parameters"),
       inert("optimizer", "implementation", "every rule is fused"),
       inert("training", "gc_freq gc_debug", "there is no garbage collector"),

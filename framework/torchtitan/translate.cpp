@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "rhea/framework/base/python_hooks.h"
 #include "rhea/framework/config/convert.h"
 #include "rhea/framework/data/file_search.h"
 #include "rhea/framework/torchtitan/flavors.h"
@@ -230,9 +231,9 @@ class Translator {
         find("model.hf_assets_path") != nullptr ? text_of("model.hf_assets_path") : "tests/assets/tokenizer";
     const std::string output = "data/" + name;
     result_.needs.push_back(str(section, ".dataset ", name, " is raw text, and rhea reads tokens. ",
-                                text == "FOLDER" ? "Download its files to a FOLDER, and run" : "Run",
-                                "\n  scripts/prepare_data.py ", for_a_shell(text), " --tokenizer ",
-                                for_a_shell(tokenizer), " --output ", for_a_shell(output), "\nThen add ", "--", section,
+                                text == "FOLDER" ? "Download its files to a FOLDER, and run" : "Run", "\n  ",
+                                prepare_command(), " ", for_a_shell(text), " --tokenizer ", for_a_shell(tokenizer),
+                                " --output ", for_a_shell(output), "\nThen add ", "--", section,
                                 ".dataset_path=", for_a_shell(output + "/train"), "."));
     take(section + ".dataset_path");
     if (section == "validation") put("validation.enable", "false");

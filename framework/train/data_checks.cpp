@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include "rhea/framework/base/python_hooks.h"
 #include "rhea/framework/checkpoint/folder.h"
 #include "rhea/framework/data/corpus.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
@@ -45,10 +46,10 @@ void report_files(const Corpora& corpora, Logger& logger) {
 
 void check_text(const CorpusSource& corpus, const Options& options, Logger& logger) {
   if (!corpus.stream().files()[0].is_text() || corpus.part().format == TokenFormat::kText) return;
-  const std::string complaint = str(
-      entry_name(corpus.part().paths), " is text, which is read byte by byte, but the model has the tokenizer in ",
-      options.model.hf_assets_path, ". Tokenize it with scripts/prepare_data.py --tokenizer, or set dataset_format to ",
-      "text if you mean bytes.");
+  const std::string complaint =
+      str(entry_name(corpus.part().paths), " is text, which is read byte by byte, but the model has the tokenizer in ",
+          options.model.hf_assets_path, ". Tokenize it with ", prepare_command(),
+          " --tokenizer, or set dataset_format to ", "text if you mean bytes.");
   // To pretrained weights bytes are noise. A run that is under way already has learnt them.
   if (options.checkpoint.initial_load_in_hf && CheckpointFolder(options.checkpoint_folder()).steps().empty())
     throw InputError(complaint);

@@ -1,5 +1,6 @@
 #include "rhea/framework/train/options.h"
 
+#include "rhea/framework/base/python_hooks.h"
 #include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/hugging_face/import.h"
 #include "rhea/framework/torchtitan/translate.h"
@@ -78,7 +79,8 @@ Value imported_model(Value& root, const JobOptions& job, const CheckpointOptions
 void JobOptions::describe(Schema& s) {
   s.field("dump_folder", dump_folder, "Where the run writes");
   s.require(!dump_folder.empty(), "dump_folder", "must name a folder");
-  s.path("plugins", plugins, "Shared libraries that add models, optimizers, callbacks or compile back ends");
+  s.path("plugins", plugins,
+         "Shared libraries that add models, optimizers, callbacks or compile back ends; .py files with optimizers");
   s.field("description", description, "Shown in the log");
   s.field("print_config", print_config, "Log the resolved config");
   s.field("time_limit_minutes", time_limit_minutes, "Save and stop this long after the start; null is never").above(0);
@@ -180,6 +182,7 @@ void MetricsOptions::describe(Schema& s) {
   s.field("log_freq", log_freq, "Log every this many steps, and the first and last").at_least(1);
   s.field("enable_tensorboard", enable_tensorboard, "Also write TensorBoard events");
   s.field("save_tb_folder", save_tb_folder, "Where they go, inside job.dump_folder unless the path is absolute");
+  s.field("enable_wandb", enable_wandb, "Also log to Weights & Biases; it needs the Python package");
   s.field("activation_rms", activation_rms, "Log the root mean square of each block's output");
   norms.describe(s);
 }
@@ -202,6 +205,8 @@ Options::Options(const Config& config) {
   });
   notes = std::move(translation.notes);
   needs = std::move(translation.needs);
+  if (metrics.enable_wandb && !python_hooks())
+    needs.push_back(needs_python("metrics.enable_wandb") + " Or set that key to false.");
 }
 
 void Options::require_ready() const {

@@ -70,6 +70,7 @@ struct MetricsOptions {
   std::string save_tb_folder = "tb";
   NormOptions norms;
   bool activation_rms = false;
+  bool enable_wandb = false;
 
   void describe(Schema& s);
 };

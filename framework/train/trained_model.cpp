@@ -11,6 +11,15 @@
 #include "rhea/kernels/attention/backend.h"
 
 namespace rhea {
+namespace {
+
+std::optional<TokenizerRecord> record_of(const DataOptions& data) {
+  if (data.parts.empty()) return std::nullopt;
+  const fs::path first = data.parts[0].paths.at(0);
+  return TokenizerRecord::read(fs::is_directory(first) ? (first / "").parent_path() : first.parent_path());
+}
+
+}  // namespace
 
 std::optional<CheckpointReader> find_checkpoint(const Options& options) {
   const CheckpointOptions& checkpoint = options.checkpoint;
@@ -40,6 +49,13 @@ SavedWeights::SavedWeights(const Options& options)
 void SavedWeights::load_into(Model& target) {
   if (checkpoint) return checkpoint->load_evaluated_model(target);
   load_hf_weights(path, model.name, target);
+}
+
+fs::path SavedWeights::tokenizer_folder() const {
+  const auto has_one = [](const fs::path& folder) { return !folder.empty() && fs::exists(folder / "tokenizer.json"); };
+  if (has_one(model.hf_assets_path)) return model.hf_assets_path;
+  const auto record = record_of(training.data);
+  return record && has_one(record->tokenizer_folder()) ? record->tokenizer_folder() : "";
 }
 
 void SamplingOptions::describe(Schema& s) {
@@ -132,9 +148,7 @@ Shape TrainedModel::end_ids() const {
   }
   const TrainingOptions& training = loaded_->training;
   if (training.documents.separator) return {*training.documents.separator};
-  if (training.data.parts.empty()) return {};
-  const fs::path first = training.data.parts[0].paths.at(0);
-  const auto record = TokenizerRecord::read(fs::is_directory(first) ? (first / "").parent_path() : first.parent_path());
+  const auto record = record_of(training.data);
   return record ? Shape{record->eos_token_id} : Shape();
 }
 

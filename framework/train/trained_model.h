@@ -16,6 +16,9 @@ struct SavedWeights {
   /// Takes those that validation sees, where they are not training's.
   void load_into(Model& target);
 
+  /// The folder with the model's tokenizer.json, or else with the copy that its prepared data has. It may be empty.
+  fs::path tokenizer_folder() const;
+
   std::optional<CheckpointReader> checkpoint;
   fs::path path;
   ModelOptions model;

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 
+#include "rhea/framework/base/python_hooks.h"
 #include "rhea/framework/distributed/delayed.h"
 #include "rhea/framework/metrics/meter.h"
 #include "rhea/framework/metrics/readback.h"
@@ -204,6 +205,8 @@ void Trainer::Loop::add_writers() {
     add(std::make_shared<RunFolder>(options.job.dump_folder, options.resolved, progress.step, events));
     if (options.metrics.enable_tensorboard)
       add(std::make_shared<TensorBoardWriter>(events, progress.step + 1, dims.world.size(), plan.flops_per_token));
+    if (const auto& python = python_hooks(); python && options.metrics.enable_wandb)
+      add(python->wandb(options.job.dump_folder, options.resolved, progress.step > 0));
   });
 }
 
@@ -484,13 +487,17 @@ void Trainer::report(std::string key, double value) {
   (is_late ? *loop_->late_reports : loop_->readback.newest().extra).emplace_back(std::move(key), value);
 }
 
-Tensor Trainer::weight(const std::string& name) const {
+const Parameter& Trainer::parameter(const std::string& name) const {
   const Parameters parameters = model().parameters();
   const auto found = std::ranges::find(parameters, name, &Parameter::name);
   if (found == parameters.end())
     throw InputError("the model has no parameter ", quote(name), ".", suggestion(name, names_of(parameters)));
+  return **found;
+}
+
+Tensor Trainer::weight(const std::string& name) const {
   const c10::DeviceGuard guard(loop_->device);
-  return (*found)->master.gather();
+  return parameter(name).master.gather();
 }
 
 void Trainer::add(std::shared_ptr<Callback> callback) {

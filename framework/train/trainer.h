@@ -73,6 +73,9 @@ class Trainer {
   /// flushed them already, they are delivered once more.
   void report(std::string key, double value);
 
+  /// Throws InputError if the model has none of that name.
+  const Parameter& parameter(const std::string& name) const;
+
   /// A copy of a parameter's whole fp32 value. Every rank must call it.
   Tensor weight(const std::string& name) const;
 

@@ -59,7 +59,7 @@ RunFolder::RunFolder(const fs::path& folder, const std::string& resolved_config,
   if (!file_.is_open()) throw InputError(complaint, std::strerror(errno));
 }
 
-void RunFolder::on_metrics(const StepMetrics& m) {
+std::string json_line_of(const StepMetrics& m) {
   // The library writes a non-finite number as null.
   nlohmann::ordered_json line{{"step", m.step},
                               {"loss", m.loss},
@@ -80,7 +80,11 @@ void RunFolder::on_metrics(const StepMetrics& m) {
   if (m.spikes) line["spikes"] = *m.spikes;
   for (const auto& [key, value] : m.from_model) line[key] = value;
   for (const auto& [key, value] : m.extra) line[key] = value;
-  file_ << line.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n' << std::flush;
+  return line.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+void RunFolder::on_metrics(const StepMetrics& metrics) {
+  file_ << json_line_of(metrics) << '\n' << std::flush;
   if (!file_) throw Error("cannot write to ", quote(path_.string()), ": ", std::strerror(errno));
 }
 

@@ -23,4 +23,7 @@ class RunFolder final : public Callback {
 /// Moves a file or folder, if it exists, into `archive`.
 void set_aside(const fs::path& path, const fs::path& archive);
 
+/// A step's line of metrics.jsonl.
+std::string json_line_of(const StepMetrics& m);
+
 }  // namespace rhea

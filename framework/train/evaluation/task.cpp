@@ -4,6 +4,7 @@
 
 #include <numeric>
 #include <set>
+#include "rhea/framework/base/python_hooks.h"
 
 namespace rhea {
 
@@ -12,7 +13,7 @@ Task::Task(const fs::path& path, const EvaluationSetup& setup) : name_(path.stem
   const Strings lines = split(read_text(path, INT32_MAX), '\n');
   const Json header = Json::parse(lines.empty() ? "" : lines[0], nullptr, /*allow_exceptions=*/false);
   if (!header.is_object() || header.value("format", Json()) != "rhea task 1") {
-    throw InputError(path.string(), " is not a prepared task. Tokenize it with scripts/prepare_task.py FILE ",
+    throw InputError(path.string(), " is not a prepared task. Tokenize it with ", prepare_task_command(), " FILE ",
                      "--tokenizer TOKENIZER --output TASK, and name that output in validation.tasks.");
   }
   for (size_t i = 1; i < lines.size(); ++i) {

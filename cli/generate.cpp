@@ -1,0 +1,94 @@
+// The command `generate`. It reads and writes token ids, text through the model's tokenizer, or text as bytes.
+#include <iostream>
+
+#include "commands.h"
+#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/checkpoint/safetensors.h"
+#include "rhea/framework/train/trained_model.h"
+
+namespace rhea::cli {
+namespace {
+
+struct Prompt {
+  Shape ids;
+
+  /// Prints what the model goes on with.
+  std::function<void(const TrainedModel&, const Shape& ids, const SamplingOptions&)> go_on;
+};
+
+Prompt prompt_of_ids(const Strings& words) {
+  Shape ids;
+  std::string text = join(words, " ");
+  std::ranges::replace(text, ',', ' ');
+  std::istringstream stream(text);
+  for (int64_t id = 0; stream >> std::ws && !stream.eof(); ids.push_back(id)) {
+    if (!(stream >> id)) throw InputError("--ids must be token ids, such as 1,2,3, but is ", quote(join(words, " ")));
+  }
+  return {ids, [](const TrainedModel& model, const Shape& start, const SamplingOptions& sampling) {
+            std::string comma;
+            model.generate(start, sampling, model.vocab_size(),
+                           [&](int64_t id) { std::cout << std::exchange(comma, ",") << id << std::flush; });
+          }};
+}
+
+Prompt prompt_of_bytes(const std::string& text) {
+  constexpr int kBytes = 256;
+  Shape ids;
+  for (const char byte : text) ids.push_back(static_cast<uint8_t>(byte));
+  return {ids, [text](const TrainedModel& model, const Shape& start, const SamplingOptions& sampling) {
+            std::string lead = text;
+            model.generate(start, sampling, kBytes, [&](int64_t id) {
+              std::cout << std::exchange(lead, "") << static_cast<char>(id) << std::flush;
+            });
+          }};
+}
+
+/// A character may take several tokens, so the text is printed when it is complete.
+Prompt prompt_of_text(const std::string& text, const fs::path& tokenizer) {
+  if (tokenizer.empty()) return prompt_of_bytes(text);
+  const auto& python = python_hooks();
+  if (!python)
+    throw InputError(needs_python("--prompt for a model with a tokenizer"), " Or give token ids with --ids.");
+  return {python->encode(tokenizer, text),
+          [decode = python->decode, tokenizer](const TrainedModel& model, Shape ids, const SamplingOptions& sampling) {
+            model.generate(ids, sampling, model.vocab_size(), [&](int64_t id) { ids.push_back(id); });
+            std::cout << decode(tokenizer, ids);
+          }};
+}
+
+}  // namespace
+
+void generate(Config config) {
+  std::string text = "\n";
+  Strings words;
+  std::string logits_file;
+  SamplingOptions sampling;
+  bool has_own_stop = false;
+  take_arguments(config, [&](Schema& s) {
+    s.field("prompt", text, "Text, for the model's tokenizer; without one, its bytes");
+    s.field("ids", words, "Token ids");
+    s.require(words.empty() || !s.is_set("prompt"), "ids", "cannot be combined with --prompt");
+    s.field("logits", logits_file, "A new safetensors file for the prompt's logits");
+    sampling.describe(s);
+    has_own_stop = s.is_set("stop");
+  });
+  if (fs::exists(logits_file)) throw InputError("--logits ", quote(logits_file), " exists already");
+  const Options options(config);
+  const Prompt prompt =
+      words.empty() ? prompt_of_text(text, SavedWeights(options).tokenizer_folder()) : prompt_of_ids(words);
+
+  const TrainedModel model(options);
+  if (!logits_file.empty()) {
+    const Tensor logits = model.logits(prompt.ids);
+    write_safetensors(logits_file, {{"logits", type_of(at::kFloat, logits.sizes().vec())}},
+                      [&](size_t /*index*/) -> const Tensor& { return logits; });
+    return;
+  }
+  if (!has_own_stop) sampling.stop = model.end_ids();
+  if (!model.cache_obstacle().empty())
+    std::cerr << "This model samples slowly, without a key/value cache: " << model.cache_obstacle() << '\n';
+  prompt.go_on(model, prompt.ids, sampling);
+  std::cout << '\n';
+}
+
+}  // namespace rhea::cli
