@@ -5,7 +5,10 @@ set(frontend_folder ${PROJECT_BINARY_DIR}/cudnn-frontend)
 
 find_path(RHEA_CUDNN_INCLUDE cudnn.h HINTS ${RHEA_TORCH_ROOT}/../nvidia/cudnn/include ${CUDAToolkit_INCLUDE_DIRS}
   DOC "The folder of cudnn.h")
-if(RHEA_CUDNN_INCLUDE AND NOT RHEA_CUDNN_FRONTEND_INCLUDE)
+if(SKBUILD) # pip has installed it for the build.
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.distribution('nvidia-cudnn-frontend').locate_file(''))"
+    OUTPUT_VARIABLE frontend_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+elseif(RHEA_CUDNN_INCLUDE AND NOT RHEA_CUDNN_FRONTEND_INCLUDE)
   # Only the wheel's headers are used, so any Python's wheel will do.
   find_program(RHEA_PIP NAMES pip3 pip HINTS ${RHEA_TORCH_ROOT}/../../../../bin)
   execute_process(COMMAND ${RHEA_PIP} install --quiet --disable-pip-version-check --root-user-action=ignore --retries 1

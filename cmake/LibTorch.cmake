@@ -3,7 +3,11 @@
 # find_package(Torch) is not used: it fails on a CUDA wheel when there is no CUDA toolkit, and that must build for CPU.
 
 if(NOT RHEA_TORCH_ROOT)
-  execute_process(COMMAND python3 -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  set(torchs_python python3)
+  if(SKBUILD)
+    set(torchs_python ${Python_EXECUTABLE})
+  endif()
+  execute_process(COMMAND ${torchs_python} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
     OUTPUT_VARIABLE python_torch OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 endif()
 find_path(RHEA_TORCH_ROOT share/cmake/Torch/TorchConfigVersion.cmake

@@ -34,7 +34,7 @@ try:
     )
     from tqdm import tqdm
 except ImportError as missing:
-    sys.exit(f"{missing}. Run: python3 -m pip install -r {Path(__file__).with_name('requirements.txt')}")
+    sys.exit(f"{missing}. In a virtual environment, run: pip install -r {Path(__file__).with_name('requirements.txt')}")
 
 RECORD_NAME, COPY_NAME = ".tokenizer.json", ".tokenizer"  # Hidden, so that no folder or glob takes them for data.
 BATCH_CHARACTERS = min(len(os.sched_getaffinity(0)), 32) << 20

@@ -20,7 +20,7 @@ try:
     from tokenizers import Tokenizer
     from tokenizing import declared_end_token, end_token_id, load_tokenizer, tokenizer_record
 except ImportError as missing:
-    sys.exit(f"{missing}. Run: python3 -m pip install -r {Path(__file__).with_name('requirements.txt')}")
+    sys.exit(f"{missing}. In a virtual environment, run: pip install -r {Path(__file__).with_name('requirements.txt')}")
 
 Record = dict[str, Any]
 

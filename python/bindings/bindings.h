@@ -1,0 +1,39 @@
+// The module rhea._C. The package's Python files give it its types, its documents and its conveniences.
+//
+// Whatever may wait, for a device, a rank or a file, runs without the GIL. Code that calls into Python takes it.
+#pragma once
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "rhea/framework/train/callback.h"
+
+namespace rhea::python {
+
+namespace py = pybind11;
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+/// A Python object that C++ may copy and drop on any thread, without the GIL.
+class Shared {
+ public:
+  explicit Shared(py::object object)
+      : object_(new py::object(std::move(object)), [](py::object* owned) {
+          const py::gil_scoped_acquire gil;
+          delete owned;
+        }) {}
+
+  /// Only with the GIL.
+  const py::object& get() const { return *object_; }
+
+ private:
+  std::shared_ptr<py::object> object_;
+};
+
+std::shared_ptr<Callback> make_wandb_log(const std::string& folder, const std::string& config, bool resumes);
+
+void bind_trainer(py::module_& module);
+void bind_rules(py::module_& module);
+
+}  // namespace rhea::python

@@ -1,0 +1,63 @@
+#include <ATen/ATen.h>
+
+#include "../../cli/program.h"
+#include "bindings.h"
+#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/checkpoint/options.h"
+#include "rhea/framework/checkpoint/reader.h"
+#include "rhea/framework/checkpoint/safetensors.h"
+#include "rhea/version.h"
+
+namespace rhea::python {
+namespace {
+
+void bind_checkpoint(py::module_& module) {
+  const auto open = [](const std::string& path) {
+    CheckpointOptions where;
+    where.initial_load_path = path;
+    return std::make_unique<CheckpointReader>(where.initial_checkpoint("the path"));
+  };
+  const auto read = [](CheckpointReader& reader, const std::string& name) {
+    const TensorType& type = reader.manifest().tensors.at(name).type;
+    const Tensor whole = at::empty(type.shape, dtype_of(type));
+    reader.read(name, Box::whole(type.shape), whole);
+    return whole;
+  };
+  py::class_<CheckpointReader>(module, "CheckpointReader")
+      .def(py::init([open](const std::string& path) {
+        const py::gil_scoped_release waiting;
+        return open(path);
+      }))
+      .def("folder", [](const CheckpointReader& reader) { return reader.folder().string(); })
+      .def("manifest", [](const CheckpointReader& reader) { return reader.manifest().to_json(); })
+      .def("read", read, WithoutGil());
+}
+
+/// Calls a function of one of the package's modules. It holds no Python object, so a static variable may keep it.
+template <class Result, class... Arguments>
+std::function<Result(const Arguments&...)> in_python(const char* module, const char* function) {
+  return [=](const Arguments&... arguments) {
+    const py::gil_scoped_acquire gil;
+    return py::module_::import(module).attr(function)(arguments...).template cast<Result>();
+  };
+}
+
+void bind(py::module_& module) {
+  const auto error = py::register_exception<Error>(module, "Error", PyExc_RuntimeError);
+  py::register_exception<InputError>(module, "InputError", error);
+  module.attr("version") = RHEA_VERSION;
+  module.def("run_program", cli::run_program, WithoutGil());
+  python_hooks() = {.command = {py::module_::import("sys").attr("executable").cast<std::string>(), "-m", "rhea"},
+                    .load_plugin = in_python<void, std::string>("rhea.rules", "load_plugin"),
+                    .encode = in_python<Shape, std::string, std::string>("rhea.text", "encode"),
+                    .decode = in_python<std::string, std::string, Shape>("rhea.text", "decode"),
+                    .wandb = make_wandb_log};
+  bind_checkpoint(module);
+  bind_trainer(module);
+  bind_rules(module);
+}
+
+}  // namespace
+}  // namespace rhea::python
+
+PYBIND11_MODULE(_C, module) { rhea::python::bind(module); }  // NOLINT: the macro is pybind11's.

@@ -1,0 +1,29 @@
+"""The rhea command: the C++ program's commands with Python at hand, and the scripts."""
+
+import runpy
+import signal
+import sys
+
+from rhea import prefix
+from rhea.native import native
+
+SCRIPTS = {"prepare": "prepare_data.py", "prepare-task": "prepare_task.py", "plot": "plot.py"}
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments == ["prefix"]:
+        print(prefix)
+        return
+    if arguments and arguments[0] in SCRIPTS:
+        folder = prefix / "share" / "rhea" / "scripts"
+        sys.path.insert(0, str(folder))
+        sys.argv = [f"rhea {arguments[0]}", *arguments[1:]]
+        runpy.run_path(str(folder / SCRIPTS[arguments[0]]), run_name="__main__")
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait until the command is over.
+    native.run_program(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Optimizer rules in Python."""
+
+import importlib.util
+import sys
+import typing
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+import torch
+
+from rhea.native import InputError, native
+
+OPTION_TYPES = (bool, int, float, str)
+HOST_WAIT = "called a synchronizing CUDA operation"
+_shown: set[str] = set()
+_classes: dict[str, type["MatrixRule"]] = {}
+_plugins: set[Path] = set()
+
+
+class MatrixBatch(Protocol):
+    """Matrices of one shape that are updated together. A stack of them is [count, rows, columns]."""
+
+    state: Mapping[str, torch.Tensor]
+    """In fp32. `states` are for prepare() and finish(), and `whole_states` for transform() and refresh()."""
+    steps: torch.Tensor
+    """[count, 1, 1]: each matrix's updates, with this one."""
+    names: list[str]
+
+    def gradients(self) -> torch.Tensor:
+        """This rank's parts of the unscaled and clipped gradients, as a new fp32 stack."""
+
+    def weights(self) -> torch.Tensor:
+        """Likewise."""
+
+    def lr(self) -> torch.Tensor:
+        """This step's rate, on the device."""
+
+    def commit(self, state: torch.Tensor, value: torch.Tensor) -> None:
+        """Sets a state, unless the step is skipped."""
+
+    def sum_over_shards(self, partial: torch.Tensor) -> torch.Tensor:
+        """From each rank's [count, ...], their sum over the ranks that share a matrix."""
+
+
+class MatrixRule:
+    """Turns the gradients of the blocks' matrices into a direction U. rhea then sets P -= lr * (weight_decay * P + U).
+
+    `class Mine(MatrixRule, name="mine")` makes it `optimizer.name: mine`. Its annotated attributes of type bool, int,
+    float or str are its options. On a GPU the stages are captured once, so they must not read a tensor's value.
+    """
+
+    states: ClassVar[Sequence[str]] = ()
+    """Each is shaped like this rank's parts, and starts at zero."""
+    dtype: ClassVar[torch.dtype] = torch.float32
+    """In which the matrices travel between the ranks, and reach transform()."""
+    default_lr: ClassVar[float] = 0.01
+    default_weight_decay: ClassVar[float] = 0.01
+    refresh_every = 0
+    """If it is not 0, refresh() runs after the first update, and then after every so many more."""
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is None:
+            return
+        if name.lower() not in _classes:  # A notebook may define it again.
+            native.register_rule(name.lower())
+        _classes[name.lower()] = cls
+
+    def prepare(self, batch: MatrixBatch) -> torch.Tensor:
+        """On this rank's parts: from the gradients to what is to be transformed."""
+        return batch.gradients()
+
+    def transform(self, x: torch.Tensor, batch: MatrixBatch) -> torch.Tensor:
+        """On whole matrices, however they are sharded."""
+        return x
+
+    def finish(self, u: torch.Tensor, batch: MatrixBatch) -> torch.Tensor:
+        """On this rank's parts of the results: returns its parts of U."""
+        return u
+
+    def whole_states(self, rows: int, columns: int) -> Mapping[str, Sequence[int]]:
+        """The shapes of the state that a matrix has once, on the rank that owns it."""
+        return {}
+
+    def start_state(self, batch: MatrixBatch) -> None:
+        """Once, when a run starts without saved state."""
+
+    def refresh(self, batch: MatrixBatch) -> None:
+        """Between two steps, where it may wait for the device and change whole states in place."""
+
+    def direction_norm(self, rows: int, columns: int) -> float | None:
+        """For muP: how the spectral norm of U grows with the shape."""
+        return None
+
+    @classmethod
+    def options(cls) -> dict[str, type]:
+        return {name: kind for name, kind in typing.get_type_hints(cls).items() if kind in OPTION_TYPES}
+
+
+def make_rule(name: str) -> MatrixRule:
+    rule = _classes[name]()
+    for option, kind in rule.options().items():
+        if not hasattr(rule, option):
+            raise InputError(f"the option {option} of the rule {name} needs a default")
+        setattr(rule, option, kind(getattr(rule, option)))  # As in `mu: float = 1`.
+    return rule
+
+
+def run_stage(stage: Callable[..., object], *inputs: object) -> tuple[object, list[str]]:
+    """Also returns torch's warnings that the host has waited for the device, which would not reach C++ otherwise."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", HOST_WAIT)
+        result = stage(*inputs)
+    waits = []
+    for warning in caught:
+        text = str(warning.message)
+        if text.startswith(HOST_WAIT):
+            waits.append(text)
+        elif text not in _shown:
+            _shown.add(text)
+            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+    return result, waits
+
+
+def load_plugin(path: str) -> None:
+    """Runs a file of job.plugins, once in a process."""
+    file = Path(path).resolve()
+    if not file.is_file():
+        raise InputError(f"job.plugins: there is no file {path}")
+    if file not in _plugins:
+        spec = importlib.util.spec_from_file_location(f"rhea_plugin_{len(_plugins)}", file)
+        assert spec and spec.loader  # Every .py file has both.
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        _plugins.add(file)

@@ -1,0 +1,212 @@
+"""The training loop."""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import yaml
+
+from rhea.native import Error, InputError, native
+
+Metrics = dict[str, Any]
+"""A step's line of metrics.jsonl. A number that is not finite is None."""
+
+DataSource = Callable[[int, int], tuple[Any, Any]]
+"""From a sample's number and its length to its tokens and their labels, of which the negative ones are ignored.
+
+It is called on another thread. A sample must depend on its number alone, so that any rank can read any of them.
+"""
+
+
+class Callback:
+    def after_step(self, trainer: "Trainer") -> None:
+        """A step has been queued. Work that is queued now sees its weights."""
+
+    def on_metrics(self, metrics: Metrics) -> None:
+        """A logged step's metrics have reached the host, usually while the next step runs."""
+
+
+class _NativeCallback:
+    """Its reference to the trainer is weak, since Python cannot collect a cycle that leads through C++."""
+
+    def __init__(self, callback: Callback, trainer: "Trainer") -> None:
+        self.callback, self.trainer = callback, weakref.proxy(trainer)
+
+    def after_step(self) -> None:
+        self.callback.after_step(self.trainer)
+
+    def on_metrics(self, line: str) -> None:
+        self.callback.on_metrics(json.loads(line))
+
+
+def _read_sample(source: DataSource, sample: int, length: int) -> torch.Tensor:
+    parts = [torch.as_tensor(part, device="cpu") for part in source(sample, length)]
+    if [part.shape for part in parts] != [(length,)] * 2 or any(part.is_floating_point() for part in parts):
+        given = [f"{part.dtype} of {list(part.shape)}" for part in parts]
+        raise InputError(f"the data source must return tokens and labels, each {length} integers, but gave {given}")
+    return torch.stack([part.long() for part in parts])
+
+
+def _as_yaml(value: object) -> str:
+    """JSON is YAML too."""
+    return json.dumps(value, ensure_ascii=False, default=os.fspath)
+
+
+@functools.cache
+def _world() -> Any:
+    """The ranks meet once, and then serve one trainer after another."""
+    atexit.register(_world.cache_clear)
+    return native.World()
+
+
+class Trainer:
+    """Checks the config, builds the model, and resumes if there is a checkpoint. Each rank of a job makes one.
+
+    `config` is a file or a dict of sections, and `overrides` has keys such as "optimizer.lr". Every rank must call the
+    same methods in the same order.
+    """
+
+    def __init__(
+        self,
+        config: str | os.PathLike[str] | Mapping[str, Any],
+        overrides: Mapping[str, object] | None = None,
+        *,
+        data: DataSource | None = None,
+        callbacks: Iterable[Callback] = (),
+        quiet: bool = False,
+    ) -> None:
+        if isinstance(config, Mapping):
+            parsed = native.Config.from_yaml(_as_yaml(dict(config)))
+        else:
+            parsed = native.Config.from_file(os.fspath(config))
+        for key, value in (overrides or {}).items():
+            parsed.set(key, os.fspath(value) if isinstance(value, str | os.PathLike) else _as_yaml(value))
+        self._open = [native.Trainer(parsed, _world(), data and functools.partial(_read_sample, data), quiet)]
+        self._close = weakref.finalize(self, self._open.clear)  # At the latest, before the interpreter ends.
+        for callback in callbacks:
+            self._native.add(_NativeCallback(callback, self))
+
+    @property
+    def _native(self) -> Any:
+        if not self._open:
+            raise Error("the trainer is closed")
+        return self._open[0]
+
+    def close(self) -> None:
+        """Frees the model and the run's folder. It does not save."""
+        self._close()
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def train(self) -> Metrics:
+        """Takes the remaining steps, and returns the last metrics.
+
+        With checkpoint.enable, Ctrl-C, SIGTERM and SIGUSR1 stop all ranks at one step and save it. Ctrl-C then raises
+        KeyboardInterrupt.
+        """
+        with self._stopping_on_signals():
+            while not self.is_done:
+                self.step()
+            self.finish()
+        return self.metrics
+
+    @contextlib.contextmanager
+    def _stopping_on_signals(self) -> Iterator[None]:
+        received: list[int] = []
+
+        def stop(number: int, _frame: object) -> None:
+            if number == signal.SIGINT and number in received:
+                raise KeyboardInterrupt
+            received.append(number)
+            self.request_stop()
+
+        can_handle = self._native.saves() and threading.current_thread() is threading.main_thread()
+        with contextlib.ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if can_handle else ():
+                restore.callback(signal.signal, number, signal.signal(number, stop))
+            yield
+        if signal.SIGINT in received:
+            raise KeyboardInterrupt
+        if received:  # The job is being ended, so a sweep must not start its next run.
+            raise SystemExit(0)
+
+    def step(self) -> None:
+        """Queues one step, and delivers the metrics of the one before."""
+        self._native.step()
+
+    def flush(self) -> None:
+        """Waits for the queued step, and delivers its metrics."""
+        self._native.flush()
+
+    def save(self) -> None:
+        self._native.save()
+
+    def finish(self) -> None:
+        """Flushes, and does the saving and exporting that the options ask for at the end."""
+        self._native.finish()
+
+    def request_stop(self) -> None:
+        """Makes all ranks stop at one step. Any thread of any one rank may call it."""
+        self._native.request_stop()
+
+    def report(self, key: str, value: float) -> None:
+        """From Callback.after_step: adds a value to this step's metrics."""
+        self._native.report(key, value)
+
+    def weight(self, name: str) -> torch.Tensor:
+        """A copy of a parameter's whole fp32 value."""
+        return self._native.weight(name)
+
+    def gradient(self, name: str) -> torch.Tensor:
+        """Likewise for the last step's gradient, before clipping. It flushes."""
+        self.flush()
+        if self.metrics["step"] != self.steps_taken or self.metrics["loss_scale"] is None:
+            raise InputError("a gradient can be read only after a step that is logged (metrics.log_freq)")
+        return self._native.scaled_gradient(name) / self.metrics["loss_scale"]
+
+    def optimizer_state(self, name: str) -> dict[str, torch.Tensor]:
+        """Whole copies of what a parameter's rule keeps for it."""
+        return dict(self._native.optimizer_state(name))
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return list(self._native.parameter_names())
+
+    @property
+    def metrics(self) -> Metrics:
+        """Of the latest logged step."""
+        return dict(json.loads(self._native.metrics()))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """With every option's value."""
+        return dict(yaml.safe_load(self._native.config()))
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self._native.steps_taken())
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._native.is_done())
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether steps replay a CUDA graph."""
+        return bool(self._native.is_captured())
+
+    @property
+    def rank(self) -> int:
+        return int(self._native.rank())

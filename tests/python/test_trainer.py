@@ -1,0 +1,165 @@
+import json
+import os
+import re
+import shutil
+import signal
+
+import pytest
+import rhea
+import tomllib
+import torch
+from safetensors.torch import load_file
+from tiny import ROOT, run_python, tiny
+
+NAME = "layers.0.attention.wq.weight"
+
+
+def test_a_step_is_adamw_on_the_tensors_that_python_sees(tmp_path):
+    settings = {"optimizer.lr": 0.01, "optimizer.eps": 1e-6, "optimizer.weight_decay": 0.1, "grad_scaler.enable": True}
+    with rhea.Trainer(tiny(tmp_path, max_norm=0), settings, quiet=True) as trainer:
+        weight = torch.nn.Parameter(trainer.weight(NAME))
+        betas = [trainer.config["optimizer"][key] for key in ("beta1", "beta2")]
+        reference = torch.optim.AdamW([weight], lr=0.01, betas=betas, eps=1e-6, weight_decay=0.1)
+        for _ in range(3):
+            trainer.step()
+            weight.grad = trainer.gradient(NAME)
+            reference.step()
+        torch.testing.assert_close(trainer.weight(NAME), weight.data)
+        gradients = torch.cat([trainer.gradient(name).flatten() for name in trainer.parameter_names])
+        assert gradients.norm().item() == pytest.approx(trainer.metrics["grad_norm"], rel=1e-5)
+        expected = reference.state[weight]["exp_avg"]
+        assert any(torch.allclose(state, expected) for state in trainer.optimizer_state(NAME).values())
+    with pytest.raises(rhea.Error, match="closed"):
+        trainer.step()
+
+
+def test_a_sweep_is_a_loop_and_callbacks_and_data_are_python(tmp_path):
+    class Watcher(rhea.Callback):
+        def after_step(self, trainer):
+            trainer.report("norm", trainer.weight(NAME).norm().item())
+
+        def on_metrics(self, metrics):
+            self.last = metrics
+
+    def counting(sample, length):
+        tokens = (sample + torch.arange(length + 1)) % 7
+        return tokens[:-1].tolist(), tokens[1:].numpy()
+
+    losses = []
+    for lr in (0, 0.01):  # In one folder, which the first trainer must have let go of.
+        watcher = Watcher()
+        last = rhea.Trainer(tiny(tmp_path, steps=30), {"optimizer.lr": lr}, data=counting, callbacks=[watcher]).train()
+        assert last == watcher.last == json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+        assert last["norm"] > 0
+        losses.append(last["loss"])
+    assert losses[0] > 3 > 0.5 > losses[1]
+
+
+def test_errors_are_exceptions_and_lose_no_step(tmp_path):
+    with pytest.raises(rhea.InputError, match='Did you mean "lr"'):
+        rhea.Trainer(tiny(tmp_path), {"optimizer.lrr": 1})
+    with pytest.raises(rhea.InputError, match="12 integers"):
+        rhea.Trainer(tiny(tmp_path), data=lambda sample, length: ([1], [1])).train()
+
+    class Failing(rhea.Callback):
+        def after_step(self, trainer):
+            assert trainer.steps_taken < 3, "mine"
+
+    def short(sample, length):
+        return [[1] * length, [2] * length] if sample < 8 else 1 / 0
+
+    for error, step, parts in [
+        (AssertionError, 3, {"callbacks": [Failing()]}),
+        (ZeroDivisionError, 2, {"data": short}),
+    ]:
+        with pytest.raises(error):
+            rhea.Trainer(tiny(tmp_path / str(step)), {"checkpoint.enable": True}, **parts).train()
+        assert rhea.load_checkpoint(tmp_path / str(step)).step == step
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_ctrl_c_ends_the_loop_and_saves_if_it_can(tmp_path, saves):
+    class Impatient(rhea.Callback):
+        def after_step(self, trainer):
+            if trainer.steps_taken == 3:
+                os.kill(os.getpid(), signal.SIGINT)
+
+    trainer = rhea.Trainer(tiny(tmp_path, steps=50), {"checkpoint.enable": saves}, callbacks=[Impatient()])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert 3 <= trainer.steps_taken <= 5
+    assert not saves or rhea.load_checkpoint(tmp_path).step == trainer.steps_taken
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+SWEEP = """
+import sys, rhea, tiny
+for tp in (1, 2):
+    settings = {"checkpoint.enable": True, "parallelism.tensor_parallel_degree": tp, "optimizer.eps": 1e-4}
+    rhea.Trainer(tiny.tiny(f"{sys.argv[1]}/{tp}"), settings).train()
+"""
+
+
+def test_under_torchrun_checkpoints_of_any_mesh_hold_the_one_process_run(tmp_path):
+    (tmp_path / "sweep.py").write_text(SWEEP)
+    run_python(tmp_path / "sweep.py", tmp_path, ranks=2)
+    alone = rhea.Trainer(tiny(tmp_path / "alone"), {"optimizer.eps": 1e-4})
+    alone.train()
+    for tp in (1, 2):
+        checkpoint = rhea.load_checkpoint(tmp_path / str(tp))
+        assert (checkpoint.step, checkpoint.config["parallelism"]["tensor_parallel_degree"]) == (4, tp)
+        for name in alone.parameter_names:
+            torch.testing.assert_close(checkpoint[f"model/{name}"], alone.weight(name))
+        for name, state in alone.optimizer_state(NAME).items():
+            torch.testing.assert_close(checkpoint[f"optimizer/adamw/{NAME}/{name}"], state)
+
+
+def test_a_checkpoint_of_the_first_format_opens():
+    folder = ROOT / "tests/data/checkpoint_v1/step-3"
+    checkpoint = rhea.load_checkpoint(folder)
+    shards = [load_file(file) for file in sorted(folder.glob("*.safetensors"))]
+    assert checkpoint.step == 3
+    for name, whole in checkpoint.items():
+        pieces = torch.cat([shard[name].flatten() for shard in shards if name in shard])
+        assert torch.equal(whole.flatten().sort().values, pieces.sort().values)
+    assert checkpoint.get("nothing") is None
+    with pytest.raises(rhea.InputError, match="nowhere"):
+        rhea.load_checkpoint("nowhere")
+
+
+def test_a_resumed_run_goes_on_in_its_wandb_run(tmp_path):
+    (tmp_path / "tiny.yaml").write_text(json.dumps(tiny(str(tmp_path / "run"))))
+    command = ["-m", "rhea", "train", f"--job.config_file={tmp_path / 'tiny.yaml'}", "--metrics.enable_wandb"]
+    for options in (["--checkpoint.enable"], ["--checkpoint.enable", "--training.steps=6"], ["--training.steps=1"]):
+        run_python(*command, *options, WANDB_MODE="offline")
+    files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
+    assert files[0].name == files[1].name != files[2].name
+    steps = [re.findall(rb"\x12\x04step\x82\x01\x01(\d)", file.read_bytes()) for file in files]  # Its protobuf records.
+    assert [b"".join(dict.fromkeys(found)) for found in steps] == [b"1234", b"56", b"1"]
+
+
+def test_the_command_prepares_trains_and_generates_text(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["</s>", "the", "mill", "is", "open"]
+    tokenizer = Tokenizer(models.WordLevel(dict(zip(words, range(5), strict=True)), unk_token="the"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "a.jsonl").write_text('{"text": "the mill is open"}\n' * 99)
+    run_python("-m", "rhea", "prepare", tmp_path / "a.jsonl", "--tokenizer", tmp_path, "--output", tmp_path / "data")
+    config = tiny(tmp_path / "run", dataset="files", dataset_path=tmp_path / "data/train", steps=40)
+    rhea.Trainer(config, {"checkpoint.enable": True, "optimizer.lr": 0.01}).train()
+    sampling = [f"--job.dump_folder={tmp_path / 'run'}", "--prompt=the mill", "--temperature=0"]
+    assert run_python("-m", "rhea", "generate", *sampling).endswith("the mill is open\n")  # By the data's tokenizer.
+    shutil.rmtree(tmp_path / "data")
+    sampling += [f"--model.hf_assets_path={tmp_path}", "--stop=0"]
+    assert run_python("-m", "rhea", "generate", *sampling).endswith("the mill is open\n")
+    assert "Did you mean" in run_python("-m", "rhea", "trian", status=2)
+
+
+def test_the_package_needs_what_the_scripts_do():
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {line for line in (ROOT / "scripts/requirements.txt").read_text().splitlines() if line[0] != "#"} < set(
+        needs
+    )
