@@ -15,7 +15,7 @@ class AtenMuon final : public MatrixRule {
   }
 
   MatrixPlan plan(const Parameter& /*parameter*/) const override {
-    MatrixPlan plan{.dtype = at::kFloat};
+    MatrixPlan plan{.dtype = at::kFloat, .counts_steps = true};
     plan.states.push_back({"momentum"});
     return plan;
   }

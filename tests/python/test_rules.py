@@ -75,8 +75,7 @@ def test_the_example_gives_the_bits_of_its_twin_in_cpp_on_a_mesh(tmp_path):
     ours, theirs = (rhea.load_checkpoint(tmp_path / name) for name in ("my_muon", "aten_muon"))
     assert ours[f"optimizer/my_muon/{NAME}/momentum"].any()
     for name, tensor in ours.items():
-        if not name.endswith("/steps"):  # Only a rule in Python always counts them.
-            assert torch.equal(tensor, theirs[name.replace("my_muon", "aten_muon")]), name
+        assert torch.equal(tensor, theirs[name.replace("my_muon", "aten_muon")]), name
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
