@@ -103,7 +103,7 @@ class Checker {
             " --debug.deterministic --compile.cuda_graph=false --validation.enable=false "
             "--profiling.enable_profiling=false"
             " --job.time_limit_minutes=null --checkpoint.keep_every=0 --metrics.log_freq=1 "
-            "--metrics.enable_tensorboard=false --metrics.save_tb_folder=tb"
+            "--metrics.enable_tensorboard=false --metrics.enable_wandb=false --metrics.save_tb_folder=tb"
             " --checkpoint.enable --checkpoint.folder=checkpoint --checkpoint.keep_latest_k=0 --checkpoint.load_step=-1"
             " --checkpoint.initial_load_model_only --checkpoint.last_save_model_only=false "
             "--checkpoint.last_save_in_hf=false"

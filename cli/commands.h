@@ -2,6 +2,7 @@
 
 #include "rhea/framework/config/config.h"
 #include "rhea/framework/config/schema.h"
+#include "rhea/framework/train/options.h"
 
 namespace rhea::cli {
 
@@ -19,5 +20,9 @@ void inspect(const Config& config);
 
 /// Reads a command's own arguments: the top-level keys that `describe` declares. They leave the config.
 void take_arguments(Config& config, const Schema::Describe& describe);
+
+/// For a command that only reads weights. It passes over the section `optimizer`, whose rule may not be registered
+/// here.
+Options options_without_optimizer(Config config);
 
 }  // namespace rhea::cli

@@ -73,7 +73,7 @@ void generate(Config config) {
     has_own_stop = s.is_set("stop");
   });
   if (fs::exists(logits_file)) throw InputError("--logits ", quote(logits_file), " exists already");
-  const Options options(config);
+  const Options options = options_without_optimizer(config);
   const Prompt prompt =
       words.empty() ? prompt_of_text(text, SavedWeights(options).tokenizer_folder()) : prompt_of_ids(words);
 

@@ -10,6 +10,11 @@
 
 namespace rhea::cli {
 
+Options options_without_optimizer(Config config) {
+  config.take("optimizer");
+  return Options(config);
+}
+
 void export_model(Config config) {
   std::string output;
   ExportOptions how;
@@ -20,7 +25,7 @@ void export_model(Config config) {
     s.field("evaluated", how.takes_evaluated, "Take the weights that validation sees, where they are not training's");
     s.field("max_file_bytes", how.most_bytes_per_file, "Of one weight file").at_least(1);
   });
-  const Options options(config);
+  const Options options = options_without_optimizer(config);
   std::optional<CheckpointReader> checkpoint = find_checkpoint(options);
   if (!checkpoint) throw InputError("there is no checkpoint in ", options.checkpoint_folder(), " to export");
   const CheckpointFolder beside(checkpoint->folder().parent_path());
@@ -45,7 +50,7 @@ void evaluate(Config config) {
   std::string output;
   take_arguments(config, [&](Schema& s) { s.path("output", output, "A new JSON file"); });
   if (fs::exists(output)) throw InputError("--output ", quote(output), " exists already");
-  const Options options(config.set("validation.enable", "true"));
+  const Options options = options_without_optimizer(config.set("validation.enable", "true"));
   World world;
   const bool speaks = world.launch().rank == 0;
   const EvaluationResults results =

@@ -35,7 +35,7 @@ install(DIRECTORY train_configs docs examples DESTINATION share/rhea MESSAGE_NEV
 install(FILES README.md LICENSE DESTINATION share/rhea)
 install(FILES scripts/chat.py scripts/documents.py scripts/token_folder.py scripts/tokenizing.py scripts/requirements.txt
   DESTINATION share/rhea/scripts)
-install(PROGRAMS scripts/launch.sh scripts/plot.py scripts/prepare_data.py scripts/prepare_task.py
+install(PROGRAMS scripts/launch.sh scripts/plot.py scripts/prepare_data.py scripts/prepare_task.py scripts/train.slurm
   DESTINATION share/rhea/scripts)
 # The debug configs train on these.
 install(DIRECTORY framework DESTINATION share/rhea MESSAGE_NEVER FILES_MATCHING PATTERN *.h)

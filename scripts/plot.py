@@ -48,7 +48,12 @@ def main() -> None:
         axes.set_ylim(axes.dataLim.ymin - 0.04 * (args.top - axes.dataLim.ymin), args.top)
     axes.grid(alpha=0.3)
     axes.legend(ncols=1 + len(args.runs) // 8)
-    figure.savefig(args.output)
+    try:
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(args.output)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{args.output}: {error}\n")
+    parser.exit(0, f"The plot is in {args.output}\n")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ void GroupStep::report(const std::string& metric, const Tensor& values, double s
 }
 
 Tensor MatrixBatch::gradients() const {
+  if (grads.empty())
+    throw Error("a rule's transform and refresh have no parts of the gradients. Read them in prepare or finish.");
   const Tensor factor = DeviceStruct<UpdateControl>(control)[&UpdateControl::grad_factor];
   return at::stack(grads).to(at::kFloat).mul_(factor).masked_fill_(skipped(), 0);
 }

@@ -7,6 +7,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "rhea/framework/base/error.h"
 #include "rhea/framework/train/callback.h"
 
 namespace rhea::python {
@@ -30,6 +31,18 @@ class Shared {
  private:
   std::shared_ptr<py::object> object_;
 };
+
+/// Runs `call` with the GIL. A rhea.InputError that it raises stays an InputError on its way through C++.
+template <class Call>
+auto with_python(const Call& call) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(py::module_::import("rhea._C").attr("InputError"))) throw;
+    throw InputError(py::str(error.value()).cast<std::string>());
+  }
+}
 
 std::shared_ptr<Callback> make_wandb_log(const std::string& folder, const std::string& config, bool resumes);
 

@@ -37,8 +37,8 @@ void bind_checkpoint(py::module_& module) {
 template <class Result, class... Arguments>
 std::function<Result(const Arguments&...)> in_python(const char* module, const char* function) {
   return [=](const Arguments&... arguments) {
-    const py::gil_scoped_acquire gil;
-    return py::module_::import(module).attr(function)(arguments...).template cast<Result>();
+    return with_python(
+        [&] { return py::module_::import(module).attr(function)(arguments...).template cast<Result>(); });
   };
 }
 

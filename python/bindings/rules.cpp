@@ -16,6 +16,7 @@ struct BatchHandle {
     return *batch;
   }
   const MatrixBatch* batch;
+  std::string stage;
 };
 
 class PythonRule final : public MatrixRule {
@@ -69,7 +70,10 @@ class PythonRule final : public MatrixRule {
   }
 
   Matrices prepare(MatrixBatch& batch) const override {
-    return {result_of("prepare", batch).to(batch.plan.dtype).contiguous(), batch.layout};
+    // transform() may change its input in place, which must not reach a state.
+    const Tensor x = result_of("prepare", batch);
+    const bool is_state = std::ranges::any_of(batch.state, [&](const Tensor& state) { return state.is_alias_of(x); });
+    return {x.to(batch.plan.dtype, /*non_blocking=*/false, /*copy=*/is_state).contiguous(), batch.layout};
   }
 
   Tensor transform(Matrices x, const MatrixBatch& batch) const override {
@@ -94,7 +98,7 @@ class PythonRule final : public MatrixRule {
   template <class... Inputs>
   OptionalTensor call(const char* method, const MatrixBatch& batch, const Inputs&... inputs) const {
     const py::gil_scoped_acquire gil;
-    const auto handle = std::make_shared<BatchHandle>(&batch);
+    const auto handle = std::make_shared<BatchHandle>(BatchHandle{&batch, method});
     const auto end = c10::make_scope_exit([&] { handle->batch = nullptr; });
     const auto [result, waits] = py::module_::import("rhea.rules")
                                      .attr("run_stage")(rule_.get().attr(method), inputs..., handle)
@@ -115,18 +119,38 @@ class PythonRule final : public MatrixRule {
 
 void register_rule(const std::string& name) {
   optimizer_registry().add(name, [name] {
-    const py::gil_scoped_acquire gil;
-    return std::make_unique<PythonRule>(py::module_::import("rhea.rules").attr("make_rule")(name));
+    return with_python(
+        [&] { return std::make_unique<PythonRule>(py::module_::import("rhea.rules").attr("make_rule")(name)); });
   });
 }
 
-std::map<std::string, Tensor> states_of(const BatchHandle& handle) {
-  const MatrixBatch& batch = handle.get();
-  std::map<std::string, Tensor> states;
-  for (size_t i = 0; i < batch.state.size(); ++i) {
-    if (batch.state[i].defined()) states[batch.plan.states[i].name] = batch.state[i];
+/// What Python sees as `batch.state`. On one rank a stage could use any state, so this refuses what would fail on
+/// several.
+struct States {
+  Tensor at(const std::string& name) const {
+    const MatrixBatch& batch = handle->get();
+    const auto found = std::ranges::find(batch.plan.states, name, &MatrixPlan::State::name);
+    if (found == batch.plan.states.end()) throw py::key_error(name);
+    const bool is_whole = found->kind == MatrixPlan::State::Kind::kWhole;
+    const bool wants_whole = handle->stage == "transform" || handle->stage == "refresh";
+    if (is_whole != wants_whole && handle->stage != "start_state") {
+      throw InputError(handle->stage, "() cannot use the state ", name,
+                       ". `states` are sharded, for prepare() and finish(). ",
+                       "`whole_states` are for transform() and refresh().");
+    }
+    return batch.state[found - batch.plan.states.begin()];
   }
-  return states;
+
+  std::shared_ptr<BatchHandle> handle;
+};
+
+void commit(const BatchHandle& handle, const py::object& state, const Tensor& value) {
+  if (!THPVariable_Check(state.ptr()))
+    throw InputError("commit() takes a state's tensor, as in batch.commit(batch.state[\"name\"], value)");
+  const auto target = state.cast<Tensor>();
+  if (target.sizes() != value.sizes())
+    throw InputError("commit() got a value of the shape ", value.sizes(), " for a state of the shape ", target.sizes());
+  handle.get().commit(target, value);
 }
 
 }  // namespace
@@ -134,14 +158,15 @@ std::map<std::string, Tensor> states_of(const BatchHandle& handle) {
 void bind_rules(py::module_& module) {
   using Handle = const BatchHandle&;
   module.def("register_rule", register_rule);
+  py::class_<States>(module, "States").def("__getitem__", &States::at);
   py::class_<BatchHandle, std::shared_ptr<BatchHandle>>(module, "MatrixBatch")
-      .def_property_readonly("state", states_of)
+      .def_property_readonly("state", [](const std::shared_ptr<BatchHandle>& h) { return States{h}; })
       .def_property_readonly("steps", [](Handle h) { return h.get().steps; })
       .def_property_readonly("names", [](Handle h) { return names_of(h.get().parameters); })
       .def("gradients", [](Handle h) { return h.get().gradients(); })
       .def("weights", [](Handle h) { return h.get().weights(); })
       .def("lr", [](Handle h) { return h.get().lr(); })
-      .def("commit", [](Handle h, const Tensor& state, const Tensor& value) { h.get().commit(state, value); })
+      .def("commit", commit)
       .def(
           "sum_over_shards", [](Handle h, const Tensor& partial) { return h.get().sum_over_shards(partial); },
           WithoutGil());

@@ -82,9 +82,10 @@ std::map<std::string, Tensor> optimizer_state(const Trainer& trainer, const std:
 }  // namespace
 
 std::shared_ptr<Callback> make_wandb_log(const std::string& folder, const std::string& config, bool resumes) {
-  const py::gil_scoped_acquire gil;
-  return std::make_shared<PythonCallback>(
-      py::module_::import("rhea.wandb_log").attr("WandbLog")(folder, config, resumes));
+  return with_python([&] {
+    return std::make_shared<PythonCallback>(
+        py::module_::import("rhea.wandb_log").attr("WandbLog")(folder, config, resumes));
+  });
 }
 
 void bind_trainer(py::module_& module) {

@@ -1,13 +1,13 @@
 """The rhea command: the C++ program's commands with Python at hand, and the scripts."""
 
-import runpy
+import importlib
 import signal
 import sys
 
 from rhea import prefix
 from rhea.native import native
 
-SCRIPTS = {"prepare": "prepare_data.py", "prepare-task": "prepare_task.py", "plot": "plot.py"}
+SCRIPTS = {"prepare": "prepare_data", "prepare-task": "prepare_task", "plot": "plot"}
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
         folder = prefix / "share" / "rhea" / "scripts"
         sys.path.insert(0, str(folder))
         sys.argv = [f"rhea {arguments[0]}", *arguments[1:]]
-        runpy.run_path(str(folder / SCRIPTS[arguments[0]]), run_name="__main__")
+        importlib.import_module(SCRIPTS[arguments[0]]).main()
         return
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait until the command is over.
     native.run_program(arguments)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
+from rhea.config import from_resolved
 from rhea.native import native
 
 
@@ -22,7 +22,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         manifest = json.loads(self._reader.manifest())
         self.path = Path(self._reader.folder())
         self.step: int = manifest["step"]
-        self.config: dict[str, Any] = yaml.safe_load(manifest["config"])
+        self.config: dict[str, Any] = from_resolved(manifest["config"])
         self.shapes = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
 
     def __getitem__(self, name: str) -> torch.Tensor:

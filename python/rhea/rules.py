@@ -19,13 +19,17 @@ _classes: dict[str, type["MatrixRule"]] = {}
 _plugins: set[Path] = set()
 
 
+class States(Protocol):
+    def __getitem__(self, name: str) -> torch.Tensor: ...
+
+
 class MatrixBatch(Protocol):
     """Matrices of one shape that are updated together. A stack of them is [count, rows, columns]."""
 
-    state: Mapping[str, torch.Tensor]
+    state: States
     """In fp32. `states` are for prepare() and finish(), and `whole_states` for transform() and refresh()."""
     steps: torch.Tensor
-    """[count, 1, 1]: each matrix's updates, with this one."""
+    """[count, 1, 1]: how often each matrix has been updated, counting this step."""
     names: list[str]
 
     def gradients(self) -> torch.Tensor:
@@ -61,6 +65,8 @@ class MatrixRule:
     """If it is not 0, refresh() runs after the first update, and then after every so many more."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
+        if isinstance(cls.states, str):
+            raise InputError(f'states must be a sequence of names, such as ("{cls.states}",)')
         if name is None:
             return
         if name.lower() not in _classes:  # A notebook may define it again.
@@ -100,6 +106,10 @@ class MatrixRule:
 
 def make_rule(name: str) -> MatrixRule:
     rule = _classes[name]()
+    kind_of_rule = type(rule)
+    has_period = any("refresh_every" in vars(base) for base in kind_of_rule.__mro__ if base is not MatrixRule)
+    if kind_of_rule.refresh is not MatrixRule.refresh and not has_period:
+        raise InputError(f"the rule {name} has a refresh(), which needs refresh_every")
     for option, kind in rule.options().items():
         if not hasattr(rule, option):
             raise InputError(f"the option {option} of the rule {name} needs a default")
@@ -132,5 +142,6 @@ def load_plugin(path: str) -> None:
         spec = importlib.util.spec_from_file_location(f"rhea_plugin_{len(_plugins)}", file)
         assert spec and spec.loader  # Every .py file has both.
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        sys.path.append(str(file.parent))  # For the files beside it.
         spec.loader.exec_module(module)
         _plugins.add(file)

@@ -7,13 +7,14 @@ import json
 import os
 import signal
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import yaml
 
+from rhea.config import from_resolved, to_native
 from rhea.native import Error, InputError, native
 
 Metrics = dict[str, Any]
@@ -55,11 +56,6 @@ def _read_sample(source: DataSource, sample: int, length: int) -> torch.Tensor:
     return torch.stack([part.long() for part in parts])
 
 
-def _as_yaml(value: object) -> str:
-    """JSON is YAML too."""
-    return json.dumps(value, ensure_ascii=False, default=os.fspath)
-
-
 @functools.cache
 def _world() -> Any:
     """The ranks meet once, and then serve one trainer after another."""
@@ -83,14 +79,10 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         quiet: bool = False,
     ) -> None:
-        if isinstance(config, Mapping):
-            parsed = native.Config.from_yaml(_as_yaml(dict(config)))
-        else:
-            parsed = native.Config.from_file(os.fspath(config))
-        for key, value in (overrides or {}).items():
-            parsed.set(key, os.fspath(value) if isinstance(value, str | os.PathLike) else _as_yaml(value))
+        parsed = to_native(config, overrides or {})
         self._open = [native.Trainer(parsed, _world(), data and functools.partial(_read_sample, data), quiet)]
         self._close = weakref.finalize(self, self._open.clear)  # At the latest, before the interpreter ends.
+        self._own_metrics = frozenset(self.metrics)
         for callback in callbacks:
             self._native.add(_NativeCallback(callback, self))
 
@@ -111,19 +103,22 @@ class Trainer:
         self.close()
 
     def train(self) -> Metrics:
-        """Takes the remaining steps, and returns the last metrics.
-
-        With checkpoint.enable, Ctrl-C, SIGTERM and SIGUSR1 stop all ranks at one step and save it. Ctrl-C then raises
-        KeyboardInterrupt.
-        """
-        with self._stopping_on_signals():
+        """Takes the remaining steps, inside stopping_on_signals(), and returns the last metrics."""
+        if self.is_done:
+            folder = self.config["job"]["dump_folder"]
+            warnings.warn(f"No step is left in {folder}. Raise training.steps, or use another folder.", stacklevel=2)
+        with self.stopping_on_signals():
             while not self.is_done:
                 self.step()
             self.finish()
         return self.metrics
 
     @contextlib.contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
+    def stopping_on_signals(self) -> Iterator[None]:
+        """With checkpoint.enable, Ctrl-C, SIGTERM and SIGUSR1 make is_done true at one step on all ranks.
+
+        Call finish() inside the block. Leaving it then raises KeyboardInterrupt after Ctrl-C, or else SystemExit.
+        """
         received: list[int] = []
 
         def stop(number: int, _frame: object) -> None:
@@ -163,6 +158,8 @@ class Trainer:
 
     def report(self, key: str, value: float) -> None:
         """From Callback.after_step: adds a value to this step's metrics."""
+        if key in self._own_metrics:
+            raise InputError(f"rhea logs {key} itself, so report it under another name")
         self._native.report(key, value)
 
     def weight(self, name: str) -> torch.Tensor:
@@ -192,7 +189,7 @@ class Trainer:
     @property
     def config(self) -> dict[str, Any]:
         """With every option's value."""
-        return dict(yaml.safe_load(self._native.config()))
+        return from_resolved(self._native.config())
 
     @property
     def steps_taken(self) -> int:

@@ -5,8 +5,7 @@ import uuid
 import weakref
 from pathlib import Path
 
-import yaml
-
+from rhea.config import from_resolved
 from rhea.native import InputError
 
 
@@ -21,7 +20,7 @@ class WandbLog:
         note = Path(folder, "wandb_id")
         if not (resumes and note.exists()):
             note.write_text(uuid.uuid4().hex)
-        settings = yaml.safe_load(config)
+        settings = from_resolved(config)
         self.run = wandb.init(dir=folder, config=settings, id=note.read_text(), resume="allow", reinit="create_new")
         # W&B's own step cannot go back, as that of a run does when it resumes from an earlier checkpoint.
         self.run.define_metric("*", step_metric="step")

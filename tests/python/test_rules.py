@@ -139,3 +139,40 @@ def test_mistakes_in_a_rule_are_named(tmp_path):
         type("Clash", (Hoarding,), {}, name="muon")
     with pytest.raises(rhea.InputError, match=r"optimizer\.keep"):
         rhea.Trainer(tiny(tmp_path), {"optimizer.name": "whitening", "optimizer.keep": "much"})
+
+
+def test_a_rule_that_would_differ_between_meshes_is_mended_or_refused_on_one_rank(tmp_path):
+    class InPlace(rhea.MatrixRule, name="in_place"):
+        states = ("m",)
+
+        def prepare(self, batch):
+            batch.commit(batch.state["m"], batch.gradients())
+            return batch.state["m"]
+
+        def transform(self, x, batch):
+            return x.sign_()
+
+    with rhea.Trainer(tiny(tmp_path, max_norm=0), {"optimizer.name": "in_place"}) as trainer:
+        trainer.step()
+        torch.testing.assert_close(trainer.optimizer_state(NAME)["m"], trainer.gradient(NAME))
+    for members, message in [
+        ({"transform": lambda self, x, batch: batch.state["m"]}, "cannot use the state m"),
+        ({"transform": lambda self, x, batch: batch.gradients()}, "no parts of the gradients"),
+        ({"prepare": lambda self, batch: batch.commit("m", batch.gradients())}, "takes a state's tensor"),
+        ({"prepare": lambda self, batch: batch.commit(batch.state["m"], batch.gradients()[0])}, "of the shape"),
+        ({"refresh": lambda self, batch: None}, "needs refresh_every"),
+        ({"states": "m"}, "sequence of names"),
+    ]:
+        with pytest.raises(rhea.Error, match=message):
+            type("Wrong", (InPlace,), members, name="wrong")
+            with rhea.Trainer(tiny(tmp_path), {"optimizer.name": "wrong"}) as trainer:
+                trainer.step()
+
+
+def test_a_plugin_imports_the_files_beside_it_and_its_run_is_read_without_it(tmp_path):
+    (tmp_path / "helper_of_plain.py").write_text("NAME = 'plain'")
+    (tmp_path / "rule.py").write_text("import rhea, helper_of_plain as h\nclass P(rhea.MatrixRule, name=h.NAME): pass")
+    settings = {"job.plugins": tmp_path / "rule.py", "optimizer.name": "plain", "checkpoint.enable": True}
+    rhea.Trainer(tiny(tmp_path / "run"), settings).train()
+    command = ["-m", "rhea", "generate", f"--job.config_file={tmp_path / 'run/config.yaml'}", "--job.plugins=[]"]
+    assert run_python(*command, "--ids=1", "--max_new_tokens=3", "--stop=[]").count(",") == 2

@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import rhea
 import tomllib
@@ -53,6 +54,31 @@ def test_a_sweep_is_a_loop_and_callbacks_and_data_are_python(tmp_path):
         assert last["norm"] > 0
         losses.append(last["loss"])
     assert losses[0] > 3 > 0.5 > losses[1]
+
+
+def test_values_go_in_and_come_out_as_numbers(tmp_path):
+    settings = {"training.steps": np.int64(1), "optimizer": {"lr": torch.tensor(1e-5, dtype=torch.double)}}
+    settings |= {"job.description": "1e-05", "checkpoint.enable": np.True_}
+    with rhea.Trainer(tiny(tmp_path), settings) as trainer:
+        assert trainer.train()["step"] == 1
+        for config in (trainer.config, rhea.load_checkpoint(tmp_path).config):
+            assert (config["optimizer"]["lr"], config["job"]["description"]) == (1e-5, "1e-05")
+        with pytest.warns(UserWarning, match="No step is left"):
+            trainer.train()
+        with pytest.raises(rhea.InputError, match="logs loss itself"):
+            trainer.report("loss", 1)
+    with pytest.raises(rhea.InputError, match=r"optimizer\.lr has a set"):
+        rhea.Trainer(tiny(tmp_path), {"optimizer.lr": {1}})
+
+
+def test_a_loop_of_ones_own_saves_at_a_signal(tmp_path):
+    trainer = rhea.Trainer(tiny(tmp_path, steps=50), {"checkpoint.enable": True})
+    with pytest.raises(SystemExit), trainer.stopping_on_signals():
+        while not trainer.is_done:
+            trainer.step()
+            os.kill(os.getpid(), signal.SIGUSR1)
+        trainer.finish()
+    assert rhea.load_checkpoint(tmp_path).step == trainer.steps_taken < 5
 
 
 def test_errors_are_exceptions_and_lose_no_step(tmp_path):
@@ -155,6 +181,7 @@ def test_the_command_prepares_trains_and_generates_text(tmp_path):
     shutil.rmtree(tmp_path / "data")
     sampling += [f"--model.hf_assets_path={tmp_path}", "--stop=0"]
     assert run_python("-m", "rhea", "generate", *sampling).endswith("the mill is open\n")
+    assert "a.png" in run_python("-m", "rhea", "plot", tmp_path / "run", "--output", tmp_path / "new/a.png")
     assert "Did you mean" in run_python("-m", "rhea", "trian", status=2)
 
 
