@@ -5,10 +5,10 @@
 #include "rhea/framework/nn/token_chunks.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/deferred_gradients.h"
+#include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
@@ -85,8 +85,7 @@ class ChunkGraph {
 
   /// The weights' gradients go to `deferred`, unless a schedule puts them off anyway.
   Tensor backward(Tensor grad, Context& context, DeferredGradients& deferred) {
-    const auto restore = c10::make_scope_exit([&, before = context.deferred] { context.deferred = before; });
-    if (context.deferred == nullptr) context.deferred = &deferred;
+    const auto put_off = set_for_now(context.deferred, context.deferred != nullptr ? context.deferred : &deferred);
     ends_->output_grad = std::move(grad);
     const Tensor root = std::exchange(root_, {});
     backpropagate({root}, {root.detach()});

@@ -1,11 +1,11 @@
 #include "rhea/framework/nn/weight.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/random/counter.h"
 #include "rhea/kernels/random/random.h"
@@ -95,7 +95,7 @@ const Tensor& Weight::shard() const {
 
 const Tensor& Weight::value_or_codes() const {
   if (gathered_ && gathers_codes()) return codes_;
-  const auto restore = c10::make_scope_exit([this, before = is_read_wide_] { is_read_wide_ = before; });
+  const auto unchanged = set_for_now(is_read_wide_, is_read_wide_);
   return value();
 }
 

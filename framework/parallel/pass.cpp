@@ -2,24 +2,18 @@
 
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
-#include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/last_layer.h"
 #include "rhea/framework/nn/recompute.h"
 #include "rhea/framework/parallel/recompute_block.h"
+#include "rhea/framework/runtime/set_for_now.h"
 
 namespace rhea::parallel {
 namespace {
 
 using Reshard = ParallelismOptions::Reshard;
-
-/// Sets a variable until the end of the caller's scope.
-template <class T>
-[[nodiscard]] auto set_for_now(T& variable, std::type_identity_t<T> value) {
-  return c10::make_scope_exit([&variable, before = std::exchange(variable, value)] { variable = before; });
-}
 
 /// Passes the stream and the differentiable side tensors through one autograd function.
 void pass_through(Residual& x, const std::function<Tensors(const Tensors&)>& function) {

@@ -8,6 +8,7 @@
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/runtime/conditional.h"
 
 namespace rhea {
 
@@ -55,7 +56,10 @@ void make_wait(const c10::cuda::CUDAStream& waiting, const c10::cuda::CUDAStream
 class StepGraph::Capture {
  public:
   Capture(bool demanded, c10::Device device, Logger& logger)
-      : demanded_(demanded), logger_(logger), stream_(c10::cuda::getStreamFromPool(false, device.index())) {}
+      : demanded_(demanded),
+        logger_(logger),
+        stream_(c10::cuda::getStreamFromPool(false, device.index())),
+        conditionals_(device) {}
 
   /// Returns false if later steps must run uncaptured.
   bool run(const std::function<void()>& step) {
@@ -88,7 +92,7 @@ class StepGraph::Capture {
     graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);  // Other threads may pin memory meanwhile.
     try {
       HostReadDetector detector(/*fatal=*/true);
-      step();
+      conditionals_.capture(step);
     } catch (...) {
       abandon_capture();
       throw;
@@ -108,6 +112,7 @@ class StepGraph::Capture {
   bool demanded_, warm_ = false, captured_ = false;
   Logger& logger_;
   c10::cuda::CUDAStream stream_;
+  ConditionalNodes conditionals_;
   at::cuda::CUDAGraph graph_;
 };
 #else

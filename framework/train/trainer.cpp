@@ -8,6 +8,7 @@
 #include "rhea/framework/metrics/meter.h"
 #include "rhea/framework/metrics/readback.h"
 #include "rhea/framework/optim/evaluated_weights.h"
+#include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/framework/train/auto_recomputation.h"
@@ -477,8 +478,7 @@ void Trainer::with_evaluated_weights(const std::function<void()>& work) {
   if (loop_->has_evaluated_weights) return work();
   const c10::DeviceGuard guard(loop_->device);
   const EvaluatedWeights evaluated(optimizer());
-  loop_->has_evaluated_weights = true;
-  const auto end = c10::make_scope_exit([&] { loop_->has_evaluated_weights = false; });
+  const auto in_place = set_for_now(loop_->has_evaluated_weights, true);
   work();
 }
 
