@@ -66,11 +66,11 @@ Stream stream_of(const Tensor& tensor) { return c10::cuda::getCurrentCUDAStream(
 int multiprocessors_of(const Tensor& tensor) {
   return at::cuda::getDeviceProperties(tensor.device().index())->multiProcessorCount;
 }
-bool is_hopper(const Tensor& tensor) {
-  return tensor.is_cuda() && at::cuda::getDeviceProperties(tensor.device().index())->major == 9;
+int major_capability_of(const Tensor& tensor) {
+  return tensor.is_cuda() ? at::cuda::getDeviceProperties(tensor.device().index())->major : 0;
 }
 #else
-bool is_hopper(const Tensor& /*tensor*/) { return false; }
+int major_capability_of(const Tensor& /*tensor*/) { return 0; }
 Stream stream_of(const Tensor& /*tensor*/) { return nullptr; }
 int multiprocessors_of(const Tensor& /*tensor*/) { return 0; }
 #endif

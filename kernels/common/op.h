@@ -68,7 +68,8 @@ auto call(const char* name, Args&&... args) {
 Dtype dtype_of(const Tensor& tensor);
 Stream stream_of(const Tensor& tensor);
 int multiprocessors_of(const Tensor& tensor);
-bool is_hopper(const Tensor& tensor);
+int major_capability_of(const Tensor& tensor);  ///< Of its GPU, and otherwise 0.
+inline bool is_hopper(const Tensor& tensor) { return major_capability_of(tensor) == 9; }
 
 /// Whether its address, and each stride but the one that is 1, are multiples of 16 bytes, as tensor copies need.
 bool is_aligned(const Tensor& tensor);

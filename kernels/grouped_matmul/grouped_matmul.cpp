@@ -1,6 +1,7 @@
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
 
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/grouped_matmul/launch.h"
 #include "rhea/kernels/matmul/matmul.h"
 
@@ -10,7 +11,15 @@ namespace {
 bool has_tensor_core_kernel(const Tensor& a, const Tensor& b, const Tensor& ends) {
   constexpr int64_t kMostGroups = 1023;
   const auto aligned = [](const Tensor& x) { return x.size(-1) % 8 == 0 && is_aligned(x); };
-  return is_hopper(a) && a.scalar_type() == at::kBFloat16 && aligned(a) && aligned(b) && ends.size(0) <= kMostGroups;
+  const bool has_one = (is_hopper(a) || major_capability_of(a) == 10) && a.scalar_type() == at::kBFloat16 &&
+                       aligned(a) && aligned(b) && ends.size(0) <= kMostGroups;
+  if (!has_one && a.is_cuda()) {
+    SlowPathLog::report(
+        "the experts' product takes a slow path, without tensor cores. Those need bfloat16, compute capability 9 or "
+        "10, "
+        "widths that are multiples of 8, and at most 1,023 experts on a rank.");
+  }
+  return has_one;
 }
 
 Tensor rows_of_group(const Tensor& x, const Tensor& ends, int64_t group) {
