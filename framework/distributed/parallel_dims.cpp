@@ -57,6 +57,10 @@ void ParallelismOptions::describe(Schema& s) {
       .above(0);
   s.require(!dispatch.capacity_factor || dispatch.mode != Mode::kExact, "expert_capacity_factor",
             "has no meaning with expert_dispatch exact");
+  s.field("expert_kept_load", expert_kept_load,
+          "With fixed messages, keep the experts' activations for this multiple of a rank's mean load, and recompute "
+          "any excess; null has room for all that can arrive")
+      .between(1, 1024);
   s.choice("fsdp_reshard_after_forward", reshard_after_forward,
            {{"default", Reshard::kDefault}, {"always", Reshard::kAlways}, {"never", Reshard::kNever}},
            "Free a block's gathered weights between its forward and backward pass; `default` keeps only the last "

@@ -66,6 +66,8 @@ struct Context {
 
   KeyValueCache* cache = nullptr;  ///< Set in sampling, as is Batch::cache.
 
+  std::optional<double> expert_kept_load;  ///< parallelism.expert_kept_load.
+
   Placement placement_of(const std::string& name) const { return placements ? placements->at(name) : Placement(); }
 
   /// The same for validation, which never uses FP8 and drops no token for lack of an expert's capacity.

@@ -4,7 +4,8 @@
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/kernels/activation/activation.h"
+#include "rhea/framework/runtime/conditional.h"
+#include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/kernels/embedding/embedding.h"
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
 #include "rhea/kernels/routing/routing.h"
@@ -33,7 +34,27 @@ void add_bias_gradient(Weight& bias, const Tensor& grad, const Tensor& ends) {
   bias.add_gradient(sums.select(2, 0).contiguous());
 }
 
+/// Gives the weight an fp32 gradient that work which may or may not run can add to.
+void open_gradient(Weight& weight) {
+  if (const auto [buffer, accumulate] = weight.claim_gradient(); !accumulate) buffer.zero_();
+  weight.claim_gradient();  // A second claim widens a 16-bit buffer.
+}
+
 }  // namespace
+
+/// Some of the choices, one to a row and sorted by expert, with what the backward pass needs of them.
+struct Experts::Rows {
+  Tensor row_of_choice, token_of_row;
+  Tensor ends;           // [experts]: where each expert's rows end.
+  Tensor expert_of_row;  // Only with biases.
+  Tensor weights;        // [rows]: p.
+  Tensor inputs;         // [rows, dim]
+  Tensor both;           // [rows, 2 * hidden]: W1 x and W3 x.
+  Tensor hidden;         // [rows, hidden]
+
+  Tensors to_saved() const { return {row_of_choice, token_of_row, ends, expert_of_row, weights, inputs, both, hidden}; }
+  static Rows from_saved(const Tensors& t) { return {t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7]}; }
+};
 
 Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init,
                  Nonlinearity activation, bool bias)
@@ -52,42 +73,89 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
   down_bias_ = &add_weight({{.name = "w2_bias", .shape = {count, dim}, .role = Role::kVector, .by_expert = true}});
 }
 
-// y[t] = sum over token t's k experts e of p[t, e] * W2_e (f(W1_e x[t]) * W3_e x[t])
-//   x: [T, dim]    choices: [T, k]    rows: the T * k choices, sorted by expert    ends: [E], where each expert's rows
-//   end
+// y[t] = sum over token t's k experts e of p[t, e] * W2_e (f(W1_e x[t]) * W3_e x[t]), for x of [T, dim].
 // p is applied before the last product. There the rows are narrower, and that product's output need not be kept.
-Tensor Experts::operator()(const Tensor& x, const Choices& choices) {
-  const auto units = [this](const Tensor& weights, const Tensor& expert_of_row) {
-    const Tensor biases = gate_up_bias_ != nullptr ? gate_up_bias_->value().view({local_count_, -1}) : Tensor();
-    return kernels::HiddenUnits{activation_, /*gated=*/true, weights, if_defined(biases), if_defined(expert_of_row)};
-  };
+Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds rounds) {
   const auto forward = [&] {
-    const Tensor ids = choices.ids - first_expert();
-    const auto [row_of_choice, choice_of_row, ends] = kernels::sort_by_expert(ids, local_count_);
-    const Tensor expert_of_row =
-        gate_up_bias_ != nullptr ? ids.flatten().gather(0, choice_of_row.clamp_min(0)) : Tensor();
-    const Tensor token_of_row = choice_of_row.div(choices.ids.size(1), "floor");
-    const Tensor inputs = kernels::embedding(x, token_of_row, 0);  // [T * k, dim]: a lookup gathers the rows.
-    const Tensor weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
-    const Tensor both = grouped_matmul(inputs, gate_up(gate_up_.value()).mT(), ends);  // [T * k, 2 * hidden]
-    const Tensor hidden = kernels::activate(both, units(weights, expert_of_row));
-    const Tensor out = sum_rows(grouped_matmul(hidden, down_.value().mT(), ends), row_of_choice);
-    return Forward{{out}, {row_of_choice, token_of_row, ends, inputs, weights, both, hidden, expert_of_row}};
+    Rows first = fill_rows(x, choices, 0, rounds.choices);
+    const Tensor y = output_of(first);
+    if (rounds.count == 1) return Forward{{y}, first.to_saved()};
+    first.inputs.reset();  // The later rounds need x, from which they can be gathered again.
+    for_later_rounds(choices, rounds,
+                     [&](int64_t start) { y.add_(output_of(fill_rows(x, choices, start, rounds.choices))); });
+    Tensors saved = first.to_saved();
+    saved.insert(saved.end(), {x.detach(), choices.ids, choices.weights.detach()});
+    return Forward{{y}, saved};
   };
-  const auto backward = [this, units](const Tensors& grads, const Tensors& saved) {
-    const auto [row_of_choice, token_of_row, ends, inputs, weights, both, hidden] =
-        std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5], saved[6]);
-    Tensor grad = kernels::embedding(grads[0], token_of_row, 0);
-    add_weight_gradient(down_, grad, hidden, ends);
-    grad = grouped_matmul(grad, down_.value(), ends);
-    const auto [grad_both, grad_weights] = kernels::activate_backward(grad, both, units(weights, saved[7]));
-    if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, grad_both, ends);
-    add_weight_gradient(gate_up_, grad_both, inputs, ends);
-    return Tensors{sum_rows(grouped_matmul(grad_both, gate_up(gate_up_.value()), ends), row_of_choice),
-                   kernels::embedding(grad_weights.unsqueeze(1), row_of_choice.flatten(), 0).view_as(row_of_choice)};
+  const auto backward = [this, rounds](const Tensors& grads, const Tensors& saved) {
+    if (rounds.count == 1) return gradients_of(Rows::from_saved(saved), grads[0]);
+    const auto own = std::span(saved).last<3>();
+    return gradients_in_rounds(Rows::from_saved(saved), own[0], {own[1], own[2]}, rounds, grads[0]);
   };
   const Tensor y = differentiable({x, choices.weights}, forward, backward)[0];
   return down_bias_ != nullptr ? with_down_biases(y, choices) : y;
+}
+
+Experts::Rows Experts::fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const {
+  const Tensor ids = choices.ids - first_expert();
+  const auto [row_of_choice, choice_of_row, ends] = kernels::sort_by_expert(ids, local_count_, first, count);
+  Rows rows{row_of_choice, choice_of_row.div(ids.size(1), "floor"), ends};
+  if (gate_up_bias_ != nullptr) rows.expert_of_row = ids.flatten().gather(0, choice_of_row.clamp_min(0));
+  rows.inputs = kernels::embedding(x, rows.token_of_row, 0);  // A lookup gathers the rows.
+  rows.weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
+  rows.both = grouped_matmul(rows.inputs, gate_up(gate_up_.value()).mT(), ends);
+  rows.hidden = kernels::activate(rows.both, units_of(rows));
+  return rows;
+}
+
+kernels::HiddenUnits Experts::units_of(const Rows& rows) const {
+  const Tensor biases = gate_up_bias_ != nullptr ? gate_up_bias_->value().view({local_count_, -1}) : Tensor();
+  return {activation_, /*gated=*/true, rows.weights, if_defined(biases), if_defined(rows.expert_of_row)};
+}
+
+Tensor Experts::output_of(const Rows& rows) const {
+  return sum_rows(grouped_matmul(rows.hidden, down_.value().mT(), rows.ends), rows.row_of_choice);
+}
+
+/// Adds to the weights' gradients, and returns those of x and of p.
+Tensors Experts::gradients_of(const Rows& rows, const Tensor& grad_y) {
+  Tensor grad = kernels::embedding(grad_y, rows.token_of_row, 0);
+  add_weight_gradient(down_, grad, rows.hidden, rows.ends);
+  grad = grouped_matmul(grad, down_.value(), rows.ends);
+  const auto [grad_both, grad_weights] = kernels::activate_backward(grad, rows.both, units_of(rows));
+  if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, grad_both, rows.ends);
+  add_weight_gradient(gate_up_, grad_both, rows.inputs, rows.ends);
+  return {sum_rows(grouped_matmul(grad_both, gate_up(gate_up_.value()), rows.ends), rows.row_of_choice),
+          kernels::embedding(grad_weights.unsqueeze(1), rows.row_of_choice.flatten(), 0).view_as(rows.row_of_choice)};
+}
+
+Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const Choices& choices, Rounds rounds,
+                                     const Tensor& grad_y) {
+  for (Weight* weight : {&gate_up_, &down_, gate_up_bias_}) {
+    if (weight != nullptr) open_gradient(*weight);
+  }
+  Rows rows = first;
+  rows.inputs = kernels::embedding(x, rows.token_of_row, 0);
+  Tensors grads = gradients_of(rows, grad_y);
+  rows.inputs.reset();
+
+  // A later round may keep nothing, so its weight gradients cannot be put off.
+  const auto at_once = set_for_now(context().deferred, nullptr);
+  for_later_rounds(choices, rounds, [&](int64_t start) {
+    const Tensors more = gradients_of(fill_rows(x, choices, start, rounds.choices), grad_y);
+    for (size_t i = 0; i < grads.size(); ++i) grads[i].add_(more[i]);
+  });
+  return grads;
+}
+
+void Experts::for_later_rounds(const Choices& choices, Rounds rounds, const std::function<void(int64_t)>& work) const {
+  const Tensor load = load_of(choices);
+  for (int64_t round = 1; round < rounds.count; ++round)
+    run_if(load > round * rounds.choices, [&] { work(round * rounds.choices); });
+}
+
+Tensor Experts::load_of(const Choices& choices) const {
+  return ((choices.ids >= first_expert()) & (choices.ids < first_expert() + local_count_)).sum();
 }
 
 // y[t] += sum over e of p[t, e] * b_e, as a small dense product in which p is zero for the experts that t did not

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/router.h"
-#include "rhea/kernels/activation/nonlinearity.h"
+#include "rhea/kernels/activation/activation.h"
 
 namespace rhea {
 
@@ -13,11 +13,31 @@ class Experts : public Module {
           Nonlinearity activation = Nonlinearity::kSilu, bool bias = false);
 
   /// The weighted sum of each token's experts, leaving out those of other ranks. Ids are global.
-  Tensor operator()(const Tensor& x, const Choices& choices);
+  Tensor operator()(const Tensor& x, const Choices& choices) { return (*this)(x, choices, {choices.ids.numel()}); }
+
+  /// Under expert parallelism, few of the choices that could be for this rank's experts are. They are taken in rounds.
+  /// Only the first keeps its activations. The others run only if any choice is left for them, and are recomputed.
+  struct Rounds {
+    int64_t choices;  ///< In each.
+    int64_t count = 1;
+  };
+  Tensor operator()(const Tensor& x, const Choices& choices, Rounds rounds);
+
+  /// int64 scalar: how many of the choices are for this rank's experts.
+  Tensor load_of(const Choices& choices) const;
 
   int64_t local_count() const { return local_count_; }
 
  private:
+  struct Rows;
+
+  Rows fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const;
+  Tensor output_of(const Rows& rows) const;
+  Tensors gradients_of(const Rows& rows, const Tensor& grad_y);
+  Tensors gradients_in_rounds(const Rows& first, const Tensor& x, const Choices& choices, Rounds rounds,
+                              const Tensor& grad_y);
+  void for_later_rounds(const Choices& choices, Rounds rounds, const std::function<void(int64_t first)>& work) const;
+  kernels::HiddenUnits units_of(const Rows& rows) const;
   Tensor gate_up(const Tensor& stacked) const { return stacked.view({local_count_, -1, stacked.size(2)}); }
   Tensor with_down_biases(const Tensor& y, const Choices& choices);
   int64_t first_expert() const { return context().dims.ep.rank() * local_count_; }

@@ -9,6 +9,19 @@
 #include "rhea/framework/nn/token_exchange.h"
 
 namespace rhea {
+namespace {
+
+/// Every rank makes `mean_load` choices, so that is also how many a rank's experts get on average.
+Experts::Rounds rounds_for(const Experts& experts, const Choices& arrived, int64_t mean_load, bool is_exact) {
+  if (is_exact) return {arrived.ids.is_meta() ? mean_load : experts.load_of(arrived).item<int64_t>()};
+  const int64_t most = arrived.ids.size(0) * std::min(arrived.ids.size(1), experts.local_count());
+  const std::optional<double> factor = experts.context().expert_kept_load;
+  if (!factor || most == 0) return {most};
+  const int64_t kept = std::min<int64_t>(most, std::llround(*factor * static_cast<double>(mean_load)));
+  return {kept, ceil_div(most, kept)};
+}
+
+}  // namespace
 
 void MixtureOptions::describe(Schema& s) {
   router.describe(s);
@@ -44,7 +57,9 @@ Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices) {
   const Activity activity("its token exchange (see parallelism.expert_dispatch)");
   const TokenExchange exchange(context(), choices.ids, experts_.local_count());
   const Tensor inputs = exchange.dispatch(x);
-  const Tensor y = exchange.combine(experts_(inputs, exchange.dispatch(choices)));
+  const Choices arrived = exchange.dispatch(choices);
+  const Tensor y = exchange.combine(
+      experts_(inputs, arrived, rounds_for(experts_, arrived, choices.ids.numel(), exchange.is_exact())));
   // Counting in the backward pass counts each choice once, even if the forward pass is recomputed.
   return on_backward({y}, [this, dropped = exchange.dropped()] { dropped_.add_(dropped); })[0];
 }

@@ -33,11 +33,11 @@ TokenExchange::TokenExchange(const Context& context, const Tensor& ids, int64_t 
   const auto tokens_for = [&](double fraction) {
     return std::llround(std::ceil(std::min(fraction, 1.0) * static_cast<double>(ids.size(0))));
   };
-  const bool exact = mode == Dispatch::kExact || (mode == Dispatch::kAuto && !capacity_factor && share < 0.5);
+  is_exact_ = mode == Dispatch::kExact || (mode == Dispatch::kAuto && !capacity_factor && share < 0.5);
   const int64_t capacity = tokens_for(capacity_factor ? *capacity_factor * share : 1);
-  slots_ = kernels::assign_slots(ids, experts_per_rank, ep_.size(), capacity, exact);
-  sent_ = received_ = Shape(ep_.size(), exact ? tokens_for(share) : capacity);
-  if (exact && !ids.is_meta()) {  // A plan has no counts to read, and keeps the expected ones.
+  slots_ = kernels::assign_slots(ids, experts_per_rank, ep_.size(), capacity, is_exact_);
+  sent_ = received_ = Shape(ep_.size(), is_exact_ ? tokens_for(share) : capacity);
+  if (is_exact_ && !ids.is_meta()) {  // A plan has no counts to read, and keeps the expected ones.
     const Shape one_each(ep_.size(), 1);
     sent_ = on_host(slots_.counts);
     received_ = on_host(ep_.all_to_all(slots_.counts, one_each, one_each));

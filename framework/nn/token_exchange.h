@@ -19,6 +19,8 @@ class TokenExchange {
   /// Adds up, for each of this rank's tokens, the rows that the ranks return for it.
   Tensor combine(const Tensor& results) const;
 
+  bool is_exact() const { return is_exact_; }
+
   /// The choices for which there was no slot.
   const Tensor& dropped() const { return slots_.dropped; }
 
@@ -28,6 +30,7 @@ class TokenExchange {
   Tensor combine_rows(const Tensor& rows) const;
 
   Mesh ep_;
+  bool is_exact_ = false;
   kernels::RankSlots slots_;
   Shape sent_, received_;
 };

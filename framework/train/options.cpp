@@ -297,6 +297,7 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
     context.expert_dispatch.mode = Dispatch::kFixed;  // Only that can be captured.
   const BatchPlan passes = batch_plan(dims);
   context.pass_tokens = passes.size * passes.length / dims.cp.size();
+  context.expert_kept_load = parallelism.expert_kept_load;
   context.tensor_chunks = parallelism.tensor_chunks;
   context.reduce_dtype = training.reduce_dtype;
   context.watches_scores = optimizer.qk_clip.threshold.has_value();

@@ -76,7 +76,9 @@ std::string memory_advice(const Plan& plan, const DeviceInfo& device) {
                 " or training.seq_len, set activation_checkpoint.mode=full (or auto, with a lower "
                 "training.memory_limit_gib), or use more ranks. With "
                 "parallelism.context_parallel_degree, ranks share each sequence."),
-      plan.has_experts && plan.dims.ep.size() > 1 ? " parallelism.expert_dispatch=exact also saves memory." : "",
+      plan.has_experts && plan.dims.ep.size() > 1
+          ? " parallelism.expert_kept_load or expert_dispatch=exact also saves memory."
+          : "",
       " `rhea plan` predicts the memory needed.");
 }
 

@@ -14,23 +14,29 @@ Tensor inverse_of(const Tensor& values, const Tensor& places, int64_t size) {
   return values.new_full({size + 1}, -1).scatter_(0, values + 1, places).slice(0, 1);
 }
 
-std::tuple<Tensor, Tensor, Tensor> sort(const Tensor& ids, int64_t experts) {
+std::tuple<Tensor, Tensor, Tensor> sort(const Tensor& ids, int64_t experts, int64_t first, int64_t count) {
   const ArgCheck check("sort_by_expert");
   check("ids", ids).dtype(at::kLong).dims(2);
   check.that(experts > 0 && experts < INT16_MAX, "there are ", experts, " experts; expected 1 to 32766");
-  const int64_t rows = round_up(ids.size(0) * std::min(ids.size(1), experts), kRowAlignment) + experts * kRowAlignment;
+  check.that(first >= 0 && count >= 0, "the range of choices is negative");
+  const int64_t most = ids.size(0) * std::min(ids.size(1), experts);
+  const bool takes_all = first == 0 && count >= most;
+  const int64_t rows = round_up(std::min(count, most), kRowAlignment) + experts * kRowAlignment;
   if (ids.is_meta()) return {at::empty_like(ids), ids.new_empty({rows}), ids.new_empty({experts}, at::kInt)};
 
   // Ids outside the range sort to either end. 16-bit keys need only two passes of the radix sort.
   const auto [keys, order] =
       ids.flatten().clamp(-1, experts).to(at::kShort).sort(/*stable=*/true, 0, /*descending=*/false);
-  const Tensor starts = at::searchsorted(keys, at::arange(experts + 1, keys.options()));
+  Tensor starts = at::searchsorted(keys, at::arange(experts + 1, keys.options()));
+  if (!takes_all) starts = starts.clamp(starts[0] + first, starts[0] + (first + std::min(count, most)));
   const Tensor padded = (starts.diff() + (kRowAlignment - 1)).bitwise_and_(-kRowAlignment).clamp_min_(kRowAlignment);
   const Tensor ends = padded.cumsum(0);
   const Tensor shifts = ends - padded - starts.slice(0, 0, experts);
   const Tensor expert = keys.clamp(0, experts - 1);
-  const Tensor row = (at::arange(keys.size(0), order.options()) + shifts.index_select(0, expert.to(at::kInt)))
-                         .masked_fill_(expert != keys, -1);
+  const Tensor place = at::arange(keys.size(0), order.options());
+  const Tensor is_left_out =
+      takes_all ? expert != keys : (expert != keys) | (place < starts[0]) | (place >= starts[experts]);
+  const Tensor row = (place + shifts.index_select(0, expert.to(at::kInt))).masked_fill_(is_left_out, -1);
   return {at::empty_like(order).scatter_(0, order, row).view_as(ids), inverse_of(row, order, rows), ends.to(at::kInt)};
 }
 
@@ -72,15 +78,17 @@ Tensor sum(const Tensor& rows, const Tensor& index) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
-  define<sort>(library, "sort_by_expert(Tensor ids, int experts) -> (Tensor, Tensor, Tensor)");
+  define<sort>(library, "sort_by_expert(Tensor ids, int experts, int first, int count) -> (Tensor, Tensor, Tensor)");
   define<assign>(library,
                  "assign_slots(Tensor ids, int experts_per_rank, int ranks, int capacity, bool packed) "
                  "-> (Tensor, Tensor, Tensor, Tensor)");
   define<sum>(library, "sum_rows(Tensor rows, Tensor index) -> Tensor");
 }
 
-ExpertRows sort_by_expert(const Tensor& ids, int64_t experts) {
-  const auto [row_of_choice, choice_of_row, ends] = call<sort>("rhea::sort_by_expert", ids, experts);
+ExpertRows sort_by_expert(const Tensor& ids, int64_t experts) { return sort_by_expert(ids, experts, 0, ids.numel()); }
+
+ExpertRows sort_by_expert(const Tensor& ids, int64_t experts, int64_t first, int64_t count) {
+  const auto [row_of_choice, choice_of_row, ends] = call<sort>("rhea::sort_by_expert", ids, experts, first, count);
   return {row_of_choice, choice_of_row, ends};
 }
 

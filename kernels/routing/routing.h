@@ -16,6 +16,10 @@ struct ExpertRows {
 /// padded to a positive multiple of 8, as grouped products need. A token's ids must be distinct.
 ExpertRows sort_by_expert(const Tensor& ids, int64_t experts);
 
+/// The same for only `count` of those choices, from number `first` on in that order. There are then only rows for so
+/// many.
+ExpertRows sort_by_expert(const Tensor& ids, int64_t experts, int64_t first, int64_t count);
+
 struct RankSlots {
   Tensor slot_of_token;  ///< int64 [tokens, ranks].
   Tensor token_of_slot;  ///< int64 [ranks * capacity].

@@ -17,6 +17,17 @@ TEST_P(ExpertKernels, SortingPadsEveryExpertAndPassesOverForeignIds) {
                                                                                  at::tensor({1L, 5L, 0L, 3L}))));
 }
 
+TEST_P(ExpertKernels, RangesOfTheSortedChoicesTakeEachOnce) {
+  const Tensor ids = at::tensor({2L, 0L, 7L, 2L, -3L, 0L}).view({3, 2}).to(device());  // Sorted, they are 1, 5, 0, 3.
+  const std::vector<Shape> expected{{16, 0, -1, -1, -1, 1}, {-1, -1, -1, 16, -1, -1}, Shape(6, -1)};
+  for (int64_t round = 0; round < 3; ++round) {
+    const auto rows = kernels::sort_by_expert(ids, 3, 3 * round, 3);
+    EXPECT_TRUE(at::equal(rows.row_of_choice.flatten().cpu(), at::tensor(expected[round]))) << round;
+    EXPECT_TRUE(at::equal(rows.ends.cpu(), at::tensor({8, 16, 24})));
+    EXPECT_EQ((rows.choice_of_row >= 0).sum().item<int>(), (Shape{3, 1, 0}[round]));
+  }
+}
+
 TEST_P(ExpertKernels, ATokenTakesOneSlotPerRankWhileTheyLast) {
   const Tensor ids = at::tensor({0L, 1L, 1L, 2L, 1L, 0L}).view({3, 2}).to(device());
   const auto fixed = kernels::assign_slots(ids, 2, 2, 2, /*packed=*/false);

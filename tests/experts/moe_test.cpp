@@ -188,6 +188,51 @@ TEST_P(ExpertMesh, ExactMessagesIdleRanksAndOverflow) {
   });
 }
 
+TEST_P(ExpertMesh, AnExcessOverTheKeptLoadGivesTheOneProcessResult) {
+  const Strings moe = kMoe + Strings{"model.num_experts=8"};
+  const Strings with_biases{"model.name=gpt_oss", "model.num_experts=8", "model.top_k=2", "model.ffn_dim=24",
+                            "optimizer.eps=1e-4"};
+  const Strings put_off{"parallelism.pipeline_parallel_degree=2", "parallelism.expert_parallel_degree=2",
+                        "parallelism.pipeline_parallel_schedule=ZBVZeroBubble", "training.local_batch_size=4"};
+  const std::vector<std::tuple<Strings, Strings, bool>> cases{
+      {moe, {}, false},
+      {moe, {}, true},
+      {moe, {"activation_checkpoint.mode=full", "training.local_batch_size=1"}, true},
+      {with_biases, {"parallelism.expert_parallel_degree=2"}, true},
+      {moe + Strings{"model.n_layers=4"}, put_off, true}};
+  on_ranks(4, [&](const WorldPtr& world) {
+    const Strings mesh{"training.global_batch_size=8", "training.local_batch_size=2",
+                       "parallelism.expert_parallel_degree=4", "parallelism.expert_dispatch=fixed",
+                       "parallelism.expert_kept_load=1"};
+    for (const auto& [model, more, is_skewed] : cases) {
+      SCOPED_TRACE(str(join(model), " ", join(more), " ", is_skewed));
+      TestRun alone(tiny_config(device_name(), model + Strings{"training.local_batch_size=8"}));
+      TestRun run(tiny_config(device_name(), model + mesh + more), {.world = world});
+      const Named start = alone.weights();
+      for (TestRun* any : {&alone, &run}) {
+        any->steps(2);  // The graph is captured at nearly even loads. Then every token goes to rank 0.
+        if (is_skewed) set_bias(*any, 100 * (at::arange(8) < 2));
+        any->steps(1);
+      }
+      EXPECT_TRUE(all_close(run.gradients(), alone.gradients(), 1e-4));
+      EXPECT_TRUE(all_close(difference(run.weights(), start), difference(alone.weights(), start), 1e-3));
+      EXPECT_EQ(run.metrics.back().expert_load.back()[2] == 0, is_skewed);
+      EXPECT_EQ(run.trainer->is_captured(), device_name() == "cuda");
+    }
+  });
+}
+
+TEST(MoePlan, ActivationsFollowTheKeptLoadOrTheRealCountsAndNotTheDegree) {
+  const auto peak = [](const Strings& overrides) {
+    const Strings file{"job.config_file=" + (source_dir() / "train_configs/bench/30b-x64.yaml").string()};
+    return make_plan(Options(Config::from_arguments(file + overrides)), 64, at::kBFloat16).peak_bytes;
+  };
+  const double without_ep = peak({"parallelism.expert_parallel_degree=1"});
+  EXPECT_GT(peak({}), 2 * without_ep);
+  EXPECT_LT(peak({"parallelism.expert_kept_load=1.25"}), 1.1 * without_ep);
+  EXPECT_LT(peak({"parallelism.expert_dispatch=exact"}), 1.1 * without_ep);
+}
+
 TEST(ExpertMeshGpu, ExactMessagesAreNamedWhenAGraphIsDemanded) {
   REQUIRE_GPU();
   on_ranks(2, [](const WorldPtr& world) {

@@ -73,7 +73,7 @@ TEST(Plan, MemoryFollowsTheOptions) {
 
 TEST(Plan, TheShippedConfigsFitTheirGpus) {
   for (const auto& [name, ranks] :
-       {std::pair{"llama_8b.yaml", 8}, {"llama_8b_128k.yaml", 8}, {"llama_70b.yaml", 256}}) {
+       {std::pair{"llama_8b.yaml", 8}, {"llama_8b_128k.yaml", 8}, {"llama_70b.yaml", 256}, {"moe_30b.yaml", 16}}) {
     Options options(Config::from_file(source_dir() / "train_configs" / name));
     fit_recomputation(options, ranks, at::kBFloat16, 80e9);
     const Plan plan = make_plan(options, ranks, at::kBFloat16);
