@@ -1,4 +1,6 @@
 // Named sets, bits per byte, and tasks. tests/interop holds the tasks against lm-eval.
+#include <numbers>
+
 #include "rhea/framework/train/evaluation/evaluation.h"
 
 #include "rhea/framework/train/evaluation/saved_model.h"
@@ -79,7 +81,7 @@ TEST_P(EvaluationMesh, SetsAndTasksScoreAsWholeLogitsDoInTheLoopAndFromACheckpoi
     std::map<std::string, double> expected{{"acc/complete", 0.4}, {"perplexity/complete", 1}};
     const Shape ids(bytes.begin(), bytes.end());
     expected["val_loss/a"] = -log_likelihood(reference, {ids[0]}, {ids.begin() + 1, ids.end()}) / 29;
-    expected["val_bpb/a"] = expected["val_loss/a"] / std::log(2);
+    expected["val_bpb/a"] = expected["val_loss/a"] / std::numbers::ln2;
     for (const Json& item : completions)
       expected["perplexity/complete"] *= std::exp(-log_likelihood(reference, item["context"], item["choices"][0]) / 5);
     std::vector<std::vector<double>> likelihoods;

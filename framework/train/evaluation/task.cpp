@@ -102,7 +102,7 @@ void Task::summarise(const Tensor& scores, EvaluationResults& results) const {
   auto& likelihoods = results.log_likelihoods[name_];
   for (const Item& item : items_) likelihoods.emplace_back(item.choices.size());
   double exact = 0;
-  for (const double* score = scores.const_data_ptr<double>(); const Row& row : rows_) {
+  for (const auto* score = scores.const_data_ptr<double>(); const Row& row : rows_) {
     likelihoods[row.item][row.choice] = score[0];
     exact += score[1] == 0 ? 1 : 0;
     score += 2;
