@@ -66,7 +66,7 @@ if(RHEA_WITH_HOPPER) # These take longest to compile, so they come first.
   file(GLOB_RECURSE hopper_launchers CONFIGURE_DEPENDS kernels/*/hopper*.cu)
   add_library(rhea_hopper OBJECT ${hopper_launchers})
   set_target_properties(rhea_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
-  target_compile_options(rhea_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_compile_options(rhea_hopper PRIVATE --generate-code=arch=compute_90a,code=sm_90a) # ccache takes -gencode for -g.
   target_link_libraries(rhea_hopper PRIVATE rhea_options)
 endif()
 
