@@ -40,9 +40,7 @@ void EigenbasisRule::settle(Schema& s, StepOptions& step) const {
             "does not work with first_basis eigenvectors");
 }
 
-std::vector<Companion> EigenbasisRule::companions() const {
-  return {{"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"}};
-}
+std::vector<Companion> EigenbasisRule::companions() const { return {adamw_companion()}; }
 
 // U has entries of about 1 and, since the bases whiten the gradient, no direction that stands out. So it is like Muon's
 // with `adjust_lr: rms_norm`. arXiv:2512.05620 derives a constant norm, but for a batch with fewer tokens than the

@@ -14,9 +14,7 @@ void OrthogonalRule::describe(Schema& s) {
   orthogonalize_.describe(s);
 }
 
-std::vector<Companion> OrthogonalRule::companions() const {
-  return {{"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"}};
-}
+std::vector<Companion> OrthogonalRule::companions() const { return {adamw_companion()}; }
 
 MatrixPlan OrthogonalRule::plan(const Parameter& parameter) const {
   const Shape& shape = parameter.layout().global_shape();

@@ -10,9 +10,7 @@ class AtenMuon final : public MatrixRule {
   void describe(Schema& s) override { s.field("mu", mu_, "Share of momentum kept each step"); }
   StepOptions defaults() const override { return {.lr = 0.01, .weight_decay = 0.01}; }
 
-  std::vector<Companion> companions() const override {
-    return {{"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"}};
-  }
+  std::vector<Companion> companions() const override { return {adamw_companion()}; }
 
   MatrixPlan plan(const Parameter& /*parameter*/) const override {
     MatrixPlan plan{.dtype = at::kFloat, .counts_steps = true};

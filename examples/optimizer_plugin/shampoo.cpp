@@ -18,9 +18,7 @@ class Shampoo final : public MatrixRule {
 
   StepOptions defaults() const override { return {.lr = 1e-3, .weight_decay = 0.1}; }
 
-  std::vector<Companion> companions() const override {
-    return {{"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"}};
-  }
+  std::vector<Companion> companions() const override { return {adamw_companion()}; }
 
   /// Only a matrix's owner has this state. rhea saves it, and gives it to the new owner on another mesh.
   MatrixPlan plan(const Parameter& parameter) const override {

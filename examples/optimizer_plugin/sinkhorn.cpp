@@ -18,9 +18,7 @@ class Sinkhorn final : public MatrixRule {
   StepOptions defaults() const override { return {.lr = 1e-3, .weight_decay = 0.1}; }
 
   /// All but the blocks' matrices go to AdamW, whose options are then under optimizer.companion.
-  std::vector<Companion> companions() const override {
-    return {{"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"}};
-  }
+  std::vector<Companion> companions() const override { return {adamw_companion()}; }
 
   MatrixPlan plan(const Parameter& /*parameter*/) const override { return {.states = {{"momentum"}}}; }
 

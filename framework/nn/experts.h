@@ -15,8 +15,8 @@ class Experts : public Module {
   /// The weighted sum of each token's experts, leaving out those of other ranks. Ids are global.
   Tensor operator()(const Tensor& x, const Choices& choices) { return (*this)(x, choices, {choices.ids.numel()}); }
 
-  /// Under expert parallelism, few of the choices that could be for this rank's experts are. They are taken in rounds.
-  /// Only the first keeps its activations. The others run only if any choice is left for them, and are recomputed.
+  /// Under expert parallelism, a rank usually gets far fewer choices than it could. So it takes them in rounds of one
+  /// size. The first keeps its activations. The others run only if a choice is left for them, and are recomputed.
   struct Rounds {
     int64_t choices;  ///< In each.
     int64_t count = 1;

@@ -32,6 +32,10 @@ Tensors views_in(ShardedTensor Parameter::* tensor, const MatrixBatch& batch) {
 
 }  // namespace
 
+Companion adamw_companion() {
+  return {"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"};
+}
+
 void GroupStep::commit(const Tensor& target, const Tensor& value) const { set_unless_skipped(target, value, control); }
 
 void GroupStep::report(const std::string& metric, const Tensor& values, double share) const {

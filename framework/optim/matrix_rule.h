@@ -168,6 +168,9 @@ class MatrixRule : public Rule {
   virtual void end_step(const GroupStep& /*group*/) const {}
 };
 
+/// For companions(): the section `companion`, in which AdamW takes all but the blocks' matrices.
+Companion adamw_companion();
+
 }  // namespace rhea
 
 #define RHEA_REGISTER_MATRIX_OPTIMIZER(name, Type) RHEA_REGISTER(::rhea::optimizer_registry(), name, Type)

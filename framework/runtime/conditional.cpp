@@ -36,7 +36,7 @@ struct ConditionalNodes::Resources {
 };
 
 void ConditionalNodes::add(const Tensor& condition, const std::function<void()>& work) {
-  if (!resources_) resources_ = std::make_shared<Resources>(device_.index());
+  if (!resources_) resources_ = std::make_shared<Resources>(condition.device().index());
   Resources& own = *resources_;
   if (!kernels::begin_conditional(condition.const_data_ptr<bool>(), c10::cuda::getCurrentCUDAStream(), own.stream))
     return work();

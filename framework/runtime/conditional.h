@@ -19,8 +19,6 @@ void run_if(const Tensor& condition, const std::function<void()>& work);
 /// share. It must outlive the graph.
 class ConditionalNodes {
  public:
-  explicit ConditionalNodes(c10::Device device) : device_(device) {}
-
   /// Runs `step` while the graph is being captured on this thread, so that run_if() adds nodes to it.
   void capture(const std::function<void()>& step);
 
@@ -31,7 +29,6 @@ class ConditionalNodes {
 
   struct Resources;
 
-  c10::Device device_;
   std::shared_ptr<Resources> resources_;  // Made for the first node.
 };
 

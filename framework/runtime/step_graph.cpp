@@ -56,10 +56,7 @@ void make_wait(const c10::cuda::CUDAStream& waiting, const c10::cuda::CUDAStream
 class StepGraph::Capture {
  public:
   Capture(bool demanded, c10::Device device, Logger& logger)
-      : demanded_(demanded),
-        logger_(logger),
-        stream_(c10::cuda::getStreamFromPool(false, device.index())),
-        conditionals_(device) {}
+      : demanded_(demanded), logger_(logger), stream_(c10::cuda::getStreamFromPool(false, device.index())) {}
 
   /// Returns false if later steps must run uncaptured.
   bool run(const std::function<void()>& step) {

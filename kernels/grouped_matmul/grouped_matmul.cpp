@@ -15,9 +15,8 @@ bool has_tensor_core_kernel(const Tensor& a, const Tensor& b, const Tensor& ends
                        aligned(a) && aligned(b) && ends.size(0) <= kMostGroups;
   if (!has_one && a.is_cuda()) {
     SlowPathLog::report(
-        "the experts' product takes a slow path, without tensor cores. Those need bfloat16, compute capability 9 or "
-        "10, "
-        "widths that are multiples of 8, and at most 1,023 experts on a rank.");
+        "the experts' product takes a slow path, without tensor cores. Those need bfloat16, compute capability "
+        "9 or 10, widths that are multiples of 8, and at most 1,023 experts on a rank.");
   }
   return has_one;
 }

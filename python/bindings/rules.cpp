@@ -48,9 +48,7 @@ class PythonRule final : public MatrixRule {
     return {.lr = attribute<double>("default_lr"), .weight_decay = attribute<double>("default_weight_decay")};
   }
 
-  std::vector<Companion> companions() const override {
-    return {{"companion", {Role::kEmbedding, Role::kHead, Role::kRouter, Role::kVector}, "{name: adamw}"}};
-  }
+  std::vector<Companion> companions() const override { return {adamw_companion()}; }
 
   std::optional<double> direction_norm(int64_t rows, int64_t columns) const override {
     const py::gil_scoped_acquire gil;

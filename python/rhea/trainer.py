@@ -117,7 +117,8 @@ class Trainer:
     def stopping_on_signals(self) -> Iterator[None]:
         """With checkpoint.enable, Ctrl-C, SIGTERM and SIGUSR1 make is_done true at one step on all ranks.
 
-        Call finish() inside the block. Leaving it then raises KeyboardInterrupt after Ctrl-C, or else SystemExit.
+        Call finish() inside the block. If a signal has come, leaving the block raises KeyboardInterrupt for Ctrl-C, and
+        SystemExit for the others.
         """
         received: list[int] = []
 

@@ -103,6 +103,15 @@ def test_errors_are_exceptions_and_lose_no_step(tmp_path):
         assert rhea.load_checkpoint(tmp_path / str(step)).step == step
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that a shell starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("saves", [False, True])
 def test_ctrl_c_ends_the_loop_and_saves_if_it_can(tmp_path, saves):
     class Impatient(rhea.Callback):

@@ -4,6 +4,7 @@
 
 #include <numeric>
 #include <set>
+
 #include "rhea/framework/base/python_hooks.h"
 
 namespace rhea {
