@@ -133,9 +133,6 @@ if(RHEA_WITH_HOPPER)
   target_link_libraries(rhea PRIVATE rhea_hopper)
   target_sources(rhea_static PRIVATE $<TARGET_OBJECTS:rhea_hopper>)
 endif()
-set_source_files_properties(kernels/attention/hopper.cpp kernels/batched_matmul/batched_matmul.cpp
-  kernels/gated_matmul/gated_matmul.cpp kernels/matmul/own_product.cpp
-  PROPERTIES COMPILE_DEFINITIONS RHEA_WITH_HOPPER=$<BOOL:${RHEA_WITH_HOPPER}>)
 if(RHEA_WITH_CUDNN)
   # LibTorch has another version of cudnn-frontend inside it, so neither may see the other's symbols.
   set_source_files_properties(kernels/attention/cudnn.cpp PROPERTIES

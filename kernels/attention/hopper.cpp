@@ -8,7 +8,7 @@ namespace {
 
 bool hopper_fits(const AttentionProblem& p) {
   constexpr int64_t kLargestHead = 128;
-  return RHEA_WITH_HOPPER != 0 && is_16_bit_on_gpu(p) && is_hopper(p.q) && !p.mask &&
+  return is_16_bit_on_gpu(p) && has_hopper_kernels(p.q) && !p.mask &&
          std::max(p.q.size(3), p.v.size(3)) <= kLargestHead;
 }
 
@@ -39,11 +39,9 @@ AttentionArgs args_of(const AttentionProblem& p, const Tensor& out, const Tensor
 AttentionBackend::Forward hopper_forward(const AttentionProblem& p) {
   if (!hopper_fits(p)) return std::nullopt;
   AttentionOutputs outputs = blank_outputs(p);
-  [[maybe_unused]] const AttentionArgs args = args_of(p, outputs.out, outputs.log_sum_exp);
+  const AttentionArgs args = args_of(p, outputs.out, outputs.log_sum_exp);
   const Tensor next_tile = p.q.new_zeros({1}, at::kInt);
-#if RHEA_WITH_HOPPER
-  RHEA_LAUNCH(p.q, launch_attention, args, address<float>(outputs.max_score), address<int>(next_tile));
-#endif
+  RHEA_LAUNCH_ON_HOPPER(p.q, launch_attention, args, address<float>(outputs.max_score), address<int>(next_tile));
   return outputs;
 }
 
@@ -68,18 +66,16 @@ AttentionBackend::Backward hopper_backward(const AttentionProblem& p, const Atte
   const Tensor sums = p.q.new_empty({rows, padded_head_size(forward)}, at::kFloat);
   const Tensor row_terms = sums.new_empty({rows, 2});
   const Tensor order = sums.new_empty({batch, ceil_div(p.keys(), kAttentionTile)}, at::kInt);
-  [[maybe_unused]] const AttentionBackwardArgs args{.forward = forward,
-                                                    .grad_out = view_of(u.grad_out),
-                                                    .grad_q = view_of(grads.q),
-                                                    .grad_k = view_of(grads.k),
-                                                    .grad_v = view_of(grads.v),
-                                                    .grad_log_sum_exp = address<float>(u.grad_log_sum_exp),
-                                                    .grad_q_sums = address<float>(sums),
-                                                    .row_terms = address<float>(row_terms),
-                                                    .order = address<int>(order)};
-#if RHEA_WITH_HOPPER
-  RHEA_LAUNCH(p.q, launch_attention_backward, args);
-#endif
+  const AttentionBackwardArgs args{.forward = forward,
+                                   .grad_out = view_of(u.grad_out),
+                                   .grad_q = view_of(grads.q),
+                                   .grad_k = view_of(grads.k),
+                                   .grad_v = view_of(grads.v),
+                                   .grad_log_sum_exp = address<float>(u.grad_log_sum_exp),
+                                   .grad_q_sums = address<float>(sums),
+                                   .row_terms = address<float>(row_terms),
+                                   .order = address<int>(order)};
+  RHEA_LAUNCH_ON_HOPPER(p.q, launch_attention_backward, args);
   const auto summed = [&](const Tensor& x) { return parts == 1 ? x : x.unflatten(2, {-1, parts}).sum(3); };
   return AttentionGradients{grads.q, summed(grads.k), summed(grads.v)};
 }

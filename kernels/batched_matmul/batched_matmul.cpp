@@ -35,31 +35,29 @@ Tensor product(const Tensor& a, const Tensor& b, double alpha, const OptionalTen
   if (a.is_meta()) return a.new_empty(shape, dtype);
 
   const bool beats_cublas = symmetric || addend || dtype != a.scalar_type();
-  if (RHEA_WITH_HOPPER == 0 || !beats_cublas || !is_hopper(a) || at::elementSize(dtype) != 2 ||
-      !suits_hopper_kernel(a) || !suits_hopper_kernel(b) || (addend && !suits_hopper_kernel(*addend))) {
+  if (!beats_cublas || !has_hopper_kernels(a) || at::elementSize(dtype) != 2 || !suits_hopper_kernel(a) ||
+      !suits_hopper_kernel(b) || (addend && !suits_hopper_kernel(*addend))) {
     return general_product(a, b, alpha, addend, beta).to(dtype);
   }
   Tensor out = a.new_empty(shape, dtype);
   const Tensor counter = tile_counter(a);
-  [[maybe_unused]] const BatchedMatmulArgs args{.out = address(out),
-                                                .a = address(a),
-                                                .b = address(b),
-                                                .addend = address(addend),
-                                                .count = static_cast<int>(shape[0]),
-                                                .m = static_cast<int>(shape[1]),
-                                                .n = static_cast<int>(shape[2]),
-                                                .k = static_cast<int>(a.size(2)),
-                                                .a_is_k_major = a.is_contiguous(),
-                                                .b_is_k_major = !b.is_contiguous(),
-                                                .symmetric = symmetric,
-                                                .alpha = static_cast<float>(alpha),
-                                                .beta = static_cast<float>(beta),
-                                                .dtype = dtype_of(a),
-                                                .out_dtype = dtype_of(out),
-                                                .next_tile = address<int>(counter)};
-#if RHEA_WITH_HOPPER
-  if (args.count > 0) RHEA_LAUNCH(out, launch_batched_matmul, args);
-#endif
+  const BatchedMatmulArgs args{.out = address(out),
+                               .a = address(a),
+                               .b = address(b),
+                               .addend = address(addend),
+                               .count = static_cast<int>(shape[0]),
+                               .m = static_cast<int>(shape[1]),
+                               .n = static_cast<int>(shape[2]),
+                               .k = static_cast<int>(a.size(2)),
+                               .a_is_k_major = a.is_contiguous(),
+                               .b_is_k_major = !b.is_contiguous(),
+                               .symmetric = symmetric,
+                               .alpha = static_cast<float>(alpha),
+                               .beta = static_cast<float>(beta),
+                               .dtype = dtype_of(a),
+                               .out_dtype = dtype_of(out),
+                               .next_tile = address<int>(counter)};
+  if (args.count > 0) RHEA_LAUNCH_ON_HOPPER(out, launch_batched_matmul, args);
   return out;
 }
 

@@ -70,6 +70,11 @@ struct Barrier {
 
   __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
+  /// Arrives once this thread's copy_pack() calls so far have landed.
+  __device__ void arrive_after_packs() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   /// Arrives, and holds the phase open until copies have delivered this many bytes.
   __device__ void expect(uint32_t bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
@@ -116,6 +121,14 @@ __device__ inline void copy_bytes(uint32_t to, const void* from, uint32_t bytes,
                "l"(from), "r"(bytes), "r"(done.address)
                : "memory");
 }
+
+/// Starts a copy of 16 aligned bytes, or of zeros if they are not present.
+__device__ inline void copy_pack(uint32_t to, const void* from, bool is_present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_present ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 /// Brings a box as far as the L2 cache.
 __device__ inline void prefetch_box(const CUtensorMap& map, int3 at) {

@@ -61,6 +61,8 @@ bool is_aligned(const Tensor& tensor) {
          reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kBytes == 0;
 }
 
+bool has_hopper_kernels(const Tensor& tensor) { return RHEA_WITH_HOPPER != 0 && is_hopper(tensor); }
+
 #if RHEA_WITH_CUDA
 Stream stream_of(const Tensor& tensor) { return c10::cuda::getCurrentCUDAStream(tensor.device().index()).stream(); }
 int multiprocessors_of(const Tensor& tensor) {

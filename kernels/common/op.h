@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "rhea/kernels/common/tensor.h"
+#include "rhea/version.h"
 
 namespace rhea::kernels {
 
@@ -70,6 +71,8 @@ Stream stream_of(const Tensor& tensor);
 int multiprocessors_of(const Tensor& tensor);
 int major_capability_of(const Tensor& tensor);  ///< Of its GPU, and otherwise 0.
 inline bool is_hopper(const Tensor& tensor) { return major_capability_of(tensor) == 9; }
+bool has_hopper_kernels(
+    const Tensor& tensor);  ///< Whether it is on Hopper, and this build has rhea's kernels for that.
 
 /// Whether its address, and each stride but the one that is 1, are multiples of 16 bytes, as tensor copies need.
 bool is_aligned(const Tensor& tensor);
@@ -85,11 +88,21 @@ T* address(const OptionalTensor& tensor) {
 
 }  // namespace rhea::kernels
 
-/// Calls launcher(arguments..., stream) on the GPU that holds `tensor`. A CPU build has no launchers to link.
+/// Stands for a launcher that this build lacks. It is named, and not linked.
+#define RHEA_NO_LAUNCH(tensor, launcher, ...) \
+  TORCH_CHECK(sizeof((launcher(__VA_ARGS__, nullptr), 0)) == 0, "this rhea is built without " #launcher)
+
+/// Calls launcher(arguments..., stream) on the GPU that holds `tensor`.
 #if RHEA_WITH_CUDA
 #define RHEA_LAUNCH(tensor, launcher, ...) \
   (c10::DeviceGuard((tensor).device()), launcher(__VA_ARGS__, ::rhea::kernels::stream_of(tensor)))
 #else
-#define RHEA_LAUNCH(tensor, launcher, ...) \
-  TORCH_CHECK(sizeof((launcher(__VA_ARGS__, nullptr), 0)) == 0, "this rhea is built without CUDA")
+#define RHEA_LAUNCH RHEA_NO_LAUNCH
+#endif
+
+/// The same behind has_hopper_kernels().
+#if RHEA_WITH_HOPPER
+#define RHEA_LAUNCH_ON_HOPPER RHEA_LAUNCH
+#else
+#define RHEA_LAUNCH_ON_HOPPER RHEA_NO_LAUNCH
 #endif

@@ -25,7 +25,8 @@ constexpr uint32_t kStageBarriers = kOutboxes + 4 * kBoxBytes;
 constexpr uint32_t kOutboxBarriers = kStageBarriers + kStages * 16;
 constexpr uint32_t kTileSlots = kOutboxBarriers + 16;
 constexpr int kTileSlotCount = 8;  // The feeding thread is never more than kStages + 1 tiles ahead of any other.
-constexpr size_t kSharedBytes = kAlignment + kTileSlots + kTileSlotCount * 8;
+constexpr uint32_t kStageNotes = kTileSlots + kTileSlotCount * 8;
+constexpr size_t kSharedBytes = kAlignment + kStageNotes + kStages * 16;
 
 RHEA_HOST_DEVICE inline int tiles_along(int size, int tile = kTile) { return (size + tile - 1) / tile; }
 
@@ -87,6 +88,9 @@ struct Stage {
   __device__ Barrier full() const { return {base + kStageBarriers + count % kStages * 16}; }
   __device__ Barrier empty() const { return {full().address + 8}; }
 
+  /// 16 bytes in which the feeding thread can tell the others what the stage holds.
+  __device__ uint32_t note() const { return base + kStageNotes + count % kStages * 16; }
+
   /// Both blocks' copies write a stage, so each warpgroup tells both that it is done.
   __device__ void release_previous() const {
     if (threadIdx.x % kWarpgroup < 2) Stage{base, count - 1}.empty().arrive_in(threadIdx.x % kWarpgroup);
@@ -109,12 +113,14 @@ __device__ void feed_tile(Stage& stage, int depth, const CUtensorMap& a, const A
   }
 }
 
-/// Multiplies the stages numbered [first, last) of a tile, for its first N columns.
-template <class T, int N, bool AIsKMajor, bool BIsKMajor>
+/// Multiplies the stages numbered [first, last) of a tile, for its first N columns. Unlike a tensor copy, copy_pack()
+/// needs a fence before a product reads what it wrote.
+template <class T, int N, bool AIsKMajor, bool BIsKMajor, bool ReadsPacks = false>
 __device__ void multiply(float (&sums)[128], Stage& stage, int warpgroup, int first, int last) {
 #pragma unroll 1
   for (int step = first; step < last; ++step, ++stage.count) {
     stage.full().wait(stage.parity());
+    if constexpr (ReadsPacks) publish_writes();
     begin_products();
 #pragma unroll
     for (int slice = 0; slice < kBox / 16; ++slice) {
@@ -142,13 +148,14 @@ struct Outboxes {
   __device__ static bool leads() { return threadIdx.x % kWarpgroup == 0; }
 };
 
-/// A kernel's whole body: one thread runs produce(stage), and two warpgroups run consume(stage, outboxes).
-template <class Produce, class Consume>
+/// A kernel's whole body: `Feeders` threads run produce(stage), and two warpgroups run consume(stage, outboxes).
+/// The first feeder arrives at each stage's barrier. If all of a warpgroup feed, the copies of each arrive there too.
+template <int Feeders = 1, class Produce, class Consume>
 __device__ void run_pipeline(const Produce& produce, const Consume& consume) {
   extern __shared__ uint8_t shared[];
   const auto base = static_cast<uint32_t>(round_up(__cvta_generic_to_shared(shared), kAlignment));
   if (threadIdx.x < kStages) {
-    Stage{base, threadIdx.x}.full().init(1);
+    Stage{base, threadIdx.x}.full().init(Feeders == kWarpgroup ? 1 + kWarpgroup : 1);
     Stage{base, threadIdx.x}.empty().init(4);
   }
   if (threadIdx.x < 2) Outboxes{base, static_cast<int>(threadIdx.x)}.ready().init(1);
@@ -156,7 +163,7 @@ __device__ void run_pipeline(const Produce& produce, const Consume& consume) {
   sync_cluster();
   if (threadIdx.x < kWarpgroup) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 0) produce(Stage{base});
+    if (threadIdx.x < Feeders) produce(Stage{base});
     __syncwarp();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

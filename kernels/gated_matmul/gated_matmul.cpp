@@ -15,27 +15,25 @@ bool run_fused(const Tensor& x, const Tensor& weight, const Tensor& gate_up, con
   constexpr int64_t kSmallest = 128;  // Below half a tile, most of the kernel's work would be padding.
   const int64_t width = gate_up.size(1) / 2;
   if (f != Nonlinearity::kSilu && f != Nonlinearity::kGeluTanh) return false;
-  if (RHEA_WITH_HOPPER == 0 || !is_hopper(x) || x.element_size() != 2 || width % 8 != 0 ||
+  if (!has_hopper_kernels(x) || x.element_size() != 2 || width % 8 != 0 ||
       std::min({x.size(0), x.size(1), width}) < kSmallest ||
       !std::ranges::all_of(Tensors{x, weight, gate_up, hidden.value_or(out)}, is_aligned)) {
     return false;
   }
   const Tensor counter = tile_counter(x);
-  [[maybe_unused]] const GatedMatmulArgs args{.x = address(x),
-                                              .weight = address(weight),
-                                              .gate_up = address(gate_up),
-                                              .out = address(out),
-                                              .rows = static_cast<int>(x.size(0)),
-                                              .dim = static_cast<int>(x.size(1)),
-                                              .width = static_cast<int>(width),
-                                              .backward = backward,
-                                              .dtype = dtype_of(x),
-                                              .function = f,
-                                              .hidden = address(hidden),
-                                              .next_tile = address<int>(counter)};
-#if RHEA_WITH_HOPPER
-  RHEA_LAUNCH(x, launch_gated_matmul, args);
-#endif
+  const GatedMatmulArgs args{.x = address(x),
+                             .weight = address(weight),
+                             .gate_up = address(gate_up),
+                             .out = address(out),
+                             .rows = static_cast<int>(x.size(0)),
+                             .dim = static_cast<int>(x.size(1)),
+                             .width = static_cast<int>(width),
+                             .backward = backward,
+                             .dtype = dtype_of(x),
+                             .function = f,
+                             .hidden = address(hidden),
+                             .next_tile = address<int>(counter)};
+  RHEA_LAUNCH_ON_HOPPER(x, launch_gated_matmul, args);
   return true;
 }
 

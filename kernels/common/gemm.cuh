@@ -1,0 +1,151 @@
+// Hopper's product kernel, x @ weight. The epilogue of a tile runs in short phases between the next tile's steps, so
+// that its arithmetic and its memory traffic hide behind the tensor cores.
+//
+// A Scheduler cuts the work into tiles and loads their operands. Its feed() runs on kFeeders threads, and its await()
+// tells a multiplying warpgroup the next Tile.
+//
+// An Epilogue says how many of the result's columns a tile has (kUnits), how the operands lie, and where the weight's
+// boxes are. Its keep() takes a finished tile out of the sums, and its run() is one of the kPhases phases.
+#pragma once
+
+#include "rhea/kernels/common/product_pipeline.cuh"
+
+namespace rhea::kernels::hopper {
+
+/// A warpgroup's 64 rows of a tile.
+struct Tile {
+  int3 at;    ///< The first column, the first row, and which of the result's matrices.
+  int steps;  ///< Stages to multiply.
+  bool is_past_the_end;
+};
+
+using Strips = Strip[kBoxesAcross];
+
+/// What most epilogues do.
+template <class T>
+struct Rounding {
+  using Operand = T;
+  static constexpr int kUnits = kTile, kMatricesPerWeight = 1;
+  static constexpr bool kXIsKMajor = true;
+
+  template <class Maps>
+  __device__ static void keep(const Maps& /*maps*/, const Outboxes& /*out*/, const float (&sums)[128], Strips& strips,
+                              int3 /*tile*/) {
+#pragma unroll
+    for (int w = 0; w < 64; ++w)
+      strips[w / 16][w / 4 % 4][w % 4] = Pack<T, 2>::rounded({sums[2 * w], sums[2 * w + 1]}).words[0];
+  }
+};
+
+/// Stores a box of 16-bit values through the outbox `turn` % 2, which the last store but one has used.
+template <bool Transposes = false>
+__device__ void send_strip(const Outboxes& out, int turn, const CUtensorMap& map, int3 at, const Strip& strip) {
+  if (out.leads()) wait_for_stores<1>();
+  sync_warpgroup(out.warpgroup);
+#pragma unroll
+  for (int p = 0; p < kBox / kPiece; ++p) {
+    if constexpr (Transposes) {
+      write_mirrored_piece(strip[p], out.box(turn % 2), out.row(), p * kPiece);
+    } else {
+      write_piece(strip[p], out.box(turn % 2), out.row(), p * kPiece);
+    }
+  }
+  publish_to_copies(out.warpgroup);
+  if (out.leads()) store_box(map, Transposes ? int3{at.y, at.x, at.z} : at, out.box(turn % 2));
+}
+
+/// The first column and row of this block's half of a tile that has `Units` columns. Tiles are numbered down bands of
+/// eight, so that those in flight form a square, which the L2 cache holds.
+template <int Units>
+__device__ int3 place_in_bands(int number, const int& rows, const int& width) {
+  constexpr int kBand = 8;
+  const int in_band = kBand * tiles_along(width, Units);
+  const int first = number / in_band * kBand;
+  const int height = min(kBand, tiles_along(rows) - first);
+  return {number % in_band / height * Units, (first + number % in_band % height) * kTile + half_of_tile() * (kTile / 2),
+          0};
+}
+
+/// The scheduler of one whole product.
+struct Dense {
+  static constexpr int kFeeders = 1;
+
+  int rows, depth, width;
+  int* next_tile;  ///< TileQueue's counter. May be null.
+
+  template <class Epilogue>
+  RHEA_HOST_DEVICE int most_tiles() const {
+    return tiles_along(rows) * tiles_along(width, Epilogue::kUnits);
+  }
+
+  /// Copies that stick out read zeros and write nothing.
+  __device__ int3 nowhere() const { return {0, rows, 0}; }
+
+  template <class Epilogue, class Maps>
+  __device__ void feed(const Maps& maps, Stage stage) const {
+    for (int n = 0;; ++n) {
+      const int tile = TileQueue{stage.base, next_tile}.claim(n);
+      if (tile >= most_tiles<Epilogue>()) return;
+      const int3 at = place_in_bands<Epilogue::kUnits>(tile, rows, width);
+      const auto x_corner = [&](int box, int k) {
+        return Epilogue::kXIsKMajor ? int3{k, at.y + box * kBox, 0} : int3{at.y + box * kBox, k, 0};
+      };
+      feed_tile(stage, depth, maps.x, x_corner, maps.weight,
+                [&](int box, int k) { return Epilogue::weight_corner(at.x, box, k); });
+    }
+  }
+
+  template <class Epilogue>
+  __device__ Tile await(int n, const Stage& stage, int warpgroup) const {
+    const int tile = TileQueue{stage.base, next_tile}.await(n);
+    const bool is_past_the_end = tile >= most_tiles<Epilogue>();
+    const int steps = is_past_the_end ? 0 : tiles_along(depth, kBox);
+    int3 at = is_past_the_end ? nowhere() : place_in_bands<Epilogue::kUnits>(tile, rows, width);
+    at.y += warpgroup * kBox;
+    return {at, steps, is_past_the_end};
+  }
+};
+
+template <class Epilogue, class Scheduler, class Maps>
+__device__ void multiply_tiles(const Scheduler& scheduler, const Maps& maps, Stage stage, const Outboxes& out) {
+  float sums[128] = {};
+  Strips strips = {};
+  int3 finished = scheduler.nowhere();
+  for (int n = 0;; ++n) {
+    const Tile tile = scheduler.template await<Epilogue>(n, stage, out.warpgroup);
+    const auto advance = [&](int first, int last) {
+      multiply<typename Epilogue::Operand, kTile, Epilogue::kXIsKMajor, Epilogue::kWeightIsKMajor,
+               Scheduler::kFeeders == kWarpgroup>(sums, stage, out.warpgroup, first, min(last, tile.steps));
+    };
+    const auto start_of = [&](int phase) { return 1 + (tile.steps - 1) * phase / Epilogue::kPhases; };
+    advance(0, 1);
+#pragma unroll
+    for (int phase = 0; phase < Epilogue::kPhases; ++phase) {
+      Epilogue::run(phase, maps, out, strips, finished, tile.at);
+      advance(start_of(phase), start_of(phase + 1));
+    }
+    wait_for_products<0>();
+    settle(sums);
+    if (tile.is_past_the_end) return;
+
+    stage.release_previous();
+    Epilogue::keep(maps, out, sums, strips, tile.at);
+    finished = tile.at;
+  }
+}
+
+template <class Scheduler, class Epilogue, class Maps>
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
+    gemm(const __grid_constant__ Maps maps, const __grid_constant__ Scheduler scheduler) {
+  run_pipeline<Scheduler::kFeeders>(
+      [&](Stage stage) { scheduler.template feed<Epilogue>(maps, stage); },
+      [&](Stage stage, Outboxes out) { multiply_tiles<Epilogue>(scheduler, maps, stage, out); });
+}
+
+/// `Maps` has the tensor maps `x` and `weight`, and whatever the epilogue needs.
+template <class Epilogue, class Scheduler, class Maps>
+void launch_gemm(const Maps& maps, const Scheduler& scheduler, Stream stream) {
+  launch_pipeline(gemm<Scheduler, Epilogue, Maps>, scheduler.template most_tiles<Epilogue>(), stream, maps, scheduler);
+}
+
+}  // namespace rhea::kernels::hopper
