@@ -1,6 +1,7 @@
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
 
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/grouped_matmul/launch.h"
 #include "rhea/kernels/matmul/matmul.h"
@@ -8,17 +9,21 @@
 namespace rhea::kernels {
 namespace {
 
-bool has_tensor_core_kernel(const Tensor& a, const Tensor& b, const Tensor& ends) {
+bool has_libtorch_kernel(const Tensor& a, const Tensor& b, const Tensor& ends) {
   constexpr int64_t kMostGroups = 1023;
   const auto aligned = [](const Tensor& x) { return x.size(-1) % 8 == 0 && is_aligned(x); };
-  const bool has_one = (is_hopper(a) || major_capability_of(a) == 10) && a.scalar_type() == at::kBFloat16 &&
-                       aligned(a) && aligned(b) && ends.size(0) <= kMostGroups;
-  if (!has_one && a.is_cuda()) {
+  return (is_hopper(a) || major_capability_of(a) == 10) && a.scalar_type() == at::kBFloat16 && aligned(a) &&
+         aligned(b) && ends.size(0) <= kMostGroups;
+}
+
+void launch_general(GroupedArgs args, const Tensor& a) {
+  args.on_tensor_cores = takes_own_expert_kernel(a) && a.element_size() == 2;
+  if (!args.on_tensor_cores) {
     SlowPathLog::report(
         "the experts' product takes a slow path, without tensor cores. Those need bfloat16, compute capability "
         "9 or 10, widths that are multiples of 8, and at most 1,023 experts on a rank.");
   }
-  return has_one;
+  RHEA_LAUNCH(a, launch_grouped, args);
 }
 
 Tensor rows_of_group(const Tensor& x, const Tensor& ends, int64_t group) {
@@ -32,7 +37,7 @@ Tensor by_rows(const Tensor& x, const Tensor& matrices, const Tensor& ends) {
   check("ends", ends).beside(x).dtype(at::kInt).dims(1).contiguous();
   check("matrices", matrices).like(x).dims(3).shape({ends.size(0), x.size(1), matrices.size(2)});
   check("matrices, or their transpose,", matrices.is_contiguous() ? matrices : matrices.mT()).contiguous();
-  if (has_tensor_core_kernel(x, matrices, ends)) return at::_grouped_mm(x, matrices, ends);
+  if (has_libtorch_kernel(x, matrices, ends)) return at::_grouped_mm(x, matrices, ends);
 
   Tensor out = x.new_empty({x.size(0), matrices.size(2)});
   for (int64_t g = 0; x.is_cpu() && g < ends.size(0); ++g)
@@ -48,7 +53,7 @@ Tensor by_rows(const Tensor& x, const Tensor& matrices, const Tensor& ends) {
                          .b_k_stride = matrices.stride(1),
                          .b_n_stride = matrices.stride(2),
                          .dtype = dtype_of(x)};
-  if (x.is_cuda()) RHEA_LAUNCH(x, launch_grouped, args);
+  if (x.is_cuda()) launch_general(args, x);
   return out;
 }
 
@@ -59,7 +64,7 @@ void outer(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& en
   check("ends", ends).beside(a).dtype(at::kInt).dims(1).contiguous();
   check("out", out).beside(a).shape({ends.size(0), a.size(1), b.size(1)}).contiguous();
   if (out.dtype() != a.dtype()) check("out", out).dtype(at::kFloat);
-  if (has_tensor_core_kernel(a, b, ends)) {
+  if (has_libtorch_kernel(a, b, ends)) {
     const Tensor product = at::_grouped_mm(a.t(), b, ends);
     static_cast<void>(accumulate ? out.add_(product) : out.copy_(product));
     return;
@@ -77,7 +82,7 @@ void outer(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& en
                          .accumulate = accumulate,
                          .dtype = dtype_of(a),
                          .out_is_fp32 = out.scalar_type() == at::kFloat};
-  if (a.is_cuda()) RHEA_LAUNCH(a, launch_grouped, args);
+  if (a.is_cuda()) launch_general(args, a);
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 namespace rhea::kernels {
 
+constexpr int64_t kLeastRowAlignment = 8;
+
 struct ExpertRows {
   Tensor row_of_choice;  ///< int64, shaped like ids.
   Tensor choice_of_row;  ///< int64 [rows]: an index into the flattened ids.
@@ -17,8 +19,9 @@ struct ExpertRows {
 ExpertRows sort_by_expert(const Tensor& ids, int64_t experts);
 
 /// The same for only `count` of those choices, from number `first` on in that order. There are then only rows for so
-/// many.
-ExpertRows sort_by_expert(const Tensor& ids, int64_t experts, int64_t first, int64_t count);
+/// many. Each expert's are padded to a multiple of `alignment`, a power of 2.
+ExpertRows sort_by_expert(const Tensor& ids, int64_t experts, int64_t first, int64_t count,
+                          int64_t alignment = kLeastRowAlignment);
 
 struct RankSlots {
   Tensor slot_of_token;  ///< int64 [tokens, ranks].
