@@ -4,13 +4,12 @@
 
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/kernels/matmul/matmul.h"
+#include "rhea/kernels/top_experts/top_experts.h"
 
 namespace rhea {
 namespace {
 
-constexpr double kTiny = 1e-20;
-
-Tensor normalised(const Tensor& scores) { return scores / (scores.sum(1, true) + kTiny); }
+Tensor normalised(const Tensor& scores) { return scores / (scores.sum(1, true) + kernels::ChoiceRule::kTiny); }
 
 Tensor z_loss(const Tensor& logits) {
   const Tensor log_sum_exp = (logits - logits.log_softmax(1)).select(1, 0);
@@ -82,18 +81,9 @@ Tensor Router::logits_of(const Tensor& x) {
   return logit_bias_ != nullptr ? logits + logit_bias_->tensor() : logits;
 }
 
-/// DeepSeek-V3's group-limited routing: the scores outside a token's best groups become -infinity.
-Tensor Router::within_best_groups(const Tensor& scores) const {
-  if (options_.num_limited_groups == options_.num_expert_groups) return scores;
-  const Tensor groups = scores.view({scores.size(0), options_.num_expert_groups, -1});
-  const Tensor group_scores = std::get<0>(groups.topk(2, 2, /*largest=*/true, /*sorted=*/false)).sum(2);
-  const Tensor best =
-      std::get<1>(group_scores.topk(options_.num_limited_groups, 1, /*largest=*/true, /*sorted=*/false));
-  return (groups + at::full_like(group_scores, -INFINITY).scatter_(1, best, 0).unsqueeze(2)).flatten(1);
-}
-
 /// Each token's probabilities, weighted by its sequence's loads. It is 1 for each token when the loads are even.
-Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, const Batch& batch) const {
+Tensor Router::balance_loss(const Tensor& scores, const Tensor& ids, const Batch& batch) const {
+  const Tensor chosen = bias_.new_zeros(scores.sizes()).scatter_(1, ids, 1);
   const Tensor counts = tp().all_gather(chosen).view({batch.size(), batch.local_length(), -1}).sum(1, true);
   batch.cp.all_reduce(counts);
   const Tensor own_counts = counts.expand({-1, batch.local_length(), -1})
@@ -106,23 +96,25 @@ Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, const Ba
 
 Choices Router::operator()(const Tensor& x, const Batch& batch) {
   const Tensor logits = logits_of(x);
-  const Tensor scores = options_.sigmoid ? logits.sigmoid() : logits.softmax(1);
-  const Tensor ids = std::get<1>(
-      within_best_groups(scores.detach() + bias_).topk(options_.top_k, 1, /*largest=*/true, /*sorted=*/false));
-  Tensor weights = options_.route_norm ? normalised(scores.gather(1, ids)) : scores.gather(1, ids);
-  if (options_.route_scale != 1) weights = weights * options_.route_scale;
-  if (!at::GradMode::is_enabled()) return {ids, weights};
-
-  const Tensor chosen = bias_.new_zeros(scores.sizes()).scatter_(1, ids, 1);
-  if (balance_loss_) balance_loss_->add(balance_loss(scores, chosen, batch), batch);
-  if (z_loss_) z_loss_->add(z_loss(logits), batch);
-  // Counting in the backward pass counts each training token once, whatever is recomputed or merely evaluated.
-  const auto backward = [this](const Tensors& grads, const Tensors& saved) {
-    load_.add_(saved[0]);
-    return grads;
+  const kernels::ChoiceRule rule{options_.top_k,       options_.sigmoid,           options_.route_norm,
+                                 options_.route_scale, options_.num_expert_groups, options_.num_limited_groups};
+  Tensor ids;
+  const auto forward = [&] {
+    const kernels::TopExperts top = kernels::top_experts(logits, bias_, rule);
+    ids = top.ids;
+    return Forward{{top.weights, top.scores}, {top.scores, ids}};
   };
-  weights = carry_losses(context(), {weights})[0];  // A program may run a router outside any pass.
-  return {ids, differentiable({weights}, [&] { return Forward{{weights}, {chosen.sum(0)}}; }, backward)[0]};
+  // Counting in the backward pass counts each training token once, whatever is recomputed or merely evaluated.
+  const auto backward = [this, rule](const Tensors& grads, const Tensors& saved) {
+    const Tensor grad = grads[0].defined() ? grads[0] : saved[0].new_zeros(saved[1].sizes());
+    return Tensors{kernels::top_experts_backward(grad, if_defined(grads[1]), saved[0], saved[1], rule, load_)};
+  };
+  const Tensors weights_and_scores = differentiable({logits}, forward, backward);
+  if (!at::GradMode::is_enabled()) return {ids, weights_and_scores[0]};
+
+  if (balance_loss_) balance_loss_->add(balance_loss(weights_and_scores[1], ids, batch), batch);
+  if (z_loss_) z_loss_->add(z_loss(logits), batch);
+  return {ids, carry_losses(context(), {weights_and_scores[0]})[0]};  // A program may run a router outside any pass.
 }
 
 Tensor Router::end_step(const Tensor& skip) const {

@@ -41,8 +41,7 @@ class Router : public Module {
 
  private:
   Tensor logits_of(const Tensor& x);
-  Tensor within_best_groups(const Tensor& scores) const;
-  Tensor balance_loss(const Tensor& scores, const Tensor& chosen, const Batch& batch) const;
+  Tensor balance_loss(const Tensor& scores, const Tensor& ids, const Batch& batch) const;
 
   RouterOptions options_;
   Weight& weight_;
