@@ -4,7 +4,7 @@
 
 #include "commands.h"
 #include "failure.h"
-#include "rhea/framework/train/auto_recomputation.h"
+#include "rhea/framework/train/fit_to_memory.h"
 #include "rhea/framework/train/rehearsal.h"
 #include "rhea/framework/train/trainer.h"
 #include "stop_signals.h"
@@ -57,8 +57,8 @@ void plan(Config config) {
   const bool on_gpu = options.job.device != DeviceChoice::kCpu;
   const at::ScalarType dtype = options.training.compute_dtype(on_gpu);
   constexpr double kH100Bytes = 79.1 * 0x1p30;
-  if (const std::string chosen = fit_recomputation(options, world_size, dtype, kH100Bytes); !chosen.empty())
-    std::cout << chosen << (options.training.memory_limit_gib ? "" : " (for a GPU of 80 GB)") << "\n\n";
+  for (const MemoryChoice& choice : fit_to_memory(options, world_size, dtype, kH100Bytes))
+    std::cout << choice.to_string() << (options.training.memory_limit_gib ? "" : " (for a GPU of 80 GB)") << "\n\n";
   const Plan planned = make_plan(options, world_size, dtype);
   std::cout << planned.to_string() << compare_expert_dispatch(options, planned, dtype);
   if (draws) std::cout << '\n' << planned.draw_schedule();

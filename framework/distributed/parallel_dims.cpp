@@ -50,7 +50,7 @@ void ParallelismOptions::describe(Schema& s) {
   using Mode = ExpertDispatchOptions::Mode;
   s.choice("expert_dispatch", dispatch.mode, {{"auto", Mode::kAuto}, {"fixed", Mode::kFixed}, {"exact", Mode::kExact}},
            "Size of EP's messages; only `fixed` can be captured, and `auto` takes it unless most of a message would be "
-           "padding");
+           "padding, or the step would not fit in memory");
   s.field("expert_capacity_factor", dispatch.capacity_factor,
           "A fixed message's slots, over the number expected in use; null has room for every token")
       .in_fp32()

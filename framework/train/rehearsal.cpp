@@ -6,8 +6,8 @@
 #include "rhea/framework/runtime/host_transfer.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
-#include "rhea/framework/train/auto_recomputation.h"
 #include "rhea/framework/train/dry_run.h"
+#include "rhea/framework/train/fit_to_memory.h"
 #include "rhea/framework/train/tuning.h"
 #include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/link/link.h"
@@ -213,9 +213,8 @@ Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shar
   if (device.is_cpu() && options.job.device != DeviceChoice::kCpu)
     throw InputError("a rehearsal needs one GPU, and none is visible. `rhea plan` gives memory and traffic without.");
   const at::ScalarType dtype = options.training.compute_dtype(device.is_cuda());
-  if (const std::string chosen = fit_recomputation(options, how.world_size, dtype, device_info(device).memory_bytes);
-      !chosen.empty())
-    logger->info(chosen);
+  for (const MemoryChoice& choice : fit_to_memory(options, how.world_size, dtype, device_info(device).memory_bytes))
+    logger->info(choice.to_string());
   World alone{Launch()};
   recall_product_choices(alone, device);
   Rehearsal rehearsal{how, plan_to_run(options, how.world_size, device, dtype), device_info(device)};

@@ -11,13 +11,13 @@
 #include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
-#include "rhea/framework/train/auto_recomputation.h"
 #include "rhea/framework/train/callbacks/progress_log.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 #include "rhea/framework/train/callbacks/tensorboard.h"
 #include "rhea/framework/train/checkpoints.h"
 #include "rhea/framework/train/data_checks.h"
 #include "rhea/framework/train/evaluation/evaluation.h"
+#include "rhea/framework/train/fit_to_memory.h"
 #include "rhea/framework/train/folder_locks.h"
 #include "rhea/framework/train/introduction.h"
 #include "rhea/framework/train/stall_guard.h"
@@ -99,7 +99,7 @@ struct Trainer::Loop {
   at::Device device;
   MemoryLease memory{device};
   at::ScalarType dtype;
-  std::string recomputation;  // What `auto` has chosen.
+  std::vector<MemoryChoice> memory_choices;
   Plan plan;
   std::shared_ptr<DataSource> data;
   std::optional<FolderLocks> locks;
@@ -131,7 +131,7 @@ Trainer::Loop::Loop(const Config& config, TrainerParts parts)
       dims(options.parallelism, world->launch().world_size, world->launch().rank),
       device(choose_device(options.job.device, world->launch().local_rank)),
       dtype(options.training.compute_dtype(device.is_cuda())),
-      recomputation(fit_recomputation(options, dims.world.size(), dtype, device_info(device).memory_bytes)),
+      memory_choices(fit_to_memory(options, dims.world.size(), dtype, device_info(device).memory_bytes)),
       plan(plan_to_run(options, dims.world.size(), device, dtype)),
       data(parts.data ? parts.data
                       : open_data(options.training.data, plan.batch.length, plan.vocab_size, options.data_seed())),
@@ -166,18 +166,18 @@ void Trainer::Loop::start(const std::vector<const CorpusSource*>& corpora, std::
       check_data(corpora, options, plan.vocab_size, *logger, tasks);
       locks.emplace(options);
     });
-    if (!recomputation.empty())
-      world->require_same("memory (set training.memory_limit_gib)",
-                          recomputation.substr(0, recomputation.find(", for")));
+    std::string chosen;
+    for (const MemoryChoice& choice : memory_choices) chosen += choice.what + '\n';
+    if (!chosen.empty() || dims.ep.size() > 1) world->require_same("memory (set training.memory_limit_gib)", chosen);
     dims.connect([&](const Mesh& mesh) {
       return delayed(world->communicator(mesh, device), device, options.debug.collective_delay_ms / 1000);
     });
     recall_product_choices(*world, device);
   });
   introduce_run(*logger, options, plan, device_info(device), dtype, *data);
-  if (!recomputation.empty()) {
-    const bool fits = recomputation.find("still above") == std::string::npos;
-    logger->write(fits ? Logger::Level::kInfo : Logger::Level::kWarning, recomputation);
+  for (const MemoryChoice& choice : memory_choices) {
+    const bool is_too_much = !choice.fits() && &choice == &memory_choices.back();  // A later choice may have mended it.
+    logger->write(is_too_much ? Logger::Level::kWarning : Logger::Level::kInfo, choice.to_string());
   }
   loader = std::make_unique<Loader>(data, plan.batch, dims.batch, plan.vocab_size, device);
   guarded([&] { train_step = std::make_unique<TrainStep>(options, dims, device, dtype); });

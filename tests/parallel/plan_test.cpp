@@ -1,4 +1,4 @@
-#include "rhea/framework/train/auto_recomputation.h"
+#include "rhea/framework/train/fit_to_memory.h"
 #include "rhea/framework/train/step.h"
 #include "support/process.h"
 #include "support/training.h"
@@ -75,7 +75,7 @@ TEST(Plan, TheShippedConfigsFitTheirGpus) {
   for (const auto& [name, ranks] :
        {std::pair{"llama_8b.yaml", 8}, {"llama_8b_128k.yaml", 8}, {"llama_70b.yaml", 256}, {"moe_30b.yaml", 16}}) {
     Options options(Config::from_file(source_dir() / "train_configs" / name));
-    fit_recomputation(options, ranks, at::kBFloat16, 80e9);
+    fit_to_memory(options, ranks, at::kBFloat16, 80e9);
     const Plan plan = make_plan(options, ranks, at::kBFloat16);
     EXPECT_EQ(plan.obstacle, "") << name;
     EXPECT_LT(plan.peak_bytes, 70e9) << name;

@@ -2,7 +2,7 @@
 #include "rhea/framework/train/rehearsal.h"
 
 #include "rhea/framework/nn/last_layer.h"
-#include "rhea/framework/train/auto_recomputation.h"
+#include "rhea/framework/train/fit_to_memory.h"
 #include "rhea/kernels/link/link.h"
 #include "support/kernel_check.h"
 #include "support/process.h"
@@ -71,7 +71,7 @@ TEST(AutoRecomputation, RecomputesNoMoreThanTheLimitDemands) {
   const auto fitted = [&](double limit) {
     Options options(tiny_config("cpu", job + Strings{"activation_checkpoint.mode=auto"}));
     options.training.memory_limit_gib = limit / 0x1p30;
-    const std::string said = fit_recomputation(options, 1, at::kFloat, 0);
+    const std::string said = fit_to_memory(options, 1, at::kFloat, 0).at(0).to_string();
     return std::pair(options, said);
   };
   const auto peak = [](const Options& options) { return make_plan(options, 1, at::kFloat).peak_bytes; };

@@ -1,4 +1,4 @@
-#include "rhea/framework/train/auto_recomputation.h"
+#include "rhea/framework/train/fit_to_memory.h"
 
 #include "rhea/framework/nn/blocks.h"
 
@@ -14,17 +14,37 @@ size_t count_blocks(const Options& options) {
                                [](const Module* module) { return dynamic_cast<const Block*>(module) != nullptr; });
 }
 
-}  // namespace
-
-std::string fit_recomputation(Options& options, int world_size, at::ScalarType dtype, double device_bytes) {
-  RecomputeOptions& chosen = options.activation_checkpoint;
-  if (chosen.mode != Mode::kAuto) return "";
-  const double limit = options.training.memory_limit(device_bytes);
-  Options trial = options;
+/// A fourth pass would need no more memory than the third.
+Options with_few_passes(Options options, int world_size) {
   if (const ParallelDims dims(options.parallelism, world_size, 0); dims.pp.size() == 1) {
-    const BatchPlan passes = options.batch_plan(dims);  // A fourth pass would need no more memory than the third.
-    trial.training.global_batch_size = std::min<int64_t>(passes.micro_batches, 3) * passes.size * dims.batch.size();
+    const BatchPlan passes = options.batch_plan(dims);
+    options.training.global_batch_size = std::min<int64_t>(passes.micro_batches, 3) * passes.size * dims.batch.size();
   }
+  return options;
+}
+
+std::optional<MemoryChoice> fit_expert_dispatch(Options& options, int world_size, at::ScalarType dtype, double limit) {
+  using Dispatch = ExpertDispatchOptions::Mode;
+  ExpertDispatchOptions& chosen = options.parallelism.dispatch;
+  const bool wants_fixed =
+      chosen.capacity_factor || options.parallelism.expert_kept_load || options.compile.cuda_graph == Toggle::kOn;
+  if (chosen.mode != Dispatch::kAuto || wants_fixed || ParallelDims(options.parallelism, world_size, 0).ep.size() == 1)
+    return {};
+  Options trial = with_few_passes(options, world_size);
+  if (trial.activation_checkpoint.mode == Mode::kAuto) trial.activation_checkpoint = {};
+  const double usual = make_plan(trial, world_size, dtype).peak_bytes;
+  if (usual <= limit) return {};
+  trial.parallelism.dispatch.mode = Dispatch::kExact;
+  const double exact = make_plan(trial, world_size, dtype).peak_bytes;
+  if (exact >= usual) return {};
+  chosen.mode = Dispatch::kExact;
+  return MemoryChoice{"Expert dispatch: exact, without a graph, as fixed messages would not fit", exact, limit};
+}
+
+std::optional<MemoryChoice> fit_recomputation(Options& options, int world_size, at::ScalarType dtype, double limit) {
+  RecomputeOptions& chosen = options.activation_checkpoint;
+  if (chosen.mode != Mode::kAuto) return {};
+  Options trial = with_few_passes(options, world_size);
   std::string obstacle;
   const auto peak_with = [&](const RecomputeOptions& recompute) {
     trial.activation_checkpoint = recompute;
@@ -34,8 +54,7 @@ std::string fit_recomputation(Options& options, int world_size, at::ScalarType d
   };
   const auto choose = [&](const RecomputeOptions& recompute, const std::string& what, double peak) {
     chosen = recompute;
-    return str("Recomputation: ", what, ", for a planned peak of ", format_bytes(peak),
-               peak > limit ? ", which is still above" : " within", " the limit of ", format_bytes(limit));
+    return MemoryChoice{"Recomputation: " + what, peak, limit};
   };
 
   const double plain = peak_with({});
@@ -63,6 +82,22 @@ std::string fit_recomputation(Options& options, int world_size, at::ScalarType d
   }
   return choose(with_blocks(within.first), str("norms and activations, and ", within.first, " of ", blocks, " blocks"),
                 within.second);
+}
+
+}  // namespace
+
+std::string MemoryChoice::to_string() const {
+  return str(what, ", for a planned peak of ", format_bytes(peak_bytes), fits() ? " within" : ", which is still above",
+             " the limit of ", format_bytes(limit_bytes));
+}
+
+std::vector<MemoryChoice> fit_to_memory(Options& options, int world_size, at::ScalarType dtype, double device_bytes) {
+  const double limit = options.training.memory_limit(device_bytes);
+  std::vector<MemoryChoice> choices;
+  for (const auto fit : {fit_expert_dispatch, fit_recomputation}) {
+    if (const std::optional<MemoryChoice> choice = fit(options, world_size, dtype, limit)) choices.push_back(*choice);
+  }
+  return choices;
 }
 
 }  // namespace rhea
