@@ -1,5 +1,5 @@
-// The parts of rhea_bench. Each prints lines of "name: milliseconds". For those that need a GPU, the Python
-// script of that name reads them.
+// The parts of rhea_bench. Each prints lines of "name: milliseconds". Where there is a Python script of a part's
+// name, it reads them, and times the peers.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -18,6 +18,7 @@ void report(const std::string& name, const std::function<void()>& function, Togg
 void time_optimizers();
 void time_soap();
 void time_attention();
+void time_experts();
 void time_fusion();
 void time_store();
 

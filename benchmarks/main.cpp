@@ -39,12 +39,11 @@ void report(const std::string& name, const std::function<void()>& function, Togg
 int main(int argc, char** argv) {
   const std::string part = argc == 2 ? argv[1] : "";
   try {
-    const std::map<std::string, void (*)()> parts{{"attention", rhea::time_attention},
-                                                  {"fusion", rhea::time_fusion},
-                                                  {"optimizers", rhea::time_optimizers},
-                                                  {"soap", rhea::time_soap},
-                                                  {"store", rhea::time_store}};
-    if (!parts.contains(part)) throw std::invalid_argument("usage: rhea_bench attention|fusion|optimizers|soap|store");
+    const std::map<std::string, void (*)()> parts{
+        {"attention", rhea::time_attention},   {"experts", rhea::time_experts}, {"fusion", rhea::time_fusion},
+        {"optimizers", rhea::time_optimizers}, {"soap", rhea::time_soap},       {"store", rhea::time_store}};
+    if (!parts.contains(part))
+      throw std::invalid_argument("usage: rhea_bench attention|experts|fusion|optimizers|soap|store");
     if (part != "store") rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
     parts.at(part)();
     return 0;

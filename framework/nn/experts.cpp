@@ -7,22 +7,26 @@
 #include "rhea/framework/runtime/conditional.h"
 #include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/kernels/embedding/embedding.h"
+#include "rhea/kernels/expert_matmul/expert_matmul.h"
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
 #include "rhea/kernels/routing/routing.h"
 
 namespace rhea {
 
-using kernels::grouped_matmul;
+using kernels::expert_matmul;
+using kernels::SortedRows;
 using kernels::sum_rows;
 
 namespace {
 
 /// dW_e = dy^T x, over the rows of each expert e.
-void add_weight_gradient(Weight& weight, const Tensor& grad, const Tensor& x, const Tensor& ends) {
-  weight.defer_gradient({grad, x, ends}, [](const Tensors& operands, const Weight::GradientTarget& target) {
-    const Tensor by_expert = target.buffer.view({operands[2].size(0), -1, target.buffer.size(2)});
-    kernels::grouped_outer_into(by_expert, operands[0], operands[1], operands[2], target.accumulate);
-  });
+void add_weight_gradient(Weight& weight, const SortedRows& grad, const SortedRows& x, const Tensor& ends) {
+  const auto product = [grad_index = grad.index, x_index = x.index](const Tensors& kept,
+                                                                    const Weight::GradientTarget& target) {
+    const Tensor by_expert = target.buffer.view({kept[2].size(0), -1, target.buffer.size(2)});
+    kernels::expert_outer_into(by_expert, {kept[0], grad_index}, {kept[1], x_index}, kept[2], target.accumulate);
+  };
+  weight.defer_gradient({grad.matrix, x.matrix, ends}, product);
 }
 
 /// db_e = the sum of each expert's rows of dy. A product with ones takes it in one pass; 8 columns are the fewest that
@@ -48,12 +52,14 @@ struct Experts::Rows {
   Tensor ends;           // [experts]: where each expert's rows end.
   Tensor expert_of_row;  // Only with biases.
   Tensor weights;        // [rows]: p.
-  Tensor inputs;         // [rows, dim]
+  SortedRows inputs;     // [rows, dim]
   Tensor both;           // [rows, 2 * hidden]: W1 x and W3 x.
   Tensor hidden;         // [rows, hidden]
 
-  Tensors to_saved() const { return {row_of_choice, token_of_row, ends, expert_of_row, weights, inputs, both, hidden}; }
-  static Rows from_saved(const Tensors& t) { return {t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7]}; }
+  Tensors to_saved() const {
+    return {row_of_choice, token_of_row, ends, expert_of_row, weights, inputs.matrix, inputs.index, both, hidden};
+  }
+  static Rows from_saved(const Tensors& t) { return {t[0], t[1], t[2], t[3], t[4], {t[5], t[6]}, t[7], t[8]}; }
 };
 
 Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init,
@@ -75,19 +81,22 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
 
 // y[t] = sum over token t's k experts e of p[t, e] * W2_e (f(W1_e x[t]) * W3_e x[t]), for x of [T, dim].
 // p is applied before the last product. There the rows are narrower, and that product's output need not be kept.
-Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds rounds) {
+Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds rounds,
+                           std::shared_ptr<DeferredGradients> put_off) {
   const auto forward = [&] {
     Rows first = fill_rows(x, choices, 0, rounds.choices);
     const Tensor y = output_of(first);
     if (rounds.count == 1) return Forward{{y}, first.to_saved()};
-    first.inputs.reset();  // The later rounds need x, from which they can be gathered again.
+    first.inputs = {};  // The later rounds need x, from which they can be gathered again.
     for_later_rounds(choices, rounds,
                      [&](int64_t start) { y.add_(output_of(fill_rows(x, choices, start, rounds.choices))); });
     Tensors saved = first.to_saved();
     saved.insert(saved.end(), {x.detach(), choices.ids, choices.weights.detach()});
     return Forward{{y}, saved};
   };
-  const auto backward = [this, rounds](const Tensors& grads, const Tensors& saved) {
+  const auto backward = [this, rounds, put_off = std::move(put_off)](const Tensors& grads, const Tensors& saved) {
+    const auto later =
+        set_for_now(context().deferred, context().deferred != nullptr ? context().deferred : put_off.get());
     if (rounds.count == 1) return gradients_of(Rows::from_saved(saved), grads[0]);
     const auto own = std::span(saved).last<3>();
     return gradients_in_rounds(Rows::from_saved(saved), own[0], {own[1], own[2]}, rounds, grads[0]);
@@ -98,13 +107,15 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds round
 
 Experts::Rows Experts::fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const {
   const Tensor ids = choices.ids - first_expert();
-  const auto [row_of_choice, choice_of_row, ends] = kernels::sort_by_expert(ids, local_count_, first, count);
+  const auto [row_of_choice, choice_of_row, ends] =
+      kernels::sort_by_expert(ids, local_count_, first, count, kernels::expert_row_alignment(x));
   Rows rows{row_of_choice, choice_of_row.div(ids.size(1), "floor"), ends};
   if (gate_up_bias_ != nullptr) rows.expert_of_row = ids.flatten().gather(0, choice_of_row.clamp_min(0));
-  rows.inputs = kernels::embedding(x, rows.token_of_row, 0);  // A lookup gathers the rows.
+  rows.inputs = kernels::sorted_rows(x, rows.token_of_row);
   rows.weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
-  rows.both = grouped_matmul(rows.inputs, gate_up(gate_up_.value()).mT(), ends);
-  rows.hidden = kernels::activate(rows.both, units_of(rows));
+  const auto [both, hidden] = kernels::expert_units(rows.inputs, gate_up(gate_up_.value()), ends, units_of(rows));
+  rows.both = both;
+  rows.hidden = hidden;
   return rows;
 }
 
@@ -114,18 +125,18 @@ kernels::HiddenUnits Experts::units_of(const Rows& rows) const {
 }
 
 Tensor Experts::output_of(const Rows& rows) const {
-  return sum_rows(grouped_matmul(rows.hidden, down_.value().mT(), rows.ends), rows.row_of_choice);
+  return sum_rows(expert_matmul(rows.hidden, down_.value().mT(), rows.ends), rows.row_of_choice);
 }
 
 /// Adds to the weights' gradients, and returns those of x and of p.
 Tensors Experts::gradients_of(const Rows& rows, const Tensor& grad_y) {
-  Tensor grad = kernels::embedding(grad_y, rows.token_of_row, 0);
-  add_weight_gradient(down_, grad, rows.hidden, rows.ends);
-  grad = grouped_matmul(grad, down_.value(), rows.ends);
-  const auto [grad_both, grad_weights] = kernels::activate_backward(grad, rows.both, units_of(rows));
+  SortedRows grad = kernels::sorted_rows(grad_y, rows.token_of_row);
+  add_weight_gradient(down_, grad, {rows.hidden}, rows.ends);
+  const auto [grad_both, grad_weights] =
+      kernels::expert_units_backward(std::exchange(grad, {}), down_.value(), rows.both, rows.ends, units_of(rows));
   if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, grad_both, rows.ends);
-  add_weight_gradient(gate_up_, grad_both, rows.inputs, rows.ends);
-  return {sum_rows(grouped_matmul(grad_both, gate_up(gate_up_.value()), rows.ends), rows.row_of_choice),
+  add_weight_gradient(gate_up_, {grad_both}, rows.inputs, rows.ends);
+  return {sum_rows(expert_matmul(grad_both, gate_up(gate_up_.value()), rows.ends), rows.row_of_choice),
           kernels::embedding(grad_weights.unsqueeze(1), rows.row_of_choice.flatten(), 0).view_as(rows.row_of_choice)};
 }
 
@@ -135,9 +146,9 @@ Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const C
     if (weight != nullptr) open_gradient(*weight);
   }
   Rows rows = first;
-  rows.inputs = kernels::embedding(x, rows.token_of_row, 0);
+  rows.inputs = kernels::sorted_rows(x, rows.token_of_row);
   Tensors grads = gradients_of(rows, grad_y);
-  rows.inputs.reset();
+  rows.inputs = {};
 
   // A later round may keep nothing, so its weight gradients cannot be put off.
   const auto at_once = set_for_now(context().deferred, nullptr);

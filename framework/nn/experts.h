@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/framework/nn/deferred_gradients.h"
 #include "rhea/framework/nn/router.h"
 #include "rhea/kernels/activation/activation.h"
 
@@ -21,7 +22,10 @@ class Experts : public Module {
     int64_t choices;  ///< In each.
     int64_t count = 1;
   };
-  Tensor operator()(const Tensor& x, const Choices& choices, Rounds rounds);
+
+  /// The products for the weights' gradients go to `put_off`, if it is set and no schedule puts them off anyway.
+  Tensor operator()(const Tensor& x, const Choices& choices, Rounds rounds,
+                    std::shared_ptr<DeferredGradients> put_off = {});
 
   /// int64 scalar: how many of the choices are for this rank's experts.
   Tensor load_of(const Choices& choices) const;

@@ -47,19 +47,27 @@ MixtureOfExperts::MixtureOfExperts(const Scope& scope, int64_t dim, const Mixtur
 }
 
 Tensor MixtureOfExperts::operator()(const Tensor& x, const Batch& batch) {
-  const Tensor y = routed(x, router_(x, batch));
-  return shared_ != nullptr ? y + (*shared_)(x) : y;
+  Tensor shared;
+  const Tensor y = routed(x, router_(x, batch), [&] {
+    if (shared_ != nullptr) shared = (*shared_)(x);
+  });
+  return shared_ != nullptr ? y + shared : y;
 }
 
-// Under EP, the tokens are dispatched to the ranks that hold their experts, and the results are combined here.
-Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices) {
-  if (context().dims.ep.size() == 1) return experts_(x, choices);
+// Under EP, the tokens are dispatched to the ranks that hold their experts, and the results are combined here. The
+// dispatch hides behind `meanwhile`, and the return of its gradient also behind the experts' weight gradients.
+Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices, const std::function<void()>& meanwhile) {
+  if (context().dims.ep.size() == 1) {
+    Tensor y = experts_(x, choices);
+    meanwhile();
+    return y;
+  }
   const Activity activity("its token exchange (see parallelism.expert_dispatch)");
   const TokenExchange exchange(context(), choices.ids, experts_.local_count());
-  const Tensor inputs = exchange.dispatch(x);
   const Choices arrived = exchange.dispatch(choices);
-  const Tensor y = exchange.combine(
-      experts_(inputs, arrived, rounds_for(experts_, arrived, choices.ids.numel(), exchange.is_exact())));
+  const Experts::Rounds rounds = rounds_for(experts_, arrived, choices.ids.numel(), exchange.is_exact());
+  const auto put_off = std::make_shared<DeferredGradients>();
+  const Tensor y = exchange.combine(experts_(exchange.dispatch(x, meanwhile, put_off), arrived, rounds, put_off));
   // Counting in the backward pass counts each choice once, even if the forward pass is recomputed.
   return on_backward({y}, [this, dropped = exchange.dropped()] { dropped_.add_(dropped); })[0];
 }

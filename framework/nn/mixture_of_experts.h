@@ -32,7 +32,7 @@ class MixtureOfExperts : public Module, public StepHook {
   double flops_per_token(int64_t length) const override;
 
  private:
-  Tensor routed(const Tensor& x, const Choices& choices);
+  Tensor routed(const Tensor& x, const Choices& choices, const std::function<void()>& meanwhile);
 
   int64_t dim_;
   MixtureOptions options_;

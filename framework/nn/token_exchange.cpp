@@ -45,18 +45,56 @@ TokenExchange::TokenExchange(const Context& context, const Tensor& ids, int64_t 
   slots_.token_of_slot = slots_.token_of_slot.slice(0, 0, c10::sum_integers(sent_));
 }
 
-Tensor TokenExchange::dispatch_rows(const Tensor& x) const {
-  return ep_.all_to_all(kernels::embedding(x.contiguous(), slots_.token_of_slot, 0), received_, sent_);
+/// An all-to-all that has started.
+class TokenExchange::Flight {
+ public:
+  Flight() = default;
+  Flight(const Mesh& mesh, Tensor sent, const Shape& receive_counts, const Shape& send_counts)
+      : sent_(std::move(sent)), pending_(mesh.start_all_to_all(received_, sent_, receive_counts, send_counts)) {}
+
+  Tensor wait() {
+    pending_.wait();
+    sent_.reset();
+    return std::exchange(received_, {});
+  }
+
+ private:
+  Tensor sent_, received_;
+  Pending pending_;
+};
+
+TokenExchange::Flight TokenExchange::send_out(const Tensor& x) const {
+  return {ep_, kernels::embedding(x.contiguous(), slots_.token_of_slot, 0), received_, sent_};
 }
 
-Tensor TokenExchange::combine_rows(const Tensor& rows) const {
-  return kernels::sum_rows(ep_.all_to_all(rows, sent_, received_), slots_.slot_of_token);
-}
+TokenExchange::Flight TokenExchange::send_back(const Tensor& rows) const { return {ep_, rows, sent_, received_}; }
 
 Tensor TokenExchange::dispatch(const Tensor& x) const {
-  return differentiable(
-      {x}, [&] { return Forward{{dispatch_rows(x)}}; },
-      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{combine_rows(grads[0])}; })[0];
+  return dispatch(x, [] {}, std::make_shared<DeferredGradients>());
+}
+
+// Starting and waiting are two functions to autograd, joined by an empty tensor, and each is the derivative of the
+// other. Autograd goes through functions in reverse order, so what ran between the two does so in the backward pass as
+// well.
+Tensor TokenExchange::dispatch(const Tensor& x, const std::function<void()>& meanwhile,
+                               std::shared_ptr<DeferredGradients> put_off) const {
+  const auto flight = std::make_shared<Flight>();
+  const auto start = [&] {
+    *flight = send_out(x);
+    return Forward{{x.new_empty({0})}};
+  };
+  const auto finish_return = [*this, flight](const Tensors& /*grads*/, const Tensors& /*saved*/) {
+    return Tensors{sum_by_token(flight->wait())};
+  };
+  const auto start_return = [*this, flight, put_off = std::move(put_off)](const Tensors& grads,
+                                                                          const Tensors& /*saved*/) {
+    *flight = send_back(grads[0]);
+    put_off->run();
+    return Tensors{grads[0].new_empty({0})};
+  };
+  const Tensors link = differentiable({x}, start, finish_return);
+  meanwhile();
+  return differentiable(link, [&] { return Forward{{flight->wait()}}; }, start_return)[0];
 }
 
 Choices TokenExchange::dispatch(const Choices& choices) const {
@@ -67,8 +105,8 @@ Choices TokenExchange::dispatch(const Choices& choices) const {
 
 Tensor TokenExchange::combine(const Tensor& results) const {
   return differentiable(
-      {results}, [&] { return Forward{{combine_rows(results)}}; },
-      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{dispatch_rows(grads[0])}; })[0];
+      {results}, [&] { return Forward{{sum_by_token(send_back(results).wait())}}; },
+      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{send_out(grads[0]).wait()}; })[0];
 }
 
 }  // namespace rhea

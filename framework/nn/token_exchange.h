@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/framework/nn/deferred_gradients.h"
 #include "rhea/framework/nn/router.h"
 #include "rhea/kernels/routing/routing.h"
 
@@ -16,6 +17,11 @@ class TokenExchange {
   Tensor dispatch(const Tensor& x) const;
   Choices dispatch(const Choices& choices) const;
 
+  /// The same, with work to hide behind. `meanwhile` runs while the rows travel. While their gradient travels back,
+  /// `put_off` runs, and then the backward pass of `meanwhile`.
+  Tensor dispatch(const Tensor& x, const std::function<void()>& meanwhile,
+                  std::shared_ptr<DeferredGradients> put_off) const;
+
   /// Adds up, for each of this rank's tokens, the rows that the ranks return for it.
   Tensor combine(const Tensor& results) const;
 
@@ -25,9 +31,12 @@ class TokenExchange {
   const Tensor& dropped() const { return slots_.dropped; }
 
  private:
+  class Flight;
+
   // The two all-to-alls, outside autograd. Each is the derivative of the other.
-  Tensor dispatch_rows(const Tensor& x) const;
-  Tensor combine_rows(const Tensor& rows) const;
+  Flight send_out(const Tensor& x) const;
+  Flight send_back(const Tensor& rows) const;
+  Tensor sum_by_token(const Tensor& returned) const { return kernels::sum_rows(returned, slots_.slot_of_token); }
 
   Mesh ep_;
   bool is_exact_ = false;

@@ -1,3 +1,8 @@
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/token_exchange.h"
+#include "rhea/framework/runtime/set_for_now.h"
+#include "rhea/framework/train/fit_to_memory.h"
+#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/models/moe/options.h"
 #include "support/formulas.h"
 #include "support/process.h"
@@ -76,13 +81,20 @@ TEST_P(Moe, MatchesALoopOverExpertsWithAnyAccumulationAndLossScale) {
   }
 }
 
-TEST_P(Moe, MatchesItInSixteenBits) {
+void check_in_sixteen_bits(const std::string& device) {
   const Strings no_ties{"model.top_k=4",
                         "grad_scaler.init_scale=256"};  // Rounding would change the choice of a near tie.
-  check_against_formula(tiny_config(device_name(), kMoe + no_ties + Strings{"training.mixed_precision_param=bfloat16"}),
-                        4e-2);
-  check_against_formula(tiny_config(device_name(), kMoe + no_ties + Strings{"training.mixed_precision_param=float16"}),
-                        5e-3);
+  check_against_formula(tiny_config(device, kMoe + no_ties + Strings{"training.mixed_precision_param=bfloat16"}), 4e-2);
+  check_against_formula(tiny_config(device, kMoe + no_ties + Strings{"training.mixed_precision_param=float16"}), 5e-3);
+}
+
+TEST_P(Moe, MatchesItInSixteenBits) { check_in_sixteen_bits(device_name()); }
+
+TEST(OwnExpertKernelsGpu, AModelMatchesALoopOverExperts) {
+  REQUIRE_GPU();
+  const auto own = set_for_now(kernels::own_expert_kernels(), true);
+  check_against_formula(tiny_config("cuda", kMoe), 2e-5);
+  check_in_sixteen_bits("cuda");
 }
 
 TEST_P(Moe, RecomputationAndEvaluationLeaveLoadsAndBiasAlone) {
@@ -220,6 +232,55 @@ TEST_P(ExpertMesh, AnExcessOverTheKeptLoadGivesTheOneProcessResult) {
       EXPECT_EQ(run.trainer->is_captured(), device_name() == "cuda");
     }
   });
+}
+
+TEST(TokenExchange, OtherWorkRunsWhileRowsAndTheirGradientsTravel) {
+  struct Notes final : Communicator {
+    Pending all_gather(Tensors /*wholes*/, Tensors /*pieces*/) override { return {}; }
+    Pending reduce_scatter(Tensors /*pieces*/, Tensors /*wholes*/) override { return {}; }
+    Pending all_reduce(Tensors /*tensors*/) override { return {}; }
+    Pending all_to_all(Tensor received, Tensor sent, Shape /*in*/, Shape /*out*/) override {
+      events.emplace_back("start");
+      return Pending([this, received, sent] {
+        received.copy_(sent);
+        events.emplace_back("wait");
+      });
+    }
+    Strings events;
+  };
+  const auto notes = std::make_shared<Notes>();
+  Context context;
+  context.dims.ep = Mesh("ep", 2, 1, 0);
+  context.dims.ep.attach(notes);
+  const Tensor x = at::randn({3, 4}).requires_grad_();
+  Tensor other;
+  const auto meanwhile = [&] {
+    notes->events.emplace_back("other");
+    other = on_backward({x}, [&] { notes->events.emplace_back("other's gradient"); })[0];
+  };
+  const auto put_off = std::make_shared<DeferredGradients>();
+  put_off->add("w", {}, [&](const Tensors& /*operands*/) { notes->events.emplace_back("put off"); });
+  const Tensor rows = TokenExchange(context, at::arange(2).repeat({3, 1}), 1).dispatch(x, meanwhile, put_off);
+  (rows.sum() + other.sum()).backward();
+  EXPECT_EQ(join(notes->events), "start, other, wait, start, put off, other's gradient, wait");
+  EXPECT_TRUE(at::equal(x.grad(), at::full({3, 4}, 3.0F)));
+}
+
+TEST(MoePlan, AutoTakesExactMessagesWhereFixedOnesWouldNotFit) {
+  const auto choices = [](double gib, const Strings& overrides) {
+    const Strings file{"job.config_file=" + (source_dir() / "train_configs/bench/30b-x64.yaml").string(),
+                       "model.n_layers=2"};
+    Options options(Config::from_arguments(file + overrides));
+    options.training.memory_limit_gib = gib;
+    const std::vector<MemoryChoice> made = fit_to_memory(options, 64, at::kBFloat16, 0);
+    for (const MemoryChoice& choice : made)
+      EXPECT_LE(make_plan(options, 64, at::kBFloat16).peak_bytes, choice.limit_bytes);
+    EXPECT_EQ(options.parallelism.dispatch.mode == ExpertDispatchOptions::Mode::kExact, !made.empty());
+    return made.size();
+  };
+  EXPECT_EQ(choices(60, {}), 0);
+  EXPECT_EQ(choices(12, {}), 1);
+  EXPECT_EQ(choices(12, {"compile.cuda_graph=true"}), 0);
 }
 
 TEST(MoePlan, ActivationsFollowTheKeptLoadOrTheRealCountsAndNotTheDegree) {
