@@ -8,11 +8,13 @@ using ScalingType = RopeOptions::ScalingType;
 
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
 
+std::string type_of(const Json& rope) { return value_or(rope, "rope_type", value_or(rope, "type", "default")); }
+
 Json read_rope_scaling(const Json& config, Json rope) {
   for (const Json given = rope; const auto& [key, value] : given.items()) {
     if (value.is_null() && key != "truncate") rope.erase(key);
   }
-  const std::string type = rope.value("rope_type", rope.value("type", "default"));
+  const std::string type = type_of(rope);
   if (type == "default") return {{"factor", 1}};
   if (type == "linear") return {{"rope_type", type}, {"factor", rope.at("factor")}};
   // Where it turns every channel, "proportional" is linear.
@@ -77,7 +79,10 @@ Json write_rope_scaling(const RopeOptions& o) {
 }
 
 Json read_rope_map(const Json& config, const Json& rope, const Json& default_theta) {
-  for (const Json& map : {config, rope}) refuse_other_values(map, {{"partial_rotary_factor", 1}});
+  // Without scaling, transformers turns every channel in these families, whatever partial_rotary_factor says.
+  if (type_of(rope) != "default") {
+    for (const Json& map : {config, rope}) refuse_other_values(map, {{"partial_rotary_factor", 1}});
+  }
   refuse_other_values(rope, {{"llama_4_scaling_beta", 0}});
   return {{"rope_theta", value_or(rope, "rope_theta", default_theta)},
           {"rope_scaling", read_rope_scaling(config, rope)}};
