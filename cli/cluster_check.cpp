@@ -1,6 +1,5 @@
 // rhea check --cluster: what to run first on a cluster. Every rank of the job runs it, under any launcher.
 #include <ATen/ATen.h>
-#include <unistd.h>
 
 #include <iomanip>
 #include <iostream>
@@ -53,12 +52,6 @@ std::vector<Trial> trials_for(int ranks) {
   return trials;
 }
 
-std::string own_host() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 class ClusterCheck {
  public:
   explicit ClusterCheck(const Options& options)
@@ -94,7 +87,7 @@ class ClusterCheck {
       return join(lines, "\n");
     };
     per_node_ = std::stoi(
-        world_->decide(own_host(), [](const Strings& hosts) { return str(std::ranges::count(hosts, hosts[0])); }));
+        world_->decide(host_name(), [](const Strings& hosts) { return str(std::ranges::count(hosts, hosts[0])); }));
     const std::string ranks = world_->decide(
         str(gpu.name, ", ", format_bytes(gpu.memory_bytes), "; rhea " RHEA_VERSION ", ", library_versions()), tally);
     report_ << launch_.world_size << " ranks, " << per_node_ << " of them on rank 0's node\n" << ranks << '\n';
@@ -153,7 +146,7 @@ class ClusterCheck {
           (name.empty() ? (actual / wanted - 1).norm() : (actual - wanted).norm() / wanted.norm()).item<double>();
       if (problem.empty() && !(error <= (name.empty() ? kOfMetrics : kOfUpdates))) {
         problem =
-            str("on rank ", launch_.rank, " (", own_host(), "), ",
+            str("on rank ", launch_.rank, " (", host_name(), "), ",
                 name.empty() ? "the loss or the gradient's norm" : "the update of " + name, " differs by ", error);
       }
     }

@@ -38,9 +38,11 @@ fs::path CheckpointOptions::initial_checkpoint(std::string_view key) const {
   for (const fs::path& parent : {path, path / folder}) {
     if (const auto newest = CheckpointFolder(parent).find(-1)) return *newest;
   }
-  throw InputError(
-      key, " ", quote(initial_load_path), " holds no rhea checkpoint",
-      fs::exists(path / "config.json") ? ". For a Hugging Face folder, set checkpoint.initial_load_in_hf." : "");
+  const std::string_view advice = key == kInitialPathKey
+                                      ? ". For a Hugging Face folder, set checkpoint.initial_load_in_hf."
+                                      : ". It is a Hugging Face folder.";
+  throw InputError(key, " ", quote(initial_load_path), " holds no rhea checkpoint",
+                   fs::exists(path / "config.json") ? advice : "");
 }
 
 }  // namespace rhea

@@ -26,7 +26,8 @@ struct CheckpointOptions {
 
   /// The step's folder that initial_load_path names, itself or as the newest in a checkpoint or dump folder.
   /// An error calls that path `key`.
-  fs::path initial_checkpoint(std::string_view key = "checkpoint.initial_load_path") const;
+  fs::path initial_checkpoint(std::string_view key = kInitialPathKey) const;
+  static constexpr std::string_view kInitialPathKey = "checkpoint.initial_load_path";
 };
 
 }  // namespace rhea

@@ -1,6 +1,6 @@
 #include "rhea/framework/compile/compile.h"
 
-#include <c10/util/ScopeExit.h>
+#include "rhea/framework/runtime/set_for_now.h"
 
 namespace rhea {
 namespace {
@@ -47,8 +47,7 @@ bool is_inside_region() { return inside_region; }
 Tensors detail::run_region(const Region& region, const Region::Arguments& arguments) {
   if (inside_region) return region.function(arguments);  // It becomes part of the outer one.
   if (!current_backend) current_backend = make_backend({});
-  inside_region = true;
-  const auto leave = c10::make_scope_exit([] { inside_region = false; });
+  const auto inside = set_for_now(inside_region, true);
   return current_backend->run(region, arguments);
 }
 

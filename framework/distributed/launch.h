@@ -10,6 +10,8 @@ using Environment = std::map<std::string, std::string>;
 
 Environment process_environment();
 
+std::string host_name();
+
 /// A TCP port of this host that nothing listens on just now.
 int free_port();
 

@@ -1,7 +1,5 @@
 #include "rhea/framework/distributed/world.h"
 
-#include <unistd.h>
-
 #include <future>
 #include <set>
 #include <thread>
@@ -20,12 +18,6 @@ namespace {
 using Backend = c10::intrusive_ptr<c10d::Backend>;
 
 std::chrono::milliseconds as_timeout(double seconds) { return std::chrono::milliseconds(std::llround(seconds * 1000)); }
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 // An outcome is a result or an error as text, so that it can travel. Its first letter says which.
 constexpr char kAnswer = '0', kFailure = '1', kBadInput = '2';

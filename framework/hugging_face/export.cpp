@@ -86,7 +86,8 @@ std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& co
   for (const auto& [source, entry] : weights.tensors()) {
     if (!source.starts_with(kModelPrefix)) continue;
     const Part whole{source, Box::whole(entry.type.shape)};
-    const auto counterparts = converter.counterparts(source.substr(kModelPrefix.size()), entry.type.shape.at(0));
+    const int64_t rows = entry.type.shape.empty() ? 0 : entry.type.shape[0];
+    const auto counterparts = converter.counterparts(source.substr(kModelPrefix.size()), rows);
     if (counterparts.empty() && weights.read(whole).any().item<bool>())
       throw InputError(source, " is not zero, and transformers has no place for it");
     for (const auto& [name, index] : counterparts) {

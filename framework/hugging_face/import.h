@@ -1,16 +1,10 @@
 #pragma once
 
-#include "rhea/framework/base/file.h"
+#include "rhea/framework/base/json_file.h"
 #include "rhea/framework/hugging_face/converter.h"
 #include "rhea/framework/nn/module.h"
 
 namespace rhea {
-
-/// Throws InputError, naming the file.
-Json read_json_file(const fs::path& path);
-
-/// The same for an object in a file that may be missing, and is then empty.
-Json read_json_object(const fs::path& path);
 
 /// The `model` section for a Hugging Face folder's config.json.
 Value hf_model_options(const fs::path& folder);

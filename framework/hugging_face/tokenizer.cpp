@@ -2,7 +2,7 @@
 
 #include <regex>
 
-#include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/base/json_file.h"
 
 namespace rhea {
 namespace {
@@ -72,8 +72,9 @@ HfTokenizer::HfTokenizer(const fs::path& folder)
 }
 
 bool HfTokenizer::is_in(const fs::path& folder) {
-  return !folder.empty() && std::ranges::any_of(std::array{"tokenizer.json", "tokenizer.model", "vocab.json"},
-                                                [&](const char* name) { return fs::exists(folder / name); });
+  return !folder.empty() &&
+         std::ranges::any_of(std::array{"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"},
+                             [&](const char* name) { return fs::exists(folder / name); });
 }
 
 std::optional<int64_t> HfTokenizer::special_id(const std::string& role) const {

@@ -9,8 +9,8 @@
 
 namespace rhea {
 
-/// What the files in a Hugging Face folder say of its tokenizer. rhea does not tokenize; it only compares and passes
-/// on. Whatever a folder lacks is empty here.
+/// What the files in a Hugging Face folder say of its tokenizer. rhea does not tokenize; it only compares, spells ids
+/// and passes on. Whatever a folder lacks is empty here.
 class HfTokenizer {
  public:
   /// Throws InputError, naming the file.

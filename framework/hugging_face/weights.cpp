@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/base/json_file.h"
 #include "rhea/framework/hugging_face/pickled.h"
 #include "rhea/framework/hugging_face/quantized.h"
 
@@ -83,17 +83,21 @@ void HfWeights::add(const std::string& name, Source source) {
   }
 }
 
+/// A model that was saved without its head lacks the prefix.
+std::string HfWeights::stored_name(const std::string& name) const {
+  constexpr std::string_view kPrefix = "model.";
+  return !sources_.contains(name) && name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name;
+}
+
 const HfWeights::Source* HfWeights::find(const std::string& name) const {
-  constexpr std::string_view kPrefix = "model.";  // A model that was saved without its head lacks it.
-  auto found = sources_.find(name);
-  if (found == sources_.end() && name.starts_with(kPrefix)) found = sources_.find(name.substr(kPrefix.size()));
+  const auto found = sources_.find(stored_name(name));
   return found == sources_.end() ? nullptr : &found->second;
 }
 
 HfWeights::Source HfWeights::take(const std::string& name) {
-  const Source* found = find(name);
-  if (found == nullptr) throw InputError(folder_.string(), " lacks the tensor ", name);
-  return sources_.extract(sources_.contains(name) ? name : name.substr(name.find('.') + 1)).mapped();
+  auto found = sources_.extract(stored_name(name));
+  if (!found) throw InputError(folder_.string(), " lacks the tensor ", name);
+  return std::move(found.mapped());
 }
 
 Strings HfWeights::left_over() const {

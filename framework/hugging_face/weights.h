@@ -39,6 +39,7 @@ class HfWeights {
   HfConverter::Storage storage_of(const std::string& name) const { return converter_.storage(name, config_); }
 
  private:
+  std::string stored_name(const std::string& name) const;
   void add(const std::string& name, Source source);
 
   fs::path folder_;

@@ -18,6 +18,11 @@ Pair quantize_twin(const Tensor& x, const Tensor& range, bool plain, bool transp
   return {plain ? codes : Tensor(), transposed ? codes.t().contiguous() : Tensor()};
 }
 
+void check_sides(const ArgCheck& check, const Tensor& x) {
+  check.that(x.numel() > 0 && x.size(0) % kFloat8Multiple == 0 && x.size(1) % kFloat8Multiple == 0 && is_aligned(x),
+             "a matrix of shape ", x.sizes(), " is not aligned, or its sides are not multiples of ", kFloat8Multiple);
+}
+
 Tensor blank(const Tensor& like, int64_t rows, int64_t columns, bool wanted = true) {
   return wanted ? like.new_empty({rows, columns}, at::kFloat8_e4m3fn) : Tensor();
 }
@@ -43,9 +48,7 @@ Pair cast(const Tensor& x, const Tensor& range, bool plain, bool transposed) {
 Tensor transposed_codes(const Tensor& codes) {
   const ArgCheck check("transposed_float8");
   check("codes", codes).dtype(at::kFloat8_e4m3fn).dims(2).contiguous();
-  check.that(codes.size(0) % kFloat8Multiple == 0 && codes.size(1) % kFloat8Multiple == 0 && is_aligned(codes),
-             "a matrix of shape ", codes.sizes(), " is not aligned, or its sides are not multiples of ",
-             kFloat8Multiple);
+  check_sides(check, codes);
   if (codes.is_cpu()) return codes.t().contiguous();
   Tensor out = blank(codes, codes.size(1), codes.size(0));
   const Tensor unit_range = codes.new_ones({4}, at::kFloat);  // With the unit 1, each code becomes itself.
@@ -142,8 +145,7 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
 void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& range) {
   check("x", x).floating().dims(2).contiguous();
   if (x.is_cuda()) check("x", x).dtype(at::kBFloat16);
-  check.that(x.numel() > 0 && x.size(0) % kFloat8Multiple == 0 && x.size(1) % kFloat8Multiple == 0 && is_aligned(x),
-             "a matrix of shape ", x.sizes(), " is not aligned, or its sides are not multiples of ", kFloat8Multiple);
+  check_sides(check, x);
   check("range", range).beside(x).dtype(at::kFloat).shape({4}).contiguous();
 }
 

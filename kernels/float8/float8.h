@@ -29,7 +29,7 @@ Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts);
 
 Float8 transposed_float8(const Float8& x);
 
-/// The transpose of what add_rms_norm gave with this range, from what it saved.
+/// The transpose of what add_rms_norm gave with this range and no offset, from what it saved.
 Float8 transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range);
 
 Float8 quantized_swiglu(const Tensor& gate_up, const Tensor& range);

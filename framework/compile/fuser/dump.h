@@ -1,4 +1,4 @@
-// Files that several processes may write at once, and what compile.dump_dir gets.
+// What compile.dump_dir gets.
 #pragma once
 
 #include "rhea/framework/base/file.h"
