@@ -115,7 +115,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
-        """With checkpoint.enable, Ctrl-C, SIGTERM and SIGUSR1 make is_done true at one step on all ranks.
+        """With checkpoint.enable, Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 make is_done true at one step on all ranks.
 
         Call finish() inside the block. If a signal has come, leaving the block raises KeyboardInterrupt for Ctrl-C, and
         SystemExit for the others.
@@ -129,8 +129,11 @@ class Trainer:
             self.request_stop()
 
         can_handle = self._native.saves() and threading.current_thread() is threading.main_thread()
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup holds.
+            numbers.append(signal.SIGHUP)
         with contextlib.ExitStack() as restore:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if can_handle else ():
+            for number in numbers if can_handle else ():
                 restore.callback(signal.signal, number, signal.signal(number, stop))
             yield
         if signal.SIGINT in received:

@@ -130,6 +130,14 @@ def test_a_fine_tune_resumes_and_exports_when_its_source_has_gone(rhea, assert_s
     assert_same_logits(tmp_path / "run/hf")
 
 
+def test_a_wordpiece_vocabulary_counts_as_a_tokenizer(rhea, tmp_path):
+    source = save_random_model(tmp_path / "source", "llama")
+    (tmp_path / "source/vocab.txt").write_text("a\nb\n")
+    rhea("train", *source, *BRIEFLY, "--training.dataset=random")
+    assert "without a tokenizer" not in rhea("export")
+    assert (tmp_path / "run/hf/vocab.txt").exists()
+
+
 def test_a_tied_head_may_be_stored_all_the_same(assert_same_logits, tmp_path):
     source = save_random_model(tmp_path / "source", "qwen2")
     tensors = load_file(tmp_path / "source/model.safetensors")

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -101,6 +102,25 @@ def test_errors_are_exceptions_and_lose_no_step(tmp_path):
         with pytest.raises(error):
             rhea.Trainer(tiny(tmp_path / str(step)), {"checkpoint.enable": True}, **parts).train()
         assert rhea.load_checkpoint(tmp_path / str(step)).step == step
+
+
+@pytest.mark.parametrize("under_nohup", [False, True])
+def test_a_hangup_saves_and_stops_unless_it_is_ignored(tmp_path, under_nohup):
+    trainer = rhea.Trainer(tiny(tmp_path), {"checkpoint.enable": True, "training.steps": 8})
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN if under_nohup else signal.SIG_DFL)
+    with contextlib.nullcontext() if under_nohup else pytest.raises(SystemExit), trainer.stopping_on_signals():
+        signal.raise_signal(signal.SIGHUP)
+        while not trainer.is_done:
+            trainer.step()
+        trainer.finish()
+    signal.signal(signal.SIGHUP, before)
+    assert (rhea.load_checkpoint(tmp_path).step == 8) == under_nohup
+
+
+def test_a_hugging_face_folder_is_named_as_one(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(rhea.InputError, match="It is a Hugging Face folder"):
+        rhea.load_checkpoint(tmp_path)
 
 
 @pytest.fixture
