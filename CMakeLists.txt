@@ -54,6 +54,10 @@ foreach(folder kernels framework models optimizers)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${PROJECT_BINARY_DIR}/include/rhea/${folder} SYMBOLIC)
 endforeach()
 
+set(has_hopper 0)
+if(RHEA_WITH_HOPPER)
+  set(has_hopper 1)
+endif()
 configure_file(cmake/version.h.in include/rhea/version.h)
 
 add_library(rhea_options INTERFACE)

@@ -4,6 +4,7 @@
 #include "rhea/framework/nn/last_layer.h"
 #include "rhea/framework/nn/recompute.h"
 #include "rhea/framework/nn/token_chunks.h"
+#include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 #include "rhea/kernels/matmul/matmul.h"
 

@@ -56,7 +56,7 @@ void run(ExpertMatmulArgs args, const Tensor& out, const SortedRows& x, const Te
 }
 
 const float* row_weights_of(const HiddenUnits& units, const SortedRows& x) {
-  ArgCheck("expert_units")("weights", *units.weights)
+  ArgCheck("expert_units")("weights", units.weights.value_or(Tensor()))
       .beside(x.matrix)
       .dtype(at::kFloat)
       .shape({count_of(x)})

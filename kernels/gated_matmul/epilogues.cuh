@@ -117,7 +117,7 @@ struct GatedBackward : Rounding<T> {
     const bool sends_hidden = !Weighted && maps.remakes_hidden && box > 0;
     if (part == 0 && sends_hidden) send_strip(out, 0, maps.hidden, {at.x - kBox, at.y, 0}, strips[max(box - 1, 0)]);
     if (box == kBoxesAcross) return;
-    if (part < 2 && part == (sends_hidden ? 1 : 0))
+    if (part == (sends_hidden ? 1 : 0))
       request(maps, out, at, box + 1 < kBoxesAcross ? int3{at.x + kBox, at.y, 0} : next);
     if (part == 2) out.ready().wait(box % 2);
     if (part < 2) return;
