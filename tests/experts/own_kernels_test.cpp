@@ -78,7 +78,9 @@ TEST_P(OwnExpertKernels, SortingIsStable) {
     for (int64_t expert = 0, place = 0; expert < experts; ++expert) {
       const int64_t start = std::ssize(choice_of_row);
       for (int64_t choice = 0; choice < std::ssize(flat); ++choice) {
-        if (flat[choice] != expert || ++place <= first || place > first + count) continue;
+        if (flat[choice] != expert) continue;
+        ++place;
+        if (place <= first || place > first + count) continue;
         row_of_choice[choice] = std::ssize(choice_of_row);
         choice_of_row.push_back(choice);
       }
