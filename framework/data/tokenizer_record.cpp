@@ -1,13 +1,12 @@
 #include "rhea/framework/data/tokenizer_record.h"
 
-#include "rhea/framework/base/json_file.h"
-
 namespace rhea {
 
 std::optional<TokenizerRecord> TokenizerRecord::read(const fs::path& folder) {
+  constexpr int64_t kLargest = 1 << 24;
   const fs::path path = folder.parent_path() / kFileName;
   if ((folder.filename() != "train" && folder.filename() != "val") || !fs::exists(path)) return std::nullopt;
-  return naming_source(path, [&] { return parse(read_json_file(path), path); });
+  return naming_source(path, [&] { return parse(parse_json(read_text(path, kLargest)), path); });
 }
 
 TokenizerRecord TokenizerRecord::parse(const Json& json, const fs::path& path) {

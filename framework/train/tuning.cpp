@@ -1,6 +1,6 @@
 #include "rhea/framework/train/tuning.h"
 
-#include "rhea/framework/base/json_file.h"
+#include "rhea/framework/base/json.h"
 #include "rhea/framework/nn/linear.h"
 #include "rhea/kernels/matmul/cublas_lt.h"
 #include "rhea/version.h"
@@ -19,7 +19,7 @@ fs::path choices_file() {
 /// A file that is missing or damaged only costs the time to choose again.
 ProductChoices cached_choices() {
   try {
-    return read_json_file(choices_file()).get<ProductChoices>();
+    return parse_json(read_text(choices_file(), 1 << 26)).get<ProductChoices>();
   } catch (const std::exception&) {
     return {};
   }
