@@ -43,6 +43,7 @@ __device__ float reduce_row(float value, Combine combine = {}) {
   return value;
 }
 
+__device__ inline int lane_of_warp() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 /// Calls the template lambda `function` with the element type that `dtype` names.

@@ -66,6 +66,12 @@ __device__ int3 place_in_bands(int number, const int& rows, const int& width) {
           0};
 }
 
+/// The corner of one of the two boxes of x that the half tile `at` takes from depth k on.
+template <class Epilogue>
+__device__ int3 x_corner(int3 at, int box, int k) {
+  return Epilogue::kXIsKMajor ? int3{k, at.y + box * kBox, 0} : int3{at.y + box * kBox, k, 0};
+}
+
 /// The scheduler of one whole product.
 struct Dense {
   static constexpr int kFeeders = 1;
@@ -87,11 +93,9 @@ struct Dense {
       const int tile = TileQueue{stage.base, next_tile}.claim(n);
       if (tile >= most_tiles<Epilogue>()) return;
       const int3 at = place_in_bands<Epilogue::kUnits>(tile, rows, width);
-      const auto x_corner = [&](int box, int k) {
-        return Epilogue::kXIsKMajor ? int3{k, at.y + box * kBox, 0} : int3{at.y + box * kBox, k, 0};
-      };
-      feed_tile(stage, depth, maps.x, x_corner, maps.weight,
-                [&](int box, int k) { return Epilogue::weight_corner(at.x, box, k); });
+      feed_tile(
+          stage, depth, maps.x, [&](int box, int k) { return x_corner<Epilogue>(at, box, k); }, maps.weight,
+          [&](int box, int k) { return Epilogue::weight_corner(at.x, box, k); });
     }
   }
 

@@ -13,11 +13,6 @@ using Form = Args::Form;
 
 static_assert(kExpertTileRows == kBox && row_weight_shares(kTile) == 2 * kBoxesAcross);
 
-struct Maps {
-  CUtensorMap x, weight, out;
-  bool accumulate;
-};
-
 template <class Tiling, bool Gathers>
 Grouped<Tiling, Gathers> scheduler_for(const Args& a) {
   return {{{a.ends, a.groups, a.rows}, a.depth, a.width},
@@ -27,11 +22,8 @@ Grouped<Tiling, Gathers> scheduler_for(const Args& a) {
 
 template <class T>
 void launch_units(const Args& a, Stream stream) {
-  const auto half = [&](void* data, int which) {
-    return tensor_map(static_cast<T*>(data) + which * a.width, 1, a.rows, a.width, /*gap=*/a.width);
-  };
-  GatedMaps maps{.gate = half(a.gate_up, 0),
-                 .up = half(a.gate_up, 1),
+  GatedMaps maps{.gate = map_of_half(a.gate_up, 0, a.rows, a.width),
+                 .up = map_of_half(a.gate_up, 1, a.rows, a.width),
                  .rows = a.rows,
                  .row_weights = a.row_weights,
                  .row_weight_grads = a.row_weight_grads};
@@ -41,16 +33,16 @@ void launch_units(const Args& a, Stream stream) {
     return launch_gemm<GatedForward<T, Swiglu, true>>(maps, scheduler_for<ByRows, true>(a), stream);
   }
   maps.weight = tensor_map(a.weight, a.groups, a.depth, a.width);
-  for (const int which : {0, 1}) maps.out[which] = half(a.out, which);
+  for (const int which : {0, 1}) maps.out[which] = map_of_half(a.out, which, a.rows, a.width);
   launch_gemm<GatedBackward<T, Swiglu, true>>(maps, scheduler_for<ByRows, true>(a), stream);
 }
 
 template <class T, bool WeightIsKMajor>
 void launch_rows(const Args& a, Stream stream) {
-  const Maps maps{tensor_map(a.x, 1, a.rows, a.depth),
-                  WeightIsKMajor ? tensor_map(a.weight, a.groups, a.width, a.depth)
-                                 : tensor_map(a.weight, a.groups, a.depth, a.width),
-                  tensor_map(a.out, 1, a.rows, a.width)};
+  const ProductMaps maps{tensor_map(a.x, 1, a.rows, a.depth),
+                         WeightIsKMajor ? tensor_map(a.weight, a.groups, a.width, a.depth)
+                                        : tensor_map(a.weight, a.groups, a.depth, a.width),
+                         tensor_map(a.out, 1, a.rows, a.width)};
   launch_gemm<Rounded<T, true, WeightIsKMajor>>(maps, scheduler_for<ByRows, false>(a), stream);
 }
 
@@ -59,7 +51,7 @@ void launch_outer(const Args& a, Stream stream) {
   const uint64_t groups = a.groups;
   const uint64_t outer = Transposes ? a.width : a.depth;
   const uint64_t inner = Transposes ? a.depth : a.width;
-  Maps maps{.weight = tensor_map(a.weight, 1, a.rows, a.width), .accumulate = a.accumulate};
+  ProductMaps maps{.weight = tensor_map(a.weight, 1, a.rows, a.width), .accumulate = a.accumulate};
   if (a.is_fp32) {
     constexpr uint32_t kRows = Transposes ? kWideColumns : kBox;
     maps.out = tensor_map<3>(a.out, {{{inner, 1, kWideColumns}, {outer, inner, kRows}, {groups, inner * outer, 1}}},

@@ -155,13 +155,10 @@ struct Grouped : Tiling {
   template <class Epilogue, class Maps>
   __device__ void fill(const Maps& maps, const Stage& stage, const Assignment& tile, int step) const {
     const int k = tile.first_k + step * kBox;
-    const auto x_corner = [&](int box) {
-      return Epilogue::kXIsKMajor ? int3{k, tile.at.y + box * kBox, 0} : int3{tile.at.y + box * kBox, k, 0};
-    };
     if constexpr (Gathers) {
       // Where k runs along the rows, every step has new ones. Their indices are fetched two steps ahead.
       if (!Epilogue::kXIsKMajor && step + 2 < tile.steps) prefetch(x.index + k + 2 * kBox + threadIdx.x % kBox);
-      gather(stage, x_corner(static_cast<int>(threadIdx.x / kBox)));
+      gather(stage, x_corner<Epilogue>(tile.at, static_cast<int>(threadIdx.x / kBox), k));
     } else {
       stage.empty().wait(stage.parity() ^ 1);
     }
@@ -172,7 +169,8 @@ struct Grouped : Tiling {
       const int box = 2 * half_of_tile() + i;
       int3 corner = Epilogue::weight_corner(tile.at.x, box, k);
       corner.z += tile.weight * Epilogue::kMatricesPerWeight;
-      if constexpr (!Gathers) copy_box(stage.boxes() + i * kBoxBytes, maps.x, x_corner(i), stage.full());
+      if constexpr (!Gathers)
+        copy_box(stage.boxes() + i * kBoxBytes, maps.x, x_corner<Epilogue>(tile.at, i, k), stage.full());
       copy_box_to_both(stage.boxes() + (2 + box) * kBoxBytes, maps.weight, corner, stage.full());
     }
   }

@@ -13,6 +13,11 @@ struct GatedMaps {
   float* row_weight_grads;  ///< [2 * boxes across the tiles, rows]: each half of a box writes its own share.
 };
 
+/// The gates (0) or the ups (1) of a 16-bit matrix of [rows, 2 * width].
+inline CUtensorMap map_of_half(void* matrix, int which, int rows, int width) {
+  return tensor_map(static_cast<uint16_t*>(matrix) + which * width, 1, rows, width, /*gap=*/width);
+}
+
 /// A lane holds values of this row, in its even words, and of the one eight below.
 __device__ inline int row_of_lane(int3 tile) {
   return tile.y + Outboxes::row() + static_cast<int>(threadIdx.x % kWarp / 4);

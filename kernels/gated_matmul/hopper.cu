@@ -11,16 +11,15 @@ using Args = GatedMatmulArgs;
 
 template <class T, class U>
 void launch_as(const Args& a, Stream stream) {
-  const auto half = [&](void* data, int which) {
-    return tensor_map(static_cast<T*>(data) + which * a.width, 1, a.rows, a.width, /*gap=*/a.width);
-  };
-  GatedMaps maps{.x = tensor_map(a.x, 1, a.rows, a.dim), .gate = half(a.gate_up, 0), .up = half(a.gate_up, 1)};
+  GatedMaps maps{.x = tensor_map(a.x, 1, a.rows, a.dim),
+                 .gate = map_of_half(a.gate_up, 0, a.rows, a.width),
+                 .up = map_of_half(a.gate_up, 1, a.rows, a.width)};
   const Dense shape{a.rows, a.dim, a.width, a.next_tile};
   if (a.backward) {
     maps.remakes_hidden = a.hidden != nullptr;
     if (maps.remakes_hidden) maps.hidden = tensor_map(a.hidden, 1, a.rows, a.width);
     maps.weight = tensor_map(a.weight, 1, a.dim, a.width);
-    for (const int which : {0, 1}) maps.out[which] = half(a.out, which);
+    for (const int which : {0, 1}) maps.out[which] = map_of_half(a.out, which, a.rows, a.width);
     launch_gemm<GatedBackward<T, U>>(maps, shape, stream);
   } else {
     maps.weight = tensor_map(a.weight, 2, a.width, a.dim);

@@ -1,10 +1,14 @@
-// The epilogues that only store a product. Their `Maps` have `out`, and `accumulate` for fp32. One that `Transposes`
-// stores the product's transpose.
+// The epilogues that only store a product. One that `Transposes` stores the product's transpose.
 #pragma once
 
 #include "rhea/kernels/common/gemm.cuh"
 
 namespace rhea::kernels::hopper {
+
+struct ProductMaps {
+  CUtensorMap x, weight, out;
+  bool accumulate;  ///< Only for fp32.
+};
 
 template <class T, bool XIsKMajor, bool WeightIsKMajor, bool Transposes = false>
 struct Rounded : Rounding<T> {
@@ -15,8 +19,7 @@ struct Rounded : Rounding<T> {
     return WeightIsKMajor ? int3{k, column + box * kBox, 0} : int3{column + box * kBox, k, 0};
   }
 
-  template <class Maps>
-  __device__ static void run(int phase, const Maps& maps, const Outboxes& out, Strips& strips, int3 tile,
+  __device__ static void run(int phase, const ProductMaps& maps, const Outboxes& out, Strips& strips, int3 tile,
                              int3 /*next*/) {
     send_strip<Transposes>(out, phase, maps.out, {tile.x + phase * kBox, tile.y, tile.z}, strips[phase]);
   }
@@ -57,8 +60,7 @@ struct Wide {
     }
   }
 
-  template <class Maps>
-  __device__ static void send(const Maps& maps, const Outboxes& out, int box, int3 tile, const Strip& strip) {
+  __device__ static void send(const ProductMaps& maps, const Outboxes& out, int box, int3 tile, const Strip& strip) {
     constexpr int kStores = Transposes ? 2 : 1;
     if (out.leads()) wait_for_stores<kStores>();
     sync_warpgroup(out.warpgroup);
@@ -74,8 +76,7 @@ struct Wide {
     }
   }
 
-  template <class Maps>
-  __device__ static void keep(const Maps& maps, const Outboxes& out, const float (&sums)[128], Strips& strips,
+  __device__ static void keep(const ProductMaps& maps, const Outboxes& out, const float (&sums)[128], Strips& strips,
                               int3 tile) {
 #pragma unroll
     for (int box = 0; box < 2 * kBoxesAcross; ++box) {
@@ -87,8 +88,7 @@ struct Wide {
     }
   }
 
-  template <class Maps>
-  __device__ static void run(int phase, const Maps& maps, const Outboxes& out, Strips& strips, int3 tile,
+  __device__ static void run(int phase, const ProductMaps& maps, const Outboxes& out, Strips& strips, int3 tile,
                              int3 /*next*/) {
     send(maps, out, kBoxesAcross + phase, tile, strips[phase]);
   }

@@ -8,11 +8,6 @@ namespace {
 using namespace hopper;
 using Bf16 = __nv_bfloat16;
 
-struct Maps {
-  CUtensorMap x, weight, out;
-  bool accumulate;
-};
-
 CUtensorMap matrix_map(const void* data, uint64_t outer, uint64_t inner, uint64_t stride, bool is_fp32 = false) {
   const uint32_t across = is_fp32 ? kWideColumns : kBox;
   return tensor_map<3>(data, {{{inner, 1, across}, {outer, stride, kBox}, {1, stride * outer, 1}}}, is_fp32);
@@ -23,7 +18,7 @@ CUtensorMap matrix_map(const void* data, uint64_t outer, uint64_t inner, uint64_
 void launch_matmul(const MatmulArgs& a, Stream stream) {
   using Form = MatmulArgs::Form;
   const bool is_transposed = a.form == Form::kWeightGradient;
-  const Maps maps{
+  const ProductMaps maps{
       is_transposed ? matrix_map(a.a, a.k, a.m, a.a_stride) : matrix_map(a.a, a.m, a.k, a.a_stride),
       a.form == Form::kForward ? matrix_map(a.b, a.n, a.k, a.b_stride) : matrix_map(a.b, a.k, a.n, a.b_stride),
       matrix_map(a.out, a.m, a.n, a.out_stride, a.is_fp32), a.accumulate};

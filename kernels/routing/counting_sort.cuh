@@ -9,8 +9,6 @@
 
 namespace rhea::kernels {
 
-__device__ inline int lane_of_warp() { return static_cast<int>(threadIdx.x % kWarp); }
-
 /// The sum of `value` over the earlier lanes, plus `carry`, to which the whole warp's sum is then added.
 __device__ inline int scan_warp(int value, int& carry) {
   int sum = value;
@@ -48,8 +46,7 @@ __global__ void count_kernel(Job job, Tally t) {
 }
 
 /// One warp turns a bucket's count in each chunk into that of all earlier chunks, and appends the total.
-template <class Job>
-__global__ void scan_kernel(Tally t) {
+static __global__ void scan_kernel(Tally t) {
   int32_t* counts = t.counts(static_cast<int>(blockIdx.x));
   int total = 0;
   for (int first = 0; first < t.chunks(); first += kWarp) {
@@ -89,7 +86,7 @@ __global__ void place_kernel(Job job, Tally t) {
 template <class Job>
 void launch_counting_sort(const Job& job, const Tally& tally, Stream stream) {
   launch(count_kernel<Job>, {dim3(tally.chunks()), kWarp}, stream, job, tally);
-  launch(scan_kernel<Job>, {dim3(tally.buckets), kWarp}, stream, tally);
+  launch(scan_kernel, {dim3(tally.buckets), kWarp}, stream, tally);
   launch(place_kernel<Job>, flat_grid(tally.choices + 1), stream, job, tally);  // Even no choices are laid out.
 }
 

@@ -9,8 +9,6 @@ namespace {
 
 using Args = TopExpertsArgs;
 
-__device__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
 /// A positive integer that orders as the value does, with NaN highest and ties going to the lower index.
 __device__ uint64_t key_of(float value, int index) {
   const uint32_t bits = __float_as_uint(value);
@@ -27,16 +25,16 @@ __device__ uint64_t highest_in_warp(uint64_t key) {
 
 __device__ void write_scores(const Args& a, const float* logits, float* scores) {
   if (a.rule.sigmoid) {
-    for (int e = lane(); e < a.experts; e += kWarp) scores[e] = 1 / (1 + expf(-logits[e]));
+    for (int e = lane_of_warp(); e < a.experts; e += kWarp) scores[e] = 1 / (1 + expf(-logits[e]));
     return;
   }
   float largest = -INFINITY;
-  for (int e = lane(); e < a.experts; e += kWarp) largest = fmaxf(largest, logits[e]);
+  for (int e = lane_of_warp(); e < a.experts; e += kWarp) largest = fmaxf(largest, logits[e]);
   largest = reduce_lanes(largest, kWarp, Max{});
   float sum = 0;
-  for (int e = lane(); e < a.experts; e += kWarp) sum += expf(logits[e] - largest);
+  for (int e = lane_of_warp(); e < a.experts; e += kWarp) sum += expf(logits[e] - largest);
   sum = reduce_lanes(sum);
-  for (int e = lane(); e < a.experts; e += kWarp) scores[e] = expf(logits[e] - largest) / sum;
+  for (int e = lane_of_warp(); e < a.experts; e += kWarp) scores[e] = expf(logits[e] - largest) / sum;
 }
 
 /// A bit for each group that the token may choose from.
@@ -44,12 +42,12 @@ __device__ uint32_t best_groups(const Args& a, const float* scores, int group_si
   if (a.rule.best_groups == a.rule.groups) return ~0U;
   float best = -INFINITY;
   float second = -INFINITY;
-  for (int e = lane() * group_size; e < min((lane() + 1) * group_size, a.experts); ++e) {
+  for (int e = lane_of_warp() * group_size; e < min((lane_of_warp() + 1) * group_size, a.experts); ++e) {
     const float score = scores[e] + a.bias[e];
     second = fmaxf(second, fminf(best, score));
     best = fmaxf(best, score);
   }
-  const uint64_t own = key_of(best + second, lane());
+  const uint64_t own = key_of(best + second, lane_of_warp());
   int better = 0;
   for (int group = 0; group < a.rule.groups; ++group) better += static_cast<int>(__shfl_sync(~0U, own, group) > own);
   return __ballot_sync(~0U, better < a.rule.best_groups);
@@ -68,36 +66,37 @@ __global__ void forward_kernel(Args a) {
   int id = 0;
   for (int k = 0; k < a.rule.top_k; ++k) {
     uint64_t next = 0;
-    for (int e = lane(); e < a.experts; e += kWarp) {
+    for (int e = lane_of_warp(); e < a.experts; e += kWarp) {
       const uint64_t key = key_of(scores[e] + a.bias[e], e);
       if (key < last && key > next && (groups == ~0U || (groups >> e / group_size & 1) != 0)) next = key;
     }
     last = highest_in_warp(next);
-    if (lane() == k) id = index_of(last);
+    if (lane_of_warp() == k) id = index_of(last);
   }
 
-  const bool has_choice = lane() < a.rule.top_k;
+  const bool has_choice = lane_of_warp() < a.rule.top_k;
   const float score = has_choice ? scores[id] : 0;
   const float sum = a.rule.normalises ? reduce_lanes(score) + ChoiceRule::kTiny : 1;
   if (!has_choice) return;
-  a.ids[token * a.rule.top_k + lane()] = id;
-  a.weights[token * a.rule.top_k + lane()] = score / sum * static_cast<float>(a.rule.scale);
+  a.ids[token * a.rule.top_k + lane_of_warp()] = id;
+  a.weights[token * a.rule.top_k + lane_of_warp()] = score / sum * static_cast<float>(a.rule.scale);
 }
 
 __device__ void differentiate(const Args& a, int64_t token, int* counts) {
   const float* scores = a.scores + token * a.experts;
   float* out = a.grad_logits + token * a.experts;
-  const bool has_choice = lane() < a.rule.top_k;
-  const int id = has_choice ? static_cast<int>(a.ids[token * a.rule.top_k + lane()]) : 0;
+  const bool has_choice = lane_of_warp() < a.rule.top_k;
+  const int id = has_choice ? static_cast<int>(a.ids[token * a.rule.top_k + lane_of_warp()]) : 0;
   const float score = has_choice ? scores[id] : 0;
-  float grad = has_choice ? a.grad_weights[token * a.rule.top_k + lane()] * static_cast<float>(a.rule.scale) : 0;
+  float grad =
+      has_choice ? a.grad_weights[token * a.rule.top_k + lane_of_warp()] * static_cast<float>(a.rule.scale) : 0;
   if (a.rule.normalises) {
     const float sum = reduce_lanes(score) + ChoiceRule::kTiny;
     grad = (grad - reduce_lanes(grad * score) / sum) / sum;
   }
 
   // `out` first holds the scores' gradient.
-  for (int e = lane(); e < a.experts; e += kWarp)
+  for (int e = lane_of_warp(); e < a.experts; e += kWarp)
     out[e] = a.grad_scores != nullptr ? a.grad_scores[token * a.experts + e] : 0;
   __syncwarp();
   if (has_choice) {
@@ -106,9 +105,9 @@ __device__ void differentiate(const Args& a, int64_t token, int* counts) {
   }
   __syncwarp();
   float mean = 0;
-  for (int e = lane(); e < a.experts; e += kWarp) mean += out[e] * scores[e];
+  for (int e = lane_of_warp(); e < a.experts; e += kWarp) mean += out[e] * scores[e];
   mean = reduce_lanes(mean);
-  for (int e = lane(); e < a.experts; e += kWarp)
+  for (int e = lane_of_warp(); e < a.experts; e += kWarp)
     out[e] = scores[e] * (a.rule.sigmoid ? out[e] * (1 - scores[e]) : out[e] - mean);
 }
 
