@@ -1,10 +1,9 @@
-// Forward and backward of one sparse layer with its routing, on LibTorch's kernels and on rhea's own.
+// Forward and backward of one sparse layer with its routing.
 #include <ATen/ATen.h>
 
 #include "benchmarks.h"
 #include "rhea/framework/nn/mixture_of_experts.h"
 #include "rhea/framework/runtime/autograd.h"
-#include "rhea/kernels/common/own_expert_kernels.h"
 
 namespace rhea {
 
@@ -17,13 +16,10 @@ void time_experts() {
     MixtureOfExperts layer({&context, "moe"}, dim, options, Init::normal(0.02), Init::normal(0.02));
     const Tensor x = at::randn({kTokens, dim}, context.options());
     const Tensor grad = at::randn_like(x);
-    for (const bool own : {false, true}) {
-      kernels::own_expert_kernels() = own;
-      report(str(name, own ? ", own kernels" : ""), [&] {
-        for (Weight* weight : layer.weights()) weight->forget_gradient();
-        backpropagate({layer(x.detach().requires_grad_(), {})}, {grad});
-      });
-    }
+    report(name, [&] {
+      for (Weight* weight : layer.weights()) weight->forget_gradient();
+      backpropagate({layer(x.detach().requires_grad_(), {})}, {grad});
+    });
   }
 }
 

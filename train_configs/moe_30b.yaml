@@ -25,7 +25,6 @@ lr_scheduler:
 
 parallelism:
   expert_parallel_degree: 8   # The tokens stay inside a node.
-  expert_kept_load: 1.25
 
 checkpoint:
   enable: true

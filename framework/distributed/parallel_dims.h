@@ -37,7 +37,7 @@ struct ParallelismOptions {
   std::optional<Keep> keep;  ///< Without it, the memory decides.
   bool gathers_float8 = true;
   int tensor_chunks = 0;
-  std::optional<double> expert_kept_load;
+  std::optional<double> expert_kept_load = 1.25;
 
   void describe(Schema& s);
 };

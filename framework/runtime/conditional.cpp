@@ -6,12 +6,22 @@
 #endif
 
 #include "rhea/framework/runtime/set_for_now.h"
+#include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/conditional/launch.h"
 
 namespace rhea {
 namespace {
 
 thread_local ConditionalNodes* capturing = nullptr;
+
+/// Whether this is the step before a capture, in which a wait for the device would rule the graph out.
+bool forbids_host_reads() {
+#if RHEA_WITH_CUDA
+  return c10::cuda::warning_state().get_sync_debug_mode() != c10::cuda::SyncDebugMode::L_DISABLED;
+#else
+  return false;
+#endif
+}
 
 }  // namespace
 
@@ -38,8 +48,11 @@ struct ConditionalNodes::Resources {
 void ConditionalNodes::add(const Tensor& condition, const std::function<void()>& work) {
   if (!resources_) resources_ = std::make_shared<Resources>(condition.device().index());
   Resources& own = *resources_;
-  if (!kernels::begin_conditional(condition.const_data_ptr<bool>(), c10::cuda::getCurrentCUDAStream(), own.stream))
+  if (!kernels::begin_conditional(condition.const_data_ptr<bool>(), c10::cuda::getCurrentCUDAStream(), own.stream)) {
+    kernels::SlowPathLog::report(
+        "the graph runs every round of the experts in every step. Skipping them needs CUDA 12.4.");
     return work();
+  }
   c10::cuda::CUDACachingAllocator::beginAllocateToPool(own.device, own.pool,
                                                        [body = own.stream](cudaStream_t any) { return any == body; });
   ++own.pool_uses;
@@ -65,7 +78,7 @@ void ConditionalNodes::capture(const std::function<void()>& step) {
 
 void run_if(const Tensor& condition, const std::function<void()>& work) {
   if (capturing != nullptr) return capturing->add(condition, work);
-  if (!condition.is_cpu() || condition.item<bool>()) work();
+  if (condition.is_meta() || (condition.is_cuda() && forbids_host_reads()) || condition.item<bool>()) work();
 }
 
 }  // namespace rhea

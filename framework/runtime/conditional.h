@@ -9,8 +9,8 @@
 namespace rhea {
 
 /// Runs `work` if the bool scalar `condition` is true. In a step's graph it becomes an IF node, which costs next to
-/// nothing when it is false. On a GPU outside a graph it always runs, as the host must not wait. So it has to be
-/// harmless when the condition is false.
+/// nothing when it is false. Without a graph, the host waits for the condition. In the step before a capture it always
+/// runs, so it has to be harmless when the condition is false.
 ///
 /// It may write only to tensors that exist already, must keep none that it makes, and must start no collective.
 void run_if(const Tensor& condition, const std::function<void()>& work);

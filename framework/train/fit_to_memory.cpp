@@ -26,8 +26,7 @@ Options with_few_passes(Options options, int world_size) {
 std::optional<MemoryChoice> fit_expert_dispatch(Options& options, int world_size, at::ScalarType dtype, double limit) {
   using Dispatch = ExpertDispatchOptions::Mode;
   ExpertDispatchOptions& chosen = options.parallelism.dispatch;
-  const bool wants_fixed =
-      chosen.capacity_factor || options.parallelism.expert_kept_load || options.compile.cuda_graph == Toggle::kOn;
+  const bool wants_fixed = chosen.capacity_factor || options.compile.cuda_graph == Toggle::kOn;
   if (chosen.mode != Dispatch::kAuto || wants_fixed || ParallelDims(options.parallelism, world_size, 0).ep.size() == 1)
     return {};
   Options trial = with_few_passes(options, world_size);

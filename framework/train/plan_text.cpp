@@ -77,7 +77,7 @@ std::string memory_advice(const Plan& plan, const DeviceInfo& device) {
                 "training.memory_limit_gib), or use more ranks. With "
                 "parallelism.context_parallel_degree, ranks share each sequence."),
       plan.has_experts && plan.dims.ep.size() > 1
-          ? " parallelism.expert_kept_load or expert_dispatch=exact also saves memory."
+          ? " A lower parallelism.expert_kept_load or expert_dispatch=exact also saves memory."
           : "",
       " `rhea plan` predicts the memory needed.");
 }

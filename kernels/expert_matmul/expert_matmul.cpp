@@ -2,7 +2,6 @@
 
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/kernels/embedding/embedding.h"
 #include "rhea/kernels/expert_matmul/launch.h"
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
@@ -13,9 +12,7 @@ namespace {
 
 using Form = ExpertMatmulArgs::Form;
 
-bool takes_hopper_kernel(const Tensor& x) {
-  return takes_own_expert_kernel(x) && has_hopper_kernels(x) && x.element_size() == 2;
-}
+bool takes_hopper_kernel(const Tensor& x) { return has_hopper_kernels(x) && x.element_size() == 2; }
 
 bool suits_hopper_kernel(const Tensors& tensors) {
   return takes_hopper_kernel(tensors[0]) && std::ranges::all_of(tensors, [](const Tensor& x) {

@@ -1,7 +1,6 @@
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
 
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/grouped_matmul/launch.h"
 #include "rhea/kernels/matmul/matmul.h"
@@ -16,13 +15,10 @@ bool has_libtorch_kernel(const Tensor& a, const Tensor& b, const Tensor& ends) {
          aligned(b) && ends.size(0) <= kMostGroups;
 }
 
-void launch_general(GroupedArgs args, const Tensor& a) {
-  args.on_tensor_cores = takes_own_expert_kernel(a) && a.element_size() == 2;
-  if (!args.on_tensor_cores) {
+void launch_general(const GroupedArgs& args, const Tensor& a) {
+  if (a.element_size() != 2)
     SlowPathLog::report(
-        "the experts' product takes a slow path, without tensor cores. Those need bfloat16, compute capability "
-        "9 or 10, widths that are multiples of 8, and at most 1,023 experts on a rank.");
-  }
+        "the experts' product takes a slow path, without tensor cores. Those need bfloat16 or float16.");
   RHEA_LAUNCH(a, launch_grouped, args);
 }
 

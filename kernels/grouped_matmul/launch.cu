@@ -52,11 +52,12 @@ void launch_outer(const GroupedArgs& g, Stream stream) {
 void launch_grouped(const GroupedArgs& g, Stream stream) {
   dispatch(g.dtype, [&]<class T>() {
     if constexpr (sizeof(T) == 2) {
-      if (g.on_tensor_cores && g.outer) return launch_outer<TensorCoreTile<false, false>, T>(g, stream);
-      if (g.on_tensor_cores && g.b_k_stride == 1) return launch_rows<TensorCoreTile<true, true>, T>(g, stream);
-      if (g.on_tensor_cores) return launch_rows<TensorCoreTile<true, false>, T>(g, stream);
+      if (g.outer) return launch_outer<TensorCoreTile<false, false>, T>(g, stream);
+      if (g.b_k_stride == 1) return launch_rows<TensorCoreTile<true, true>, T>(g, stream);
+      launch_rows<TensorCoreTile<true, false>, T>(g, stream);
+    } else {
+      g.outer ? launch_outer<ScalarTile, T>(g, stream) : launch_rows<ScalarTile, T>(g, stream);
     }
-    g.outer ? launch_outer<ScalarTile, T>(g, stream) : launch_rows<ScalarTile, T>(g, stream);
   });
 }
 

@@ -12,8 +12,7 @@ struct GroupedArgs {
   int64_t b_k_stride, b_n_stride;
   bool outer, accumulate;
   Dtype dtype;
-  bool out_is_fp32;              ///< For outer products; otherwise it has `dtype`.
-  bool on_tensor_cores = false;  ///< Only for 16 bits.
+  bool out_is_fp32;  ///< For outer products; otherwise it has `dtype`.
 };
 
 void launch_grouped(const GroupedArgs& args, Stream stream);

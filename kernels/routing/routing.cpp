@@ -1,7 +1,6 @@
 #include "rhea/kernels/routing/routing.h"
 
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/kernels/embedding/embedding.h"
 #include "rhea/kernels/routing/launch.h"
 
@@ -9,7 +8,7 @@ namespace rhea::kernels {
 namespace {
 
 bool takes_counting_sort(const Tensor& ids, int64_t buckets) {
-  return takes_own_expert_kernel(ids) && buckets <= Tally::kMostBuckets && ids.is_contiguous();
+  return ids.is_cuda() && buckets <= Tally::kMostBuckets && ids.is_contiguous();
 }
 
 struct TallyWithMemory : Tally {

@@ -1,14 +1,13 @@
 #include "rhea/kernels/top_experts/top_experts.h"
 
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/kernels/top_experts/launch.h"
 
 namespace rhea::kernels {
 namespace {
 
 bool takes_kernel(const Tensor& scores, const ChoiceRule& rule) {
-  return takes_own_expert_kernel(scores) && scores.size(1) <= TopExpertsArgs::kMostExperts &&
+  return scores.is_cuda() && scores.size(1) <= TopExpertsArgs::kMostExperts &&
          std::max(rule.top_k, rule.groups) <= TopExpertsArgs::kMostChoices;
 }
 

@@ -1,8 +1,6 @@
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/token_exchange.h"
-#include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/framework/train/fit_to_memory.h"
-#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/models/moe/options.h"
 #include "support/formulas.h"
 #include "support/process.h"
@@ -81,20 +79,11 @@ TEST_P(Moe, MatchesALoopOverExpertsWithAnyAccumulationAndLossScale) {
   }
 }
 
-void check_in_sixteen_bits(const std::string& device) {
-  const Strings no_ties{"model.top_k=4",
-                        "grad_scaler.init_scale=256"};  // Rounding would change the choice of a near tie.
-  check_against_formula(tiny_config(device, kMoe + no_ties + Strings{"training.mixed_precision_param=bfloat16"}), 4e-2);
-  check_against_formula(tiny_config(device, kMoe + no_ties + Strings{"training.mixed_precision_param=float16"}), 5e-3);
-}
-
-TEST_P(Moe, MatchesItInSixteenBits) { check_in_sixteen_bits(device_name()); }
-
-TEST(OwnExpertKernelsGpu, AModelMatchesALoopOverExperts) {
-  REQUIRE_GPU();
-  const auto own = set_for_now(kernels::own_expert_kernels(), true);
-  check_against_formula(tiny_config("cuda", kMoe), 2e-5);
-  check_in_sixteen_bits("cuda");
+TEST_P(Moe, MatchesItInSixteenBits) {
+  // Rounding would change the choice of a near tie, so every token takes all experts.
+  const Strings no_ties = kMoe + Strings{"model.top_k=4", "grad_scaler.init_scale=256"};
+  check_against_formula(tiny_config(device_name(), no_ties + Strings{"training.mixed_precision_param=bfloat16"}), 4e-2);
+  check_against_formula(tiny_config(device_name(), no_ties + Strings{"training.mixed_precision_param=float16"}), 5e-3);
 }
 
 TEST_P(Moe, RecomputationAndEvaluationLeaveLoadsAndBiasAlone) {
@@ -269,7 +258,7 @@ TEST(TokenExchange, OtherWorkRunsWhileRowsAndTheirGradientsTravel) {
 TEST(MoePlan, AutoTakesExactMessagesWhereFixedOnesWouldNotFit) {
   const auto choices = [](double gib, const Strings& overrides) {
     const Strings file{"job.config_file=" + (source_dir() / "train_configs/bench/30b-x64.yaml").string(),
-                       "model.n_layers=2"};
+                       "model.n_layers=2", "parallelism.expert_kept_load=~"};
     Options options(Config::from_arguments(file + overrides));
     options.training.memory_limit_gib = gib;
     const std::vector<MemoryChoice> made = fit_to_memory(options, 64, at::kBFloat16, 0);
@@ -289,8 +278,8 @@ TEST(MoePlan, ActivationsFollowTheKeptLoadOrTheRealCountsAndNotTheDegree) {
     return make_plan(Options(Config::from_arguments(file + overrides)), 64, at::kBFloat16).peak_bytes;
   };
   const double without_ep = peak({"parallelism.expert_parallel_degree=1"});
-  EXPECT_GT(peak({}), 2 * without_ep);
-  EXPECT_LT(peak({"parallelism.expert_kept_load=1.25"}), 1.1 * without_ep);
+  EXPECT_GT(peak({"parallelism.expert_kept_load=~"}), 2 * without_ep);
+  EXPECT_LT(peak({}), 1.1 * without_ep);
   EXPECT_LT(peak({"parallelism.expert_dispatch=exact"}), 1.1 * without_ep);
 }
 

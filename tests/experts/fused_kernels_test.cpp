@@ -1,7 +1,5 @@
-// rhea's own kernels for routing and for the experts' products, against plain loops and fp64.
-#include "rhea/framework/runtime/set_for_now.h"
+// The fused kernels for routing and for the experts' products, against plain loops and fp64.
 #include "rhea/kernels/common/beside_collectives.h"
-#include "rhea/kernels/common/own_expert_kernels.h"
 #include "rhea/kernels/expert_matmul/expert_matmul.h"
 #include "rhea/kernels/routing/routing.h"
 #include "rhea/kernels/top_experts/top_experts.h"
@@ -10,8 +8,6 @@
 
 namespace rhea::test {
 namespace {
-
-auto with_own_kernels() { return set_for_now(kernels::own_expert_kernels(), true); }
 
 /// Distinct for each token.
 Tensor random_ids(int64_t tokens, int64_t top_k, int64_t experts) {
@@ -28,10 +24,9 @@ Tensor is_among_highest(const Tensor& x, int64_t count) {
   return (x.argsort(-1L, true).argsort(-1L, false) < count).to(at::kDouble);
 }
 
-ON_EACH_DEVICE(OwnExpertKernels);
+ON_EACH_DEVICE(FusedExpertKernels);
 
-TEST_P(OwnExpertKernels, TheChoiceAndItsDerivative) {
-  const auto own = with_own_kernels();
+TEST_P(FusedExpertKernels, TheChoiceAndItsDerivative) {
   const std::vector<std::pair<int64_t, kernels::ChoiceRule>> cases{{5, {5, false, false, 1}},
                                                                    {128, {8, false, true, 1}},
                                                                    {70, {3, true, false, 0.5}},
@@ -66,8 +61,7 @@ TEST_P(OwnExpertKernels, TheChoiceAndItsDerivative) {
   }
 }
 
-TEST_P(OwnExpertKernels, SortingIsStable) {
-  const auto own = with_own_kernels();
+TEST_P(FusedExpertKernels, SortingIsStable) {
   for (const auto& [tokens, experts, first, count, alignment] : std::vector<std::array<int64_t, 5>>{
            {4500, 3, 0, 18'000, 8}, {700, 70, 0, 2800, 64}, {700, 70, 900, 1000, 8}, {0, 3, 0, 0, 8}}) {
     const Tensor ids = random_ids(tokens, 4, experts + 4) - 2;
@@ -95,8 +89,7 @@ TEST_P(OwnExpertKernels, SortingIsStable) {
   }
 }
 
-TEST_P(OwnExpertKernels, SlotsGoToTheEarliestTokens) {
-  const auto own = with_own_kernels();
+TEST_P(FusedExpertKernels, SlotsGoToTheEarliestTokens) {
   constexpr int64_t kTokens = 400;
   constexpr int64_t kRanks = 5;
   const Tensor ids = random_ids(kTokens, 3, 4 * kRanks);
@@ -168,8 +161,7 @@ void check_products(at::Device device, at::ScalarType dtype, int64_t dim, int64_
   }
 }
 
-TEST_P(OwnExpertKernels, ProductsAndTheirGradients) {
-  const auto own = with_own_kernels();
+TEST_P(FusedExpertKernels, ProductsAndTheirGradients) {
   check_products(device(), at::kBFloat16, 328, 264);
   check_products(device(), at::kHalf, 64, 24);
   const kernels::BesideCollectives dealing_tiles_out(true);
@@ -177,8 +169,7 @@ TEST_P(OwnExpertKernels, ProductsAndTheirGradients) {
 }
 
 // Hopper's kernel takes only widths that are multiples of 8.
-TEST_P(OwnExpertKernels, ProductsOfAnyWidthOnAnyGpu) {
-  const auto own = with_own_kernels();
+TEST_P(FusedExpertKernels, ProductsOfAnyWidthOnAnyGpu) {
   check_products(device(), at::kBFloat16, 141, 67);
   check_products(device(), at::kHalf, 13, 130);
 }
