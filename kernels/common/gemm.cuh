@@ -2,10 +2,11 @@
 // that its arithmetic and its memory traffic hide behind the tensor cores.
 //
 // A Scheduler cuts the work into tiles and loads their operands. Its feed() runs on kFeeders threads, and its await()
-// tells a multiplying warpgroup the next Tile.
+// tells a multiplying warpgroup the next Tile. With columns_of(), only a tile's first columns are multiplied.
 //
 // An Epilogue says how many of the result's columns a tile has (kUnits), how the operands lie, and where the weight's
-// boxes are. Its keep() takes a finished tile out of the sums, and its run() is one of the kPhases phases.
+// boxes are. Its keep() takes a finished tile out of the sums, and its run() is one of the kPhases phases. Each
+// thread has one of its own, from begin() to end().
 #pragma once
 
 #include "rhea/kernels/common/product_pipeline.cuh"
@@ -28,8 +29,10 @@ struct Rounding {
   static constexpr int kUnits = kTile, kMatricesPerWeight = 1;
   static constexpr bool kXIsKMajor = true;
 
-  template <class Maps>
-  __device__ static void keep(const Maps& /*maps*/, const Outboxes& /*out*/, const float (&sums)[128], Strips& strips,
+  __device__ static void begin(const auto& /*maps*/) {}
+  __device__ static void end() {}
+
+  __device__ static void keep(const auto& /*maps*/, const Outboxes& /*out*/, const float (&sums)[128], Strips& strips,
                               int3 /*tile*/) {
 #pragma unroll
     for (int w = 0; w < 64; ++w)
@@ -37,21 +40,33 @@ struct Rounding {
   }
 };
 
-/// Stores a box of 16-bit values through the outbox `turn` % 2, which the last store but one has used.
-template <bool Transposes = false>
-__device__ void send_strip(const Outboxes& out, int turn, const CUtensorMap& map, int3 at, const Strip& strip) {
+/// Stores what write(box) puts into the outbox `turn` % 2, which the last store but one has used.
+template <class Write>
+__device__ void send_box(const Outboxes& out, int turn, const CUtensorMap& map, int3 at, const Write& write) {
   if (out.leads()) wait_for_stores<1>();
   sync_warpgroup(out.warpgroup);
+  write(out.box(turn % 2));
+  publish_to_copies(out.warpgroup);
+  if (out.leads()) store_box(map, at, out.box(turn % 2));
+}
+
+template <bool Transposes = false>
+__device__ void write_strip(const Strip& strip, uint32_t box) {
 #pragma unroll
   for (int p = 0; p < kBox / kPiece; ++p) {
     if constexpr (Transposes) {
-      write_mirrored_piece(strip[p], out.box(turn % 2), out.row(), p * kPiece);
+      write_mirrored_piece(strip[p], box, Outboxes::row(), p * kPiece);
     } else {
-      write_piece(strip[p], out.box(turn % 2), out.row(), p * kPiece);
+      write_piece(strip[p], box, Outboxes::row(), p * kPiece);
     }
   }
-  publish_to_copies(out.warpgroup);
-  if (out.leads()) store_box(map, Transposes ? int3{at.y, at.x, at.z} : at, out.box(turn % 2));
+}
+
+__device__ inline int3 mirrored(int3 at) { return {at.y, at.x, at.z}; }
+
+template <bool Transposes = false>
+__device__ void send_strip(const Outboxes& out, int turn, const CUtensorMap& map, int3 at, const Strip& strip) {
+  send_box(out, turn, map, Transposes ? mirrored(at) : at, [&](uint32_t box) { write_strip<Transposes>(strip, box); });
 }
 
 /// The first column and row of this block's half of a tile that has `Units` columns. Tiles are numbered down bands of
@@ -72,68 +87,97 @@ __device__ int3 x_corner(int3 at, int box, int k) {
   return Epilogue::kXIsKMajor ? int3{k, at.y + box * kBox, 0} : int3{at.y + box * kBox, k, 0};
 }
 
-/// The scheduler of one whole product.
-struct Dense {
+/// The scheduler of products whose sizes the host knows. A Tiling has their `depth`, counts the tiles, and places each.
+template <class Tiling>
+struct Numbered : Tiling {
   static constexpr int kFeeders = 1;
 
-  int rows, depth, width;
   int* next_tile;  ///< TileQueue's counter. May be null.
-
-  template <class Epilogue>
-  RHEA_HOST_DEVICE int most_tiles() const {
-    return tiles_along(rows) * tiles_along(width, Epilogue::kUnits);
-  }
-
-  /// Copies that stick out read zeros and write nothing.
-  __device__ int3 nowhere() const { return {0, rows, 0}; }
 
   template <class Epilogue, class Maps>
   __device__ void feed(const Maps& maps, Stage stage) const {
     for (int n = 0;; ++n) {
       const int tile = TileQueue{stage.base, next_tile}.claim(n);
-      if (tile >= most_tiles<Epilogue>()) return;
-      const int3 at = place_in_bands<Epilogue::kUnits>(tile, rows, width);
+      if (tile >= Tiling::template most_tiles<Epilogue>()) return;
+      const int3 at = Tiling::template place<Epilogue>(tile);
+      const auto in_matrix = [&](int3 corner) { return int3{corner.x, corner.y, corner.z + at.z}; };
       feed_tile(
-          stage, depth, maps.x, [&](int box, int k) { return x_corner<Epilogue>(at, box, k); }, maps.weight,
-          [&](int box, int k) { return Epilogue::weight_corner(at.x, box, k); });
+          stage, Tiling::depth, maps.x, [&](int box, int k) { return in_matrix(x_corner<Epilogue>(at, box, k)); },
+          maps.weight, [&](int box, int k) { return in_matrix(Epilogue::weight_corner(at.x, box, k)); });
     }
   }
 
   template <class Epilogue>
   __device__ Tile await(int n, const Stage& stage, int warpgroup) const {
     const int tile = TileQueue{stage.base, next_tile}.await(n);
-    const bool is_past_the_end = tile >= most_tiles<Epilogue>();
-    const int steps = is_past_the_end ? 0 : tiles_along(depth, kBox);
-    int3 at = is_past_the_end ? nowhere() : place_in_bands<Epilogue::kUnits>(tile, rows, width);
+    const bool is_past_the_end = tile >= Tiling::template most_tiles<Epilogue>();
+    const int steps = is_past_the_end ? 0 : tiles_along(Tiling::depth, kBox);
+    int3 at = is_past_the_end ? Tiling::nowhere() : Tiling::template place<Epilogue>(tile);
     at.y += warpgroup * kBox;
     return {at, steps, is_past_the_end};
   }
 };
 
+/// One whole product.
+struct Whole {
+  int rows, depth, width;
+
+  template <class Epilogue>
+  RHEA_HOST_DEVICE int most_tiles() const {
+    return tiles_along(rows) * tiles_along(width, Epilogue::kUnits);
+  }
+
+  template <class Epilogue>
+  __device__ int3 place(int tile) const {
+    return place_in_bands<Epilogue::kUnits>(tile, rows, width);
+  }
+
+  /// Copies that stick out read zeros and write nothing.
+  __device__ int3 nowhere() const { return {0, rows, 0}; }
+};
+
+using Dense = Numbered<Whole>;
+
+/// Calls the template lambda `function` with the number of a tile's columns that are wanted.
+template <class Scheduler, class Function>
+__device__ void with_columns(const Scheduler& scheduler, int3 at, const Function& function) {
+  if constexpr (requires { scheduler.columns_of(at); }) {
+    const int columns = scheduler.columns_of(at);
+    if (columns == kBox) return function.template operator()<kBox>();
+    if (columns == 2 * kBox) return function.template operator()<2 * kBox>();
+    if (columns == 3 * kBox) return function.template operator()<3 * kBox>();
+  }
+  function.template operator()<kTile>();
+}
+
 template <class Epilogue, class Scheduler, class Maps>
 __device__ void multiply_tiles(const Scheduler& scheduler, const Maps& maps, Stage stage, const Outboxes& out) {
   float sums[128] = {};
   Strips strips = {};
+  Epilogue epilogue;
+  epilogue.begin(maps);
   int3 finished = scheduler.nowhere();
   for (int n = 0;; ++n) {
     const Tile tile = scheduler.template await<Epilogue>(n, stage, out.warpgroup);
-    const auto advance = [&](int first, int last) {
-      multiply<typename Epilogue::Operand, kTile, Epilogue::kXIsKMajor, Epilogue::kWeightIsKMajor,
-               Scheduler::kFeeders == kWarpgroup>(sums, stage, out.warpgroup, first, min(last, tile.steps));
-    };
-    const auto start_of = [&](int phase) { return 1 + (tile.steps - 1) * phase / Epilogue::kPhases; };
-    advance(0, 1);
+    with_columns(scheduler, tile.at, [&]<int N>() {
+      const auto advance = [&](int first, int last) {
+        multiply<typename Epilogue::Operand, N, Epilogue::kXIsKMajor, Epilogue::kWeightIsKMajor,
+                 Scheduler::kFeeders == kWarpgroup>(sums, stage, out.warpgroup, first, min(last, tile.steps));
+      };
+      const auto start_of = [&](int phase) { return 1 + (tile.steps - 1) * phase / Epilogue::kPhases; };
+      advance(0, 1);
 #pragma unroll
-    for (int phase = 0; phase < Epilogue::kPhases; ++phase) {
-      Epilogue::run(phase, maps, out, strips, finished, tile.at);
-      advance(start_of(phase), start_of(phase + 1));
-    }
-    wait_for_products<0>();
-    settle(sums);
-    if (tile.is_past_the_end) return;
+      for (int phase = 0; phase < Epilogue::kPhases; ++phase) {
+        epilogue.run(phase, maps, out, strips, finished, tile.at);
+        advance(start_of(phase), start_of(phase + 1));
+      }
+      wait_for_products<0>();
+      settle(sums);
+    });
+    if (tile.is_past_the_end) return epilogue.end();
 
     stage.release_previous();
-    Epilogue::keep(maps, out, sums, strips, tile.at);
+    epilogue.keep(maps, out, sums, strips, tile.at);
     finished = tile.at;
   }
 }

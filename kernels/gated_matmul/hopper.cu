@@ -14,7 +14,7 @@ void launch_as(const Args& a, Stream stream) {
   GatedMaps maps{.x = tensor_map(a.x, 1, a.rows, a.dim),
                  .gate = map_of_half(a.gate_up, 0, a.rows, a.width),
                  .up = map_of_half(a.gate_up, 1, a.rows, a.width)};
-  const Dense shape{a.rows, a.dim, a.width, a.next_tile};
+  const Dense shape{{a.rows, a.dim, a.width}, a.next_tile};
   if (a.backward) {
     maps.remakes_hidden = a.hidden != nullptr;
     if (maps.remakes_hidden) maps.hidden = tensor_map(a.hidden, 1, a.rows, a.width);

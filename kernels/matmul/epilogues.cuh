@@ -30,9 +30,8 @@ constexpr int kWideColumns = kBox / 2;
 /// A box of fp32 has 32 columns, so a tile has eight. The spare registers hold four, and the first four leave at once.
 /// A transposed box leaves as two squares of 32 x 32.
 template <class T, bool Transposes = false>
-struct Wide {
-  using Operand = T;
-  static constexpr int kUnits = kTile, kMatricesPerWeight = 1, kPhases = kBoxesAcross;
+struct Wide : Rounding<T> {
+  static constexpr int kPhases = kBoxesAcross;
   static constexpr bool kXIsKMajor = false, kWeightIsKMajor = false;
 
   __device__ static int3 weight_corner(int column, int box, int k) { return {column + box * kBox, k, 0}; }

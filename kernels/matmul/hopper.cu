@@ -22,7 +22,7 @@ void launch_matmul(const MatmulArgs& a, Stream stream) {
       is_transposed ? matrix_map(a.a, a.k, a.m, a.a_stride) : matrix_map(a.a, a.m, a.k, a.a_stride),
       a.form == Form::kForward ? matrix_map(a.b, a.n, a.k, a.b_stride) : matrix_map(a.b, a.k, a.n, a.b_stride),
       matrix_map(a.out, a.m, a.n, a.out_stride, a.is_fp32), a.accumulate};
-  const Dense shape{a.m, a.k, a.n, a.next_tile};
+  const Dense shape{{a.m, a.k, a.n}, a.next_tile};
   if (a.is_fp32) return launch_gemm<Wide<Bf16>>(maps, shape, stream);
   if (is_transposed) return launch_gemm<Rounded<Bf16, false, false>>(maps, shape, stream);
   if (a.form == Form::kForward) return launch_gemm<Rounded<Bf16, true, true>>(maps, shape, stream);
