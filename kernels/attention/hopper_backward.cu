@@ -129,13 +129,12 @@ __device__ void produce(const BackwardParams& p) {
   }
 }
 
-/// Starts a warpgroup's 64 x 64 part of step n's grad_scores k, once both warpgroups have written their keys' rows.
+/// Starts a warpgroup's 64 x 64 part of step n's grad_scores k. Both warpgroups must have written their keys' rows.
 template <class T, int Size>
 __device__ void start_grad_q(float (&sums)[32], uint32_t n, int warpgroup) {
   using Memory = BackwardMemory<Size>;
   const auto grad_scores = Memory::grad_scores(n).from_column(Size == kBox ? kBox * warpgroup : 0);
   const auto k = Memory::k().from_column(Size == kBox ? 0 : kBox * warpgroup);
-  Memory::scores_full(n).wait(n / 3 % 2);
   begin_products();
 #pragma unroll
   for (int slice = 0; slice < kKeys / 16; ++slice)
@@ -225,6 +224,7 @@ __device__ void consume(const BackwardParams& p, int warpgroup) {
   float grad_v[Size / 2] = {};
   auto step = walk.first();
   int earlier_index = 0;
+  const auto wait_for_scores = [](uint32_t n) { Memory::scores_full(n).wait(n / 3 % 2); };
 
   // grad_q needs both warpgroups' grad_scores. It lags one step behind, so that neither waits for the other.
   const auto take_step = [&]<bool IsFirst>(uint32_t n) {
@@ -239,11 +239,13 @@ __device__ void consume(const BackwardParams& p, int warpgroup) {
     round_to_pieces<T>(probabilities, scores);
     round_to_pieces<T>(grads, grad_scores);
 
+    // The slot is free once the other warpgroup has written step n - 1, since it has then finished the grad_q of step
+    // n - 3. Writing it between the products would leave too few registers for them to overlap.
+    if constexpr (!IsFirst) wait_for_scores(n - 1);
+    Memory::grad_scores(n).from_row(kBox * warpgroup).write(grads);
     float grad_q[32];
     if constexpr (!IsFirst) start_grad_q<T, Size>(grad_q, n - 1, warpgroup);
     start_weighted_sums<T>(grad_v, probabilities, Memory::grad_out(n));
-    // The slot is free: the other warpgroup has written step n - 1, and so has finished the grad_q of step n - 3.
-    Memory::grad_scores(n).from_row(kBox * warpgroup).write(grads);
     publish_writes();
     __syncwarp();
     warp_arrives(Memory::scores_full(n));
@@ -263,6 +265,7 @@ __device__ void consume(const BackwardParams& p, int warpgroup) {
 #pragma unroll 1
     for (int n = 1; n < walk.steps(); ++n) take_step.template operator()<false>(n);
     float grad_q[32];
+    wait_for_scores(walk.steps() - 1);
     start_grad_q<T, Size>(grad_q, walk.steps() - 1, warpgroup);
     wait_for_products<0>();
     send_grad_q<Size>(grad_q, p, earlier_index);
