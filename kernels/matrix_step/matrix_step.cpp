@@ -50,7 +50,7 @@ Tensor norms(const Tensor& stack) {
   return norms_from(partials);
 }
 
-std::tuple<Tensor, Tensor> accumulate(at::TensorList grads, const Tensor& momentum, double keep, double add,
+std::tuple<Tensor, Tensor> accumulate(at::TensorList given, const Tensor& momentum, double keep, double add,
                                       double of_momentum, double of_gradient, const Tensor& control,
                                       at::ScalarType dtype, const OptionalTensor& varying) {
   const Momentum weights{static_cast<float>(keep), static_cast<float>(add), static_cast<float>(of_momentum),
@@ -59,9 +59,15 @@ std::tuple<Tensor, Tensor> accumulate(at::TensorList grads, const Tensor& moment
   check("momentum", momentum).dtype(at::kFloat).dims(3).contiguous();
   check("control", control).like(momentum).shape({sizeof(UpdateControl) / sizeof(float)}).contiguous();
   if (varying) check("varying", *varying).like(momentum).shape({sizeof(Momentum) / sizeof(float)}).contiguous();
+  // A matrix that a pass uses twice has an fp32 gradient, while the others of its stack may stay in bf16.
+  const bool bf16_grads =
+      std::ranges::none_of(given, [](const Tensor& grad) { return grad.scalar_type() == at::kFloat; });
+  Tensors grads = given.vec();
+  for (Tensor& grad : grads) {
+    if (!bf16_grads && grad.scalar_type() == at::kBFloat16) grad = grad.to(at::kFloat);
+  }
   check.that(std::ssize(grads) == momentum.size(0), grads.size(), " gradients do not match ", momentum.size(0),
              " matrices");
-  const bool bf16_grads = !grads.empty() && grads[0].scalar_type() == at::kBFloat16;
   for (const Tensor& grad : grads) {
     check("a gradient", grad)
         .beside(momentum)

@@ -25,7 +25,9 @@ class OddBlock final : public Block {
     const Tensor normed = norm_(x);
     if (oddity_ == "in_place") normed.mul_(2);
     if (oddity_ == "stop_gradient") x = x.value().detach();
-    x += linear_(oddity_ == "stop_gradient" ? normed.detach() : oddity_ == "layer_twice" ? linear_(normed) : normed);
+    x += linear_(oddity_ == "stop_gradient"           ? normed.detach()
+                 : oddity_.starts_with("layer_twice") ? linear_(normed)
+                                                      : normed);
   }
 
  private:
@@ -49,6 +51,7 @@ class Odd final : public Model {
         layers_(add<Blocks>("layers")),
         head_(add<Head>("output", 67, 16, kInit)) {
     layers_.append<OddBlock>(o.oddity);
+    if (o.oddity == "layer_twice_and_once") layers_.append<OddBlock>("none");
   }
 
   Tensor forward(const Batch& batch) override {
@@ -89,6 +92,10 @@ TEST_P(UnusualModels, AWeightThatIsUsedTwiceSumsItsGradientInFp32) {
       EXPECT_TRUE(all_close(run.steps(3).gradients(), wide.steps(3).gradients(), 0)) << oddity << " " << mode;
     }
   }
+  const Strings muon{"training.mixed_precision_param=bfloat16", "optimizer.name=muon"};
+  TestRun mixed(odd_config(device_name(), "layer_twice_and_once", muon));
+  TestRun wide(odd_config(device_name(), "layer_twice_and_once", muon + Strings{"training.gradient_dtype=float32"}));
+  EXPECT_TRUE(all_close(mixed.steps(1).optimizer_state(), wide.steps(1).optimizer_state(), 0x1p-6));
   TestRun once(odd_config(device_name(), "none", {"training.mixed_precision_param=bfloat16"}));
   EXPECT_EQ(once.steps(3).trainer->model().parameters()[2]->grad.local().scalar_type(), at::kBFloat16);
 }
