@@ -45,8 +45,11 @@ class Checker {
   }
 
   bool run() {
-    const Strings fp32{"--job.config_file=" + (scratch_ / "fp32.yaml").string(), "--training.local_batch_size=1",
-                       "--training.mixed_precision_param=float32", "--training.float8=false",
+    const Strings fp32{"--job.config_file=" + (scratch_ / "fp32.yaml").string(),
+                       "--training.local_batch_size=1",
+                       "--training.mixed_precision_param=float32",
+                       "--training.float8=false",
+                       "--training.float8_head=false",
                        "--activation_checkpoint.mode=none"};
     train_reference("alone", fp32);
     const auto compare = [&](const std::string& title, const std::string& run, int ranks, Strings overrides) {

@@ -97,35 +97,45 @@ Attention::Heads Attention::plain_heads(const Activation& x, const Batch& batch)
   return {heads[0], heads[1], heads[2]};
 }
 
-/// The split into q, k and v, the norms and rope(), in one kernel.
+/// The split into q, k and v, the norms and rope(), in one kernel. In FP8 the projection is part of the same autograd
+/// function where it can be, so that the kernel's derivative hands it a gradient that is quantized already.
 Attention::Heads Attention::rotated_heads(const Activation& x, const Batch& batch) {
-  const Tensor qkv = qkv_(x);
+  const bool has_whole_packs = (shape_.head_size | rope_table_.size(1)) % kernels::kFloat8Multiple == 0;
+  const Float8Product* narrow = x.float8 && !shape_.qkv_bias && has_whole_packs ? qkv_.float8() : nullptr;
+  const Tensor source = narrow != nullptr ? x.value : qkv_(x);
   if (rope_table_.numel() > 0 && rope_table_.size(0) < batch.tokens.size(1))
     throw Error("the RoPE table has ", rope_table_.size(0), " positions, but a sequence has ", batch.tokens.size(1),
                 " tokens");
   const bool counts_from_0 = !batch.attention_mask && batch.cp.size() == 1 && batch.cache == nullptr;
   const OptionalTensor positions = counts_from_0 ? OptionalTensor() : batch.positions();
   const auto forward = [&] {
-    const Tensor input = by_head(qkv.variable_data(), batch);
+    const Tensor input = by_head(narrow != nullptr ? narrow->forward(x.float8->plain) : source.variable_data(), batch);
     // Only the norm's derivative needs the input, so without one the rotation overwrites it.
     const Tensor rotated = shape_.qk_norm ? at::empty_like(input) : input;
     kernels::rope_into(rotated, input, shape_.heads / tp().size(), rope_table_, norm_weight(), shape_.norm_eps,
                        positions, shape_.pairs, offset_of(shape_.qk_gain));
     return Forward{split_heads(rotated), {shape_.qk_norm ? input : Tensor()}};
   };
-  const auto backward = [this, positions, size = batch.size(), length = batch.local_length()](Tensors grads,
-                                                                                              const Tensors& saved) {
+  const auto backward = [this, positions, narrow, transposed = x.float8.value_or(Float8Input()).transposed,
+                         size = batch.size(), length = batch.local_length()](Tensors grads, const Tensors& saved) {
     for (const int i : {0, 1, 2}) {  // A model may leave one unused, such as the keys where layers share them.
       const int64_t heads = (i == 0 ? shape_.heads : shape_.kv_heads) / tp().size();
       if (!grads[i].defined()) grads[i] = at::zeros({size, length, heads, shape_.head_size}, context().options());
     }
-    const auto grad =
-        kernels::rope_backward(grads[0], grads[1], grads[2], rope_table_, if_defined(saved[0]), norm_weight(),
-                               shape_.norm_eps, positions, shape_.pairs, offset_of(shape_.qk_gain));
+    const auto turn_back = [&](const OptionalTensor& range) {
+      return kernels::rope_backward(grads[0], grads[1], grads[2], rope_table_, if_defined(saved[0]), norm_weight(),
+                                    shape_.norm_eps, positions, shape_.pairs, offset_of(shape_.qk_gain), range);
+    };
+    const auto grad = narrow != nullptr ? narrow->with_gradient_range(turn_back) : turn_back(std::nullopt);
     if (qk_norm_ != nullptr) qk_norm_->add_gradient(grad.norm_weight);
-    return Tensors{grad.qkv.flatten(2).flatten(0, 1)};
+    const Tensor rows = grad.qkv.flatten(2).flatten(0, 1);
+    if (narrow == nullptr) return Tensors{rows};
+    const kernels::Float8 plain{rows, narrow->gradient_range()};
+    const kernels::Quantized codes{plain, kernels::transposed_float8(plain)};
+    narrow->add_weight_gradient(codes, transposed());
+    return Tensors{narrow->input_gradient(codes)};
   };
-  const Tensors heads = differentiable({qkv}, forward, backward);
+  const Tensors heads = differentiable({source}, forward, backward);
   return {heads[0], heads[1], heads[2]};
 }
 

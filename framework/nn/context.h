@@ -67,6 +67,7 @@ struct Context {
   KeyValueCache* cache = nullptr;  ///< Set in sampling, as is Batch::cache.
 
   std::optional<double> expert_kept_load;  ///< parallelism.expert_kept_load.
+  bool float8_head = false;                ///< training.float8_head.
 
   Placement placement_of(const std::string& name) const { return placements ? placements->at(name) : Placement(); }
 

@@ -6,8 +6,8 @@
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/runtime/conditional.h"
 #include "rhea/framework/runtime/set_for_now.h"
+#include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/embedding/embedding.h"
-#include "rhea/kernels/expert_matmul/expert_matmul.h"
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
 #include "rhea/kernels/routing/routing.h"
 
@@ -54,7 +54,7 @@ struct Experts::Rows {
   Tensor weights;        // [rows]: p.
   SortedRows inputs;     // [rows, dim]
   Tensor both;           // [rows, 2 * hidden]: W1 x and W3 x.
-  Tensor hidden;         // [rows, hidden]
+  Tensor hidden;         // [rows, hidden]. The backward pass in FP8 makes them again.
 
   Tensors to_saved() const {
     return {row_of_choice, token_of_row, ends, expert_of_row, weights, inputs.matrix, inputs.index, both, hidden};
@@ -73,6 +73,9 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
     throw InputError("parallelism.expert_parallel_degree ", context().dims.ep.size(), " must divide the model's ",
                      count, " experts");
   }
+  const bool has_whole_tiles = dim % kernels::kFloat8Multiple == 0 && hidden % kernels::kFloat8Multiple == 0;
+  if (context().float8 != nullptr && has_whole_tiles && kernels::has_float8_experts(down_.memory()))
+    float8_.emplace(*context().float8, gate_up_, down_);
   if (!bias) return;
   gate_up_bias_ =
       &add_weight({{.name = "w13_bias", .shape = {2 * count, hidden}, .role = Role::kVector, .by_expert = true}});
@@ -83,23 +86,31 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
 // p is applied before the last product. There the rows are narrower, and that product's output need not be kept.
 Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds rounds,
                            std::shared_ptr<DeferredGradients> put_off) {
+  if (context().float8 != nullptr && !float8_ && !x.is_meta()) {
+    kernels::SlowPathLog::report(
+        "the routed experts stay out of FP8, which is a slow path. It needs a Hopper GPU, and widths that are "
+        "multiples of 16.");
+  }
   const auto forward = [&] {
-    Rows first = fill_rows(x, choices, 0, rounds.choices);
+    const Tensor input = float8() != nullptr ? float8()->quantize_input(x) : x;
+    Rows first = fill_rows(input, choices, 0, rounds.choices);
     const Tensor y = output_of(first);
+    if (float8() != nullptr) first.hidden.reset();
     if (rounds.count == 1) return Forward{{y}, first.to_saved()};
     first.inputs = {};  // The later rounds need x, from which they can be gathered again.
     for_later_rounds(choices, rounds,
-                     [&](int64_t start) { y.add_(output_of(fill_rows(x, choices, start, rounds.choices))); });
+                     [&](int64_t start) { y.add_(output_of(fill_rows(input, choices, start, rounds.choices))); });
     Tensors saved = first.to_saved();
-    saved.insert(saved.end(), {x.detach(), choices.ids, choices.weights.detach()});
+    saved.insert(saved.end(), {input.detach(), choices.ids, choices.weights.detach()});
     return Forward{{y}, saved};
   };
   const auto backward = [this, rounds, put_off = std::move(put_off)](const Tensors& grads, const Tensors& saved) {
     const auto later =
         set_for_now(context().deferred, context().deferred != nullptr ? context().deferred : put_off.get());
-    if (rounds.count == 1) return gradients_of(Rows::from_saved(saved), grads[0]);
+    const Tensor grad_y = float8() != nullptr ? float8()->quantize_gradient(grads[0]) : grads[0];
+    if (rounds.count == 1) return gradients_of(Rows::from_saved(saved), grad_y);
     const auto own = std::span(saved).last<3>();
-    return gradients_in_rounds(Rows::from_saved(saved), own[0], {own[1], own[2]}, rounds, grads[0]);
+    return gradients_in_rounds(Rows::from_saved(saved), own[0], {own[1], own[2]}, rounds, grad_y);
   };
   const Tensor y = differentiable({x, choices.weights}, forward, backward)[0];
   return down_bias_ != nullptr ? with_down_biases(y, choices) : y;
@@ -107,16 +118,24 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds round
 
 Experts::Rows Experts::fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const {
   const Tensor ids = choices.ids - first_expert();
-  const auto [row_of_choice, choice_of_row, ends] =
-      kernels::sort_by_expert(ids, local_count_, first, count, kernels::expert_row_alignment(x));
+  const int64_t alignment = float8() != nullptr ? kernels::float8_row_alignment(x) : kernels::expert_row_alignment(x);
+  const auto [row_of_choice, choice_of_row, ends] = kernels::sort_by_expert(ids, local_count_, first, count, alignment);
   Rows rows{row_of_choice, choice_of_row.div(ids.size(1), "floor"), ends};
   if (gate_up_bias_ != nullptr) rows.expert_of_row = ids.flatten().gather(0, choice_of_row.clamp_min(0));
-  rows.inputs = kernels::sorted_rows(x, rows.token_of_row);
+  rows.inputs = inputs_of(rows, x);
   rows.weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
-  const auto [both, hidden] = kernels::expert_units(rows.inputs, gate_up(gate_up_.value()), ends, units_of(rows));
-  rows.both = both;
-  rows.hidden = hidden;
+  if (float8() != nullptr) {
+    const auto [both, hidden] = float8()->units(x, {rows.token_of_row, ends, units_of(rows)});
+    std::tie(rows.both, rows.hidden) = std::tie(both, hidden.values);
+  } else {
+    const auto [both, hidden] = kernels::expert_units(rows.inputs, gate_up(gate_up_.value()), ends, units_of(rows));
+    std::tie(rows.both, rows.hidden) = std::tie(both, hidden);
+  }
   return rows;
+}
+
+SortedRows Experts::inputs_of(const Rows& rows, const Tensor& x) const {
+  return float8() != nullptr ? SortedRows{x, rows.token_of_row} : kernels::sorted_rows(x, rows.token_of_row);
 }
 
 kernels::HiddenUnits Experts::units_of(const Rows& rows) const {
@@ -125,19 +144,27 @@ kernels::HiddenUnits Experts::units_of(const Rows& rows) const {
 }
 
 Tensor Experts::output_of(const Rows& rows) const {
-  return sum_rows(expert_matmul(rows.hidden, down_.value().mT(), rows.ends), rows.row_of_choice);
+  return sum_rows(float8() != nullptr ? float8()->output(rows.hidden, rows.ends)
+                                      : expert_matmul(rows.hidden, down_.value().mT(), rows.ends),
+                  rows.row_of_choice);
 }
 
 /// Adds to the weights' gradients, and returns those of x and of p.
 Tensors Experts::gradients_of(const Rows& rows, const Tensor& grad_y) {
-  SortedRows grad = kernels::sorted_rows(grad_y, rows.token_of_row);
-  add_weight_gradient(down_, grad, {rows.hidden}, rows.ends);
-  const auto [grad_both, grad_weights] =
-      kernels::expert_units_backward(std::exchange(grad, {}), down_.value(), rows.both, rows.ends, units_of(rows));
-  if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, grad_both, rows.ends);
-  add_weight_gradient(gate_up_, {grad_both}, rows.inputs, rows.ends);
-  return {sum_rows(expert_matmul(grad_both, gate_up(gate_up_.value()), rows.ends), rows.row_of_choice),
-          kernels::embedding(grad_weights.unsqueeze(1), rows.row_of_choice.flatten(), 0).view_as(rows.row_of_choice)};
+  const auto in_compute_dtype = [&] {
+    SortedRows grad = kernels::sorted_rows(grad_y, rows.token_of_row);
+    add_weight_gradient(down_, grad, {rows.hidden}, rows.ends);
+    const kernels::HiddenUnitGradients units =
+        kernels::expert_units_backward(std::exchange(grad, {}), down_.value(), rows.both, rows.ends, units_of(rows));
+    add_weight_gradient(gate_up_, {units.x}, rows.inputs, rows.ends);
+    return ExpertGradients{expert_matmul(units.x, gate_up(gate_up_.value()), rows.ends), units};
+  };
+  const auto [inputs, units] = float8() != nullptr ? float8()->backward(grad_y, rows.inputs.matrix, rows.both,
+                                                                        {rows.token_of_row, rows.ends, units_of(rows)})
+                                                   : in_compute_dtype();
+  if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, units.x, rows.ends);
+  return {sum_rows(inputs, rows.row_of_choice),
+          kernels::embedding(units.weights.unsqueeze(1), rows.row_of_choice.flatten(), 0).view_as(rows.row_of_choice)};
 }
 
 Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const Choices& choices, Rounds rounds,
@@ -146,9 +173,8 @@ Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const C
     if (weight != nullptr) open_gradient(*weight);
   }
   Rows rows = first;
-  rows.inputs = kernels::sorted_rows(x, rows.token_of_row);
+  rows.inputs = inputs_of(rows, x);
   Tensors grads = gradients_of(rows, grad_y);
-  rows.inputs = {};
 
   // A later round may keep nothing, so its weight gradients cannot be put off.
   const auto at_once = set_for_now(context().deferred, nullptr);

@@ -1,8 +1,9 @@
 #pragma once
 
 #include "rhea/framework/nn/deferred_gradients.h"
+#include "rhea/framework/nn/float8_experts.h"
 #include "rhea/framework/nn/router.h"
-#include "rhea/kernels/activation/activation.h"
+#include "rhea/kernels/expert_matmul/expert_matmul.h"
 
 namespace rhea {
 
@@ -35,6 +36,10 @@ class Experts : public Module {
  private:
   struct Rows;
 
+  /// Null unless the products are in FP8 now. The functions below then take `x` and `grad_y` as codes.
+  const Float8Experts* float8() const { return context().float8 != nullptr && float8_ ? &*float8_ : nullptr; }
+
+  kernels::SortedRows inputs_of(const Rows& rows, const Tensor& x) const;
   Rows fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const;
   Tensor output_of(const Rows& rows) const;
   Tensors gradients_of(const Rows& rows, const Tensor& grad_y);
@@ -50,6 +55,7 @@ class Experts : public Module {
   Nonlinearity activation_;
   Weight &gate_up_, &down_;
   Weight *gate_up_bias_ = nullptr, *down_bias_ = nullptr;
+  std::optional<Float8Experts> float8_;
 };
 
 }  // namespace rhea

@@ -10,14 +10,20 @@ using kernels::Float8;
 using kernels::Layouts;
 using kernels::Quantized;
 
-Float8Product::Float8Product(Float8Scales& scales, Weight& weight)
-    : scales_(scales), weight_(weight), input_(scales.add()), matrix_(scales.add()), gradient_(scales.add()) {
+Float8Product::Float8Product(Float8Scales& scales, Weight& weight, Float8Scales::Part part)
+    : scales_(scales),
+      weight_(weight),
+      part_(part),
+      input_(scales.add(part)),
+      matrix_(scales.add(part, &weight)),
+      gradient_(scales.add(part)) {
   for (const Parameter& parameter : weight.parameters()) {
     Shape sides = parameter.layout().global_shape();
     for (const Layout outer = parameter.layout().outer(); const Cut& cut : outer.cuts())
       sides[cut.axis] = sides[cut.axis] % cut.mesh.size() == 0 ? sides[cut.axis] / cut.mesh.size() : 1;
-    if (sides[0] % kernels::kFloat8Multiple == 0 && sides[1] % kernels::kFloat8Multiple == 0) continue;
-    throw InputError("training.float8 needs each TP rank's part of a matrix to have sides that are multiples of ",
+    if (sides.end()[-2] % kernels::kFloat8Multiple == 0 && sides.back() % kernels::kFloat8Multiple == 0) continue;
+    throw InputError(part == Float8Scales::Part::kHead ? "training.float8_head" : "training.float8",
+                     " needs each TP rank's part of a matrix to have sides that are multiples of ",
                      kernels::kFloat8Multiple, ", but ", parameter.name, " is ",
                      at::IntArrayRef(parameter.layout().global_shape()));
   }
@@ -43,7 +49,8 @@ Tensor Float8Product::multiply(const Float8& a, const Float8& b, const kernels::
 }
 
 Float8 Float8Product::matrix(Layouts layout) const {
-  const Float8 gathered{weight_.value_or_codes(), scales_.range(matrix_)};
+  const bool counts = part_ != Float8Scales::Part::kHead;  // See Weight::gathered().
+  const Float8 gathered{weight_.value_or_codes(counts).flatten(0, -2), scales_.range(matrix_)};
   if (gathered.values.scalar_type() == at::kFloat8_e4m3fn)
     return layout == Layouts::kPlain ? gathered : kernels::transposed_float8(gathered);
   const Quantized quantized = quantize(gathered.values, matrix_, layout);

@@ -6,12 +6,11 @@
 
 namespace rhea {
 
-/// x @ W^T and its two derivatives in E4M3, outside autograd. The weight is quantized for each use or each gather, so
-/// optimizers and checkpoints never meet FP8.
+/// x @ W^T and its two derivatives in E4M3, outside autograd. Experts take only the ranges and the matrix from it.
 class Float8Product {
  public:
   /// Throws InputError if the weight's sides do not suit FP8.
-  Float8Product(Float8Scales& scales, Weight& weight);
+  Float8Product(Float8Scales& scales, Weight& weight, Float8Scales::Part part = Float8Scales::Part::kLinears);
 
   /// For kernels that quantize what they make: each calls `make` with the range of x, or of the output's gradient.
   template <class Make>
@@ -24,6 +23,7 @@ class Float8Product {
   }
 
   Tensor input_range() const { return scales_.range(input_); }
+  Tensor gradient_range() const { return scales_.range(gradient_); }
 
   Float8Input input(const Activation& x) const;
   kernels::Quantized gradient(const Tensor& grad) const;
@@ -32,16 +32,16 @@ class Float8Product {
   Tensor input_gradient(const kernels::Quantized& grad) const;
   void add_weight_gradient(const kernels::Quantized& grad, const kernels::Float8& transposed_x) const;
 
-  /// See Weight::gather_in_float8(). All ranks must have the same ranges, as they do after a step.
-  void gather_in_float8() const { weight_.gather_in_float8(scales_.range(matrix_)); }
+  /// The weight, with all its axes but the last taken as one.
+  kernels::Float8 matrix(kernels::Layouts layout) const;
 
  private:
-  kernels::Float8 matrix(kernels::Layouts layout) const;
   kernels::Quantized quantize(const Tensor& x, Float8Scales::Slot slot, kernels::Layouts layouts) const;
   Tensor multiply(const kernels::Float8& a, const kernels::Float8& b, const kernels::Float8Sum& sum) const;
 
   Float8Scales& scales_;
   Weight& weight_;
+  Float8Scales::Part part_;
   Float8Scales::Slot input_, matrix_, gradient_;
 };
 

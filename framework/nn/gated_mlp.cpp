@@ -5,6 +5,7 @@
 #include "rhea/framework/nn/recompute.h"
 #include "rhea/framework/nn/token_chunks.h"
 #include "rhea/kernels/activation/activation.h"
+#include "rhea/kernels/float8_matmul/float8_matmul.h"
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 #include "rhea/kernels/matmul/matmul.h"
 
@@ -77,16 +78,16 @@ Tensor GatedMlp::in_float8(const Activation& x, bool wants_values) {
   const Float8Product& second = *down_.float8();
   const Float8Input input = first.input(x);
   const auto forward = [&] {
-    const Tensor gate_up = first.forward(input.plain);
-    if (!wants_values) return Forward{{gate_up.new_empty(x.value.sizes())}, {gate_up}};
-    const auto activate = [&](const Tensor& range) { return kernels::quantized_swiglu(gate_up, range); };
-    return Forward{{second.forward(second.with_input_range(activate))}, {gate_up}};
+    const kernels::Float8 weight = first.matrix(kernels::Layouts::kPlain);
+    const auto [gate_up, hidden] = second.with_input_range(
+        [&](const Tensor& range) { return kernels::float8_units(input.plain, weight, range, context().dtype); });
+    return Forward{{wants_values ? second.forward(hidden) : gate_up.new_empty(x.value.sizes())}, {gate_up}};
   };
   const auto backward = [&first, &second, transposed = input.transposed](const Tensors& grads, const Tensors& saved) {
     const kernels::Quantized outer = second.gradient(grads[0]);
-    const Tensor hidden = second.input_gradient(outer);
     const auto inner = first.with_gradient_range([&](const Tensor& range) {
-      return kernels::quantized_swiglu_backward(hidden, saved[0], range, second.input_range());
+      const kernels::Float8 down = second.matrix(kernels::Layouts::kTransposed);
+      return kernels::float8_units_backward(outer.plain, down, saved[0], range, second.input_range()).codes;
     });
     second.add_weight_gradient(outer, inner.transposed_hidden);
     first.add_weight_gradient(inner.gate_up, transposed());

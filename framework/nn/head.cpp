@@ -6,14 +6,13 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/blocks.h"
+#include "rhea/framework/nn/loss/head_products.h"
 #include "rhea/framework/nn/loss/objective.h"
 #include "rhea/kernels/cross_entropy/cross_entropy.h"
 #include "rhea/kernels/matmul/matmul.h"
 
 namespace rhea {
 namespace {
-
-constexpr int64_t kRowAlignment = 64;  // Keeps the products on their fast kernels for any vocabulary size.
 
 constexpr const char* kHandOn =
     "Hand the hidden states on with Residual::set_side(), and take the loss after the blocks.";
@@ -64,6 +63,8 @@ Head::Head(const Scope& scope, Embedding& tied_to, Form form)
 void Head::add_extras() {
   if (form_.bias) bias_ = &add_weight({{"bias", {vocab_size()}, Role::kVector, Init::constant(0), 0}});
   if (context().z_loss != 0) z_loss_ = add_loss("z_loss", context().z_loss);
+  if (context().float8 != nullptr && context().float8_head)
+    float8_.emplace(*context().float8, weight_, Float8Scales::Part::kHead);
 }
 
 double Head::flops_per_token(int64_t /*length*/) const {
@@ -114,8 +115,7 @@ void Head::add_to(const NamedLoss& loss, const Tensor& hidden, const Tensor& lab
   context().pending_losses.push_back({hidden, taken.grad_hidden});
 }
 
-// For each chunk of x, [tokens, dim]:
-//   logits = x W^T + b    g = d loss / d logits, in their place    dW += g^T x    dx = g W
+// The logits' gradient takes their place in the workspace.
 Head::Sums Head::walk(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective,
                       int64_t chunk_tokens) {
   if (objective.grad_scale && context().block_run != Context::BlockRun::kOnly) {
@@ -127,7 +127,8 @@ Head::Sums Head::walk(const Tensor& hidden, const Tensor& labels, const HeadObje
   with_weights([&] {
     const Tensor x = tp().all_gather(hidden.detach()).contiguous();
     const Tensor targets = own_tokens(labels, context().dims.cp).flatten().to(at::kLong).contiguous();
-    const Tensor& table = weight_.gathered();
+    const HeadProducts products(weight_, context().float8 != nullptr && float8_ ? &*float8_ : nullptr,
+                                objective.grad_scale.has_value());
     const int64_t tokens = x.size(0);
     if (targets.numel() != tokens) throw Error("the head has ", tokens, " tokens, but labels of ", labels.sizes());
     if (chunk_tokens == 0) chunk_tokens = context().loss_chunk_tokens;
@@ -135,22 +136,19 @@ Head::Sums Head::walk(const Tensor& hidden, const Tensor& labels, const HeadObje
       chunk_tokens = choose_chunk(tokens, ceil_div(vocab_size(), tp().size()), !objective.function);
     const int64_t chunk = std::min(tokens, chunk_tokens);
 
-    const Tensor workspace = x.new_empty({chunk, round_up(table.size(0), kRowAlignment)}).narrow(1, 0, table.size(0));
+    const Tensor workspace = products.new_logits(chunk);
     const Tensor grad_x = objective.grad_scale ? x.new_empty(x.sizes()) : Tensor();
     Tensors losses;
     Tensors z_losses;
     for (int64_t first = 0; first < tokens; first += chunk) {
       const auto rows = [&](const Tensor& all) { return all.slice(0, first, first + chunk); };
       const Tensor logits = workspace.slice(0, 0, tokens - first);
-      kernels::matmul_into(logits, rows(x), table.t(), /*accumulate=*/false,
-                           bias_ != nullptr ? OptionalTensor(bias_->gathered()) : std::nullopt);
+      products.forward(logits, rows(x), bias_ != nullptr ? OptionalTensor(bias_->gathered()) : std::nullopt);
       const auto [main, z] = objective.take({logits, rows(targets), first_id_of(weight_), first, context().dims});
       losses.push_back(main);
       if (z.defined()) z_losses.push_back(z);
       if (!objective.grad_scale) continue;
-      const auto [buffer, accumulate] = weight_.claim_gradient();
-      kernels::matmul_into(buffer, logits.t(), rows(x), accumulate);
-      kernels::matmul_into(rows(grad_x), logits, table);
+      products.backward(rows(grad_x), logits, rows(x));
       if (bias_ != nullptr) bias_->add_gradient(logits.sum(0, /*keepdim=*/false, at::kFloat));
     }
     sums = {{at::cat(losses).sum(), objective.grad_scale ? tp().reduce_scatter(grad_x) : Tensor()},

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/embedding.h"
+#include "rhea/framework/nn/float8_product.h"
 #include "rhea/framework/nn/loss/logit_chunk.h"
 #include "rhea/kernels/cross_entropy/logit_cap.h"
 
@@ -65,6 +66,7 @@ class Head : public Module {
   Form form_;
   Weight* bias_ = nullptr;
   std::optional<NamedLoss> z_loss_;
+  std::optional<Float8Product> float8_;
 };
 
 }  // namespace rhea

@@ -44,11 +44,6 @@ class Linear : public Module {
   /// Null unless products are in FP8 now.
   const Float8Product* float8() const { return context().float8 != nullptr && float8_ ? &*float8_ : nullptr; }
 
-  /// After a step: lets FSDP gather the matrix as FP8 from now on, if nothing has read it in 16 bits.
-  void gather_in_float8() const {
-    if (float8_) float8_->gather_in_float8();
-  }
-
   double flops_per_token(int64_t /*length*/) const override { return flops_; }
 
  private:

@@ -4,6 +4,7 @@
 
 #include "rhea/framework/distributed/sharded_tensor.h"
 #include "rhea/framework/nn/role.h"
+#include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
 
@@ -44,12 +45,16 @@ struct Parameter {
 
   Init init;  ///< As the model asked for it.
 
+  /// If FP8 products read it: this rank's part of `compute` in E4M3, which the optimizer writes too.
+  std::optional<kernels::Float8> codes;
+
   const Layout& layout() const { return master.layout(); }
   bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
 
   /// Call after changing the master from outside the optimizer.
   void refresh() const {
     if (has_compute_copy()) compute.local().copy_(master.local());
+    if (codes) kernels::requantize({*codes}, {compute.local()});
   }
 };
 

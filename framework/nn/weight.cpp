@@ -6,7 +6,6 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/runtime/set_for_now.h"
-#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/random/counter.h"
 #include "rhea/kernels/random/random.h"
 
@@ -93,20 +92,27 @@ const Tensor& Weight::shard() const {
   return shard_value_;
 }
 
-const Tensor& Weight::value_or_codes() const {
-  if (gathered_ && gathers_codes()) return codes_;
-  const auto unchanged = set_for_now(is_read_wide_, is_read_wide_);
-  return value();
+void Weight::keep_codes(const Tensor& range) {
+  shard_codes_ = at::zeros_like(shard_value_, at::kFloat8_e4m3fn);
+  int64_t row = 0;
+  for (Parameter& parameter : parameters_) {
+    const int64_t rows = parameter.master.padded().size(0);
+    const ShardedTensor part(shard_codes_.narrow(0, std::exchange(row, row + rows), rows), parameter.layout());
+    parameter.codes = {part.local(), range};
+  }
 }
 
-void Weight::gather_in_float8(const Tensor& range) {
-  const bool has_padding = is_sharded() && whole_.size(0) != shape_[0];
-  if (!is_sharded() || has_padding || reads_ == 0 || is_read_wide_ ||
-      shard_value_.size(0) % kernels::kFloat8Multiple != 0)
-    return;
+const Tensor& Weight::value_or_codes(bool counts) const {
+  if (gathered_ && gathers_codes()) return codes_;
+  const auto unchanged = set_for_now(is_read_wide_, is_read_wide_);
+  const Tensor& wide = counts ? value() : gathered();
+  return !is_sharded() && shard_codes_.defined() ? shard_codes_ : wide;
+}
+
+void Weight::gather_in_float8() {
+  if (!is_sharded() || !shard_codes_.defined() || whole_.size(0) != shape_[0] || reads_ == 0 || is_read_wide_) return;
   codes_ = at::empty_like(whole_, at::kFloat8_e4m3fn);
   free_storage(codes_);
-  code_range_ = range;
 }
 
 const Tensor& Weight::gathered() const {

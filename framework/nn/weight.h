@@ -67,12 +67,15 @@ class Weight {
   const Tensor& shard() const;
   GradientTarget claim_shard_gradient();
 
-  /// For FP8 products: the gathered E4M3 codes if FSDP gathers those, and otherwise value().
-  const Tensor& value_or_codes() const;
+  /// From now on each parameter also has `codes` of this range. They are valid after its next refresh().
+  void keep_codes(const Tensor& range);
 
-  /// From now on FSDP gathers codes of this range in training. It does nothing if this step has read the weight in any
-  /// other way, or if the shards do not suit FP8.
-  void gather_in_float8(const Tensor& range);
+  /// For FP8 products: the E4M3 codes where they are at hand, and otherwise value(), or without `counts` gathered().
+  const Tensor& value_or_codes(bool counts = true) const;
+
+  /// From now on FSDP gathers the codes in training. It does nothing if this step has read the weight in any other way,
+  /// or if the shards have padding.
+  void gather_in_float8();
   bool gathers_codes() const { return codes_.defined() && context_.float8 != nullptr; }
 
   /// Starts a new step. No memory is cleared: the first gradient overwrites.
@@ -92,12 +95,12 @@ class Weight {
   std::deque<Parameter> parameters_;
   Shape shape_;  // Of value().
   Tensor value_;
-  Tensor shard_value_, shard_grad_;  // All parameters' padded shards.
+  Tensor shard_value_, shard_grad_, shard_codes_;  // All parameters' padded shards.
 
   // When sharded: the value's memory, held only while gathered, and the gradient that awaits its reduce-scatter.
   // Both have room for the shards' padding.
   Tensor whole_, whole_grad_;
-  Tensor codes_, code_range_;  // In place of whole_, when it is gathered as FP8.
+  Tensor codes_;  // In place of whole_, when it is gathered as FP8.
   bool gathered_ = false, stays_sharded_ = false;
 
   mutable int reads_ = 0;

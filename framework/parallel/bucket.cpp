@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/runtime/autograd.h"
-#include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
 namespace {
@@ -83,9 +82,7 @@ void Bucket::start_gather() {
     if (weight->gathered_ || weight->stays_sharded_) continue;
     if (weight->gathers_codes()) {
       allocate_storage(weight->codes_);
-      const Tensor shard =
-          kernels::quantize(weight->shard_value_, weight->code_range_, kernels::Layouts::kPlain).plain.values;
-      gathering_.push_back({weight, weight->codes_.view(at::kByte), shard.view(at::kByte)});
+      gathering_.push_back({weight, weight->codes_.view(at::kByte), weight->shard_codes_.view(at::kByte)});
       continue;
     }
     allocate_storage(weight->whole_);

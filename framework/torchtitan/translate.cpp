@@ -180,7 +180,8 @@ class Translator {
                  ", but only the head and the routers can stay out of FP8");
       }
       note(name,
-           " is training.float8: E4M3 with one scale for a tensor, in all linear layers but the head and the routers");
+           " is training.float8: E4M3 with one scale for a tensor, in all experts and linear layers but the head and "
+           "the routers");
     }
   }
 

@@ -127,8 +127,10 @@ void TrainingOptions::describe(Schema& s) {
   s.choice("mixed_precision_param", precision,
            {{"auto", std::nullopt}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat}},
            "Dtype of activations and of the weights in use; `auto` is bfloat16 on a GPU and float32 on the CPU");
-  s.field("float8", float8, "Multiply in E4M3 in the blocks' linear layers; the CPU only imitates it");
+  s.field("float8", float8, "Multiply in E4M3 in the blocks' linear layers and experts; the CPU only imitates it");
   s.require(!float8 || precision != at::kHalf, "float8", "needs mixed_precision_param bfloat16");
+  s.field("float8_head", float8_head, "With `float8`, multiply in FP8 in the head too");
+  s.require(!float8_head || float8, "float8_head", "needs float8");
   s.choice("gradient_dtype", float32_gradients, {{"auto", false}, {"float32", true}},
            "`auto` leaves the blocks' matrix gradients in bfloat16 if nothing is added to them: on one rank, in one "
            "pass, and used once in it");
@@ -298,6 +300,7 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
   const BatchPlan passes = batch_plan(dims);
   context.pass_tokens = passes.size * passes.length / dims.cp.size();
   context.expert_kept_load = parallelism.expert_kept_load;
+  context.float8_head = training.float8_head;
   context.tensor_chunks = parallelism.tensor_chunks;
   context.reduce_dtype = training.reduce_dtype;
   context.watches_scores = optimizer.qk_clip.threshold.has_value();

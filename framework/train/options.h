@@ -52,6 +52,7 @@ struct TrainingOptions {
     bool operator==(const DataSkip&) const = default;
   };
   std::vector<DataSkip> data_skips;
+  bool float8_head = false;
 
   void describe(Schema& s);
 

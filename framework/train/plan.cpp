@@ -18,6 +18,7 @@ void count_state(TrainStep& step, Plan& plan) {
     plan.master_bytes += bytes_of(parameter->master.padded());
     plan.gradient_bytes += bytes_of(parameter->grad.padded());
     plan.compute_copy_bytes += parameter->has_compute_copy() ? bytes_of(parameter->compute.padded()) : 0;
+    plan.compute_copy_bytes += parameter->codes ? static_cast<double>(parameter->compute.padded().numel()) : 0;
   }
   for (const StateTensor& state : step.optimizer().state()) plan.optimizer_bytes += bytes_of(state.value.padded());
 }

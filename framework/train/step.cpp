@@ -56,7 +56,10 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       scaler_(options.grad_scaler, dtype, device),
       inputs_(device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))) {
-  if (float8_) float8_->allocate(device);
+  if (float8_) {
+    float8_->allocate(device);
+    float8_->keep_codes();
+  }
   if (options.training.spikes.factor) spike_guard_.emplace(options.training.spikes, device);
   if (const int64_t vocab_size = model_->head().vocab_size(); documents_.separator >= vocab_size)
     throw InputError("training.document_separator must be below model.vocab_size ", vocab_size);
@@ -98,7 +101,7 @@ void TrainStep::set_inputs(const Tensor& batch, const StepInputs& inputs) {
 
 std::map<std::string, Tensor> TrainStep::scaling_state() const {
   std::map<std::string, Tensor> state = scaler_.state();
-  if (float8_) state["float8_ranges"] = float8_->table();
+  if (float8_) state.merge(float8_->state());
   if (spike_guard_) state["spike_guard"] = spike_guard_->state();
   return state;
 }
@@ -114,6 +117,7 @@ Tensor TrainStep::compute_gradients() {
   const Tensor per_token = valid.clamp_min(1).to(at::kFloat).reciprocal();
   const Tensor grad_scale = scaler_.scale() * per_token;
 
+  if (float8_ && !context_.device.is_meta()) float8_->start(context_.dims.world);
   for (Weight* weight : model_->weights()) weight->forget_gradient();
   metrics_.start_step();
   context_.token_weight = per_token;

@@ -1,7 +1,6 @@
 #include "rhea/framework/train/tuning.h"
 
 #include "rhea/framework/base/json.h"
-#include "rhea/framework/nn/linear.h"
 #include "rhea/kernels/matmul/cublas_lt.h"
 #include "rhea/version.h"
 
@@ -76,10 +75,8 @@ void recall_product_choices(World& world, at::Device device) {
 
 void tune_after_first_step(TrainStep& step, const Options& options, World& world, Logger& logger) {
   if (step.model().context().device.is_cuda()) share_product_choices(world);
-  for (const Module* module : step.model().modules()) {
-    const auto* linear = dynamic_cast<const Linear*>(module);
-    if (linear != nullptr && options.parallelism.gathers_float8) linear->gather_in_float8();
-  }
+  for (Weight* weight : options.parallelism.gathers_float8 ? step.model().weights() : Weights())
+    weight->gather_in_float8();
   keep_what_fits(step, options, world, logger);
 }
 

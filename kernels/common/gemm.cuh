@@ -18,6 +18,7 @@ struct Tile {
   int3 at;    ///< The first column, the first row, and which of the result's matrices.
   int steps;  ///< Stages to multiply.
   bool is_past_the_end;
+  int columns = kTile;  ///< That are wanted.
 };
 
 using Strips = Strip[kBoxesAcross];
@@ -138,42 +139,41 @@ struct Whole {
 
 using Dense = Numbered<Whole>;
 
-/// Calls the template lambda `function` with the number of a tile's columns that are wanted.
-template <class Scheduler, class Function>
-__device__ void with_columns(const Scheduler& scheduler, int3 at, const Function& function) {
-  if constexpr (requires { scheduler.columns_of(at); }) {
-    const int columns = scheduler.columns_of(at);
-    if (columns == kBox) return function.template operator()<kBox>();
-    if (columns == 2 * kBox) return function.template operator()<2 * kBox>();
-    if (columns == 3 * kBox) return function.template operator()<3 * kBox>();
+/// Multiplies a tile's first N columns, and between its steps runs the epilogue of the `finished` one.
+template <int N, class Scheduler, class Epilogue, class Maps>
+__device__ void multiply_tile(const Tile& tile, int3 finished, Epilogue& epilogue, const Maps& maps, Stage& stage,
+                              const Outboxes& out, float (&sums)[128], Strips& strips) {
+  if constexpr (N < kTile) {
+    if (tile.columns != N)
+      return multiply_tile<N + kBox, Scheduler>(tile, finished, epilogue, maps, stage, out, sums, strips);
   }
-  function.template operator()<kTile>();
+  const auto advance = [&](int first, int last) {
+    multiply<typename Epilogue::Operand, N, Epilogue::kXIsKMajor, Epilogue::kWeightIsKMajor,
+             Scheduler::kFeeders == kWarpgroup>(sums, stage, out.warpgroup, first, min(last, tile.steps));
+  };
+  const auto start_of = [&](int phase) { return 1 + (tile.steps - 1) * phase / Epilogue::kPhases; };
+  advance(0, 1);
+#pragma unroll
+  for (int phase = 0; phase < Epilogue::kPhases; ++phase) {
+    epilogue.run(phase, maps, out, strips, finished, tile.at);
+    advance(start_of(phase), start_of(phase + 1));
+  }
+  wait_for_products<0>();
+  settle(sums);
 }
 
 template <class Epilogue, class Scheduler, class Maps>
 __device__ void multiply_tiles(const Scheduler& scheduler, const Maps& maps, Stage stage, const Outboxes& out) {
+  constexpr bool kNarrows = requires { scheduler.columns_of(int3{}); };
   float sums[128] = {};
   Strips strips = {};
   Epilogue epilogue;
   epilogue.begin(maps);
   int3 finished = scheduler.nowhere();
   for (int n = 0;; ++n) {
-    const Tile tile = scheduler.template await<Epilogue>(n, stage, out.warpgroup);
-    with_columns(scheduler, tile.at, [&]<int N>() {
-      const auto advance = [&](int first, int last) {
-        multiply<typename Epilogue::Operand, N, Epilogue::kXIsKMajor, Epilogue::kWeightIsKMajor,
-                 Scheduler::kFeeders == kWarpgroup>(sums, stage, out.warpgroup, first, min(last, tile.steps));
-      };
-      const auto start_of = [&](int phase) { return 1 + (tile.steps - 1) * phase / Epilogue::kPhases; };
-      advance(0, 1);
-#pragma unroll
-      for (int phase = 0; phase < Epilogue::kPhases; ++phase) {
-        epilogue.run(phase, maps, out, strips, finished, tile.at);
-        advance(start_of(phase), start_of(phase + 1));
-      }
-      wait_for_products<0>();
-      settle(sums);
-    });
+    Tile tile = scheduler.template await<Epilogue>(n, stage, out.warpgroup);
+    if constexpr (kNarrows) tile.columns = scheduler.columns_of(tile.at);
+    multiply_tile<kNarrows ? kBox : kTile, Scheduler>(tile, finished, epilogue, maps, stage, out, sums, strips);
     if (tile.is_past_the_end) return epilogue.end();
 
     stage.release_previous();

@@ -16,12 +16,16 @@ constexpr int kWarpgroup = 128;
 constexpr int kBox = 64;
 constexpr uint32_t kBoxBytes = kBox * kBox * 2;
 
+/// As an operand, FP8 is copied as pairs, so as a 16-bit matrix of half the depth. Both operands must be K-major.
+struct E4m3 {};
+
 struct Axis {
   uint64_t size, stride;  // In elements.
   uint32_t box;
 };
 
 /// Describes a 16-bit or an fp32 tensor, from its innermost axis outwards. A box reads zeros where it sticks out.
+/// Its rows have 128 or 64 bytes, and are swizzled by that many.
 template <size_t Rank>
 CUtensorMap tensor_map(const void* data, const std::array<Axis, Rank>& axes, bool is_fp32 = false) {
   static const auto encode = [] {  // Looked up, not linked, so that the program starts without a driver.
@@ -43,11 +47,13 @@ CUtensorMap tensor_map(const void* data, const std::array<Axis, Rank>& axes, boo
     box[i] = axes[i].box;
     element_steps[i] = 1;
   }
+  const bool is_narrow = (is_fp32 ? 4 : 2) * box[0] == 64;
   CUtensorMap map;
   const CUresult status =
       encode(&map, is_fp32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank,
              const_cast<void*>(data), sizes, byte_strides + 1, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             is_narrow ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;
 }
@@ -172,17 +178,17 @@ __device__ uint64_t operand_descriptor(uint32_t boxes, int slice, uint32_t box_b
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define RHEA_FOUR(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define RHEA_SIXTEEN(i) RHEA_FOUR(i), RHEA_FOUR((i) + 4), RHEA_FOUR((i) + 8), RHEA_FOUR((i) + 12)
-#define RHEA_WGMMA(n, type) \
+#define RHEA_WGMMA(n, form, transposes) \
   asm volatile( \
       "{ .reg .pred add;\n setp.ne.b32 add, %130, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" RHEA_SUMS_##n "}, " \
-      "%128, %129, add, 1, 1, %131, %132; }" \
+      "wgmma.mma_async.sync.aligned.m64n" #n form " {" RHEA_SUMS_##n "}, %128, %129, add, 1, 1" transposes "; }" \
       : RHEA_SIXTEEN(0), RHEA_SIXTEEN(16), RHEA_SIXTEEN(32), RHEA_SIXTEEN(48), \
         RHEA_SIXTEEN(64), RHEA_SIXTEEN(80), RHEA_SIXTEEN(96), RHEA_SIXTEEN(112) \
       : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(AIsKMajor ? 0 : 1), "n"(BIsKMajor ? 0 : 1))
 #define RHEA_WGMMA_IF(n) \
-  if constexpr (N == (n) && std::is_same_v<T, __half>) RHEA_WGMMA(n, "f16"); \
-  if constexpr (N == (n) && std::is_same_v<T, __nv_bfloat16>) RHEA_WGMMA(n, "bf16")
+  if constexpr (N == (n) && std::is_same_v<T, __half>) RHEA_WGMMA(n, "k16.f32.f16.f16", ", %131, %132"); \
+  if constexpr (N == (n) && std::is_same_v<T, __nv_bfloat16>) RHEA_WGMMA(n, "k16.f32.bf16.bf16", ", %131, %132"); \
+  if constexpr (N == (n) && std::is_same_v<T, E4m3>) RHEA_WGMMA(n, "k32.f32.e4m3.e4m3", "")
 
 // The same for sums that are an array of exactly their own size. `a` is a descriptor, or a Piece in registers.
 #define RHEA_FITTED_64 RHEA_SIXTEEN(0), RHEA_SIXTEEN(16)
@@ -204,8 +210,8 @@ __device__ uint64_t operand_descriptor(uint32_t boxes, int slice, uint32_t box_b
 #define RHEA_FITTED_WGMMAS(...) RHEA_FITTED_WGMMA_IF(64, __VA_ARGS__); RHEA_FITTED_WGMMA_IF(128, __VA_ARGS__)
 // clang-format on
 
-/// Starts a 64 x N x 16 product, into the first N / 2 of `d`. Of each 16 x 8 block of its warp's rows, lane l holds
-/// columns 2 (l % 4) and the next, in rows l / 4 and l / 4 + 8.
+/// Starts a 64 x N x 16 product (x 32 in FP8), into the first N / 2 of `d`. Of each 16 x 8 block of its warp's rows,
+/// lane l holds columns 2 (l % 4) and the next, in rows l / 4 and l / 4 + 8.
 template <class T, int N, bool AIsKMajor, bool BIsKMajor>
 __device__ void start_product(float (&d)[128], uint64_t a, uint64_t b, bool accumulate) {
   RHEA_WGMMA_IF(64);

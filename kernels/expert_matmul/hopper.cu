@@ -48,17 +48,12 @@ void launch_rows(const Args& a, Stream stream) {
 
 template <class T, bool Transposes>
 void launch_outer(const Args& a, Stream stream) {
-  const uint64_t groups = a.groups;
-  const uint64_t outer = Transposes ? a.width : a.depth;
-  const uint64_t inner = Transposes ? a.depth : a.width;
-  ProductMaps maps{.weight = tensor_map(a.weight, 1, a.rows, a.width), .accumulate = a.accumulate};
-  if (a.is_fp32) {
-    constexpr uint32_t kRows = Transposes ? kWideColumns : kBox;
-    maps.out = tensor_map<3>(a.out, {{{inner, 1, kWideColumns}, {outer, inner, kRows}, {groups, inner * outer, 1}}},
-                             /*is_fp32=*/true);
-    return launch_gemm<Wide<T, Transposes>>(maps, scheduler_for<ByDepth, true>(a), stream);
-  }
-  maps.out = tensor_map(a.out, groups, outer, inner);
+  const int outer = Transposes ? a.width : a.depth;
+  const int inner = Transposes ? a.depth : a.width;
+  const ProductMaps maps{.weight = tensor_map(a.weight, 1, a.rows, a.width),
+                         .out = map_of_results<Transposes>(a.out, a.groups, outer, inner, a.is_fp32),
+                         .accumulate = a.accumulate};
+  if (a.is_fp32) return launch_gemm<Wide<T, Transposes>>(maps, scheduler_for<ByDepth, true>(a), stream);
   launch_gemm<Rounded<T, false, false, Transposes>>(maps, scheduler_for<ByDepth, true>(a), stream);
 }
 

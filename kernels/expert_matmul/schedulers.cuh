@@ -1,6 +1,6 @@
 // The schedulers of products whose rows are sorted into groups. Each group has a positive multiple of 64 rows, so no
 // box crosses from one into the next. Only the device knows the groups' sizes, and rows after the last group cost
-// nothing.
+// nothing. Where k runs along the rows of FP8 operands, that multiple is 128.
 #pragma once
 
 #include "rhea/kernels/common/gemm.cuh"
@@ -84,7 +84,9 @@ struct ByDepth {
     if (group >= groups.count) return {};
     const int start = groups.start(group);
     const int3 at = place_in_bands<kTile>(tile % in_group, height, width);
-    return {{at.x, at.y, group}, start, (groups.ends[group] - start) / kBox, 0, height - at.y};
+    constexpr int kRowsPerK = 2 / sizeof(typename Epilogue::Operand);
+    return {
+        {at.x, at.y, group}, start / kRowsPerK, (groups.ends[group] - start) / (kRowsPerK * kBox), 0, height - at.y};
   }
 };
 

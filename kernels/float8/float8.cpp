@@ -1,6 +1,7 @@
 #include "rhea/kernels/float8/float8.h"
 
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/embedding/embedding.h"
 #include "rhea/kernels/float8/launch.h"
 #include "rhea/kernels/matmul/cublas_lt.h"
 #include "rhea/kernels/swiglu/swiglu.h"
@@ -11,16 +12,29 @@ namespace {
 using Pair = std::tuple<Tensor, Tensor>;
 using Source = QuantizeArgs::Source;
 
-Pair quantize_twin(const Tensor& x, const Tensor& range, bool plain, bool transposed) {
-  const Tensor wide = x.to(at::kFloat);
-  range[1].clamp_min_(wide.abs().nan_to_num(0, INFINITY).amax());
-  const Tensor codes = (wide / range[0]).clamp(-kLargestFloat8, kLargestFloat8).to(at::kFloat8_e4m3fn);
+constexpr float kLargestE5m2 = 57'344;
+
+Pair in_layouts(const Tensor& codes, bool plain, bool transposed) {
   return {plain ? codes : Tensor(), transposed ? codes.t().contiguous() : Tensor()};
 }
 
-void check_sides(const ArgCheck& check, const Tensor& x) {
-  check.that(x.numel() > 0 && x.size(0) % kFloat8Multiple == 0 && x.size(1) % kFloat8Multiple == 0 && is_aligned(x),
+Pair quantize_twin(const Tensor& x, const Tensor& range, bool plain, bool transposed, bool e5m2 = false) {
+  const Tensor wide = x.to(at::kFloat);
+  if (x.numel() > 0) range[1].clamp_min_(wide.abs().nan_to_num(0, INFINITY).amax());
+  const float largest = e5m2 ? kLargestE5m2 : kLargestFloat8;
+  const Tensor codes = (wide / range[0] * (largest / kLargestFloat8)).clamp(-largest, largest);
+  return in_layouts(codes.to(e5m2 ? at::kFloat8_e5m2 : at::kFloat8_e4m3fn), plain, transposed);
+}
+
+void check_sides(const ArgCheck& check, const Tensor& x, bool transposed) {
+  check.that((!transposed || x.size(0) % kFloat8Multiple == 0) && x.size(1) % kFloat8Multiple == 0 && is_aligned(x),
              "a matrix of shape ", x.sizes(), " is not aligned, or its sides are not multiples of ", kFloat8Multiple);
+}
+
+const int32_t* last_of(const ArgCheck& check, const OptionalTensor& ends, const Tensor& x) {
+  if (!ends) return nullptr;
+  check("ends", *ends).beside(x).dtype(at::kInt).dims(1).contiguous();
+  return x.is_meta() ? nullptr : address<int32_t>(ends) + ends->size(0) - 1;
 }
 
 Tensor blank(const Tensor& like, int64_t rows, int64_t columns, bool wanted = true) {
@@ -36,25 +50,56 @@ void run(const Tensor& x, const QuantizeArgs& args) {
   if (x.is_cuda()) RHEA_LAUNCH(x, launch_quantize, args);
 }
 
-Pair cast(const Tensor& x, const Tensor& range, bool plain, bool transposed) {
-  check_quantizable(ArgCheck("quantize"), x, range);
-  if (x.is_cpu()) return quantize_twin(x, range, plain, transposed);
+Pair cast(const Tensor& x, const Tensor& range, bool plain, bool transposed, const OptionalTensor& ends, bool e5m2) {
+  const ArgCheck check("quantize");
+  check_quantizable(check, x, range, transposed);
+  const int32_t* end = last_of(check, ends, x);
+  if (x.is_cpu()) {
+    const Tensor used = end != nullptr ? at::constant_pad_nd(x.slice(0, 0, *end), {0, 0, 0, x.size(0) - *end}) : x;
+    return quantize_twin(used, range, plain, transposed, e5m2);
+  }
+  const auto typed = [&](const Tensor& codes) {
+    return e5m2 && codes.defined() ? codes.view(at::kFloat8_e5m2) : codes;
+  };
   const Tensor rows = blank(x, x.size(0), x.size(1), plain);
   const Tensor columns = blank(x, x.size(1), x.size(0), transposed);
-  run(x, {Source::kPlain, x.size(0), x.size(1), address(x), nullptr, nullptr, {target(rows, columns, range)}});
+  run(x, {.source = e5m2 ? Source::kPlainToE5m2 : Source::kPlain,
+          .rows = x.size(0),
+          .columns = x.size(1),
+          .x = address(x),
+          .targets = {target(rows, columns, range)},
+          .end = end});
+  return {typed(rows), typed(columns)};
+}
+
+Pair moved(const Tensor& codes, const OptionalTensor& index, const OptionalTensor& ends, bool plain, bool transposed) {
+  const ArgCheck check("move_float8");
+  check("codes", codes).dtype(at::kFloat8_e4m3fn).dims(2).contiguous();
+  if (index) check("index", *index).beside(codes).dtype(at::kLong).dims(1).contiguous();
+  const int64_t count = index.value_or(codes).size(0);
+  check_sides(check, codes, /*transposed=*/false);
+  check.that(count % kFloat8Multiple == 0, "there are ", count, " rows; expected a multiple of ", kFloat8Multiple);
+  const int32_t* end = last_of(check, ends, codes);
+  if (codes.is_cpu())
+    return in_layouts(index ? kernels::embedding(codes.to(at::kFloat), *index, 0).to(codes.dtype()) : codes, plain,
+                      transposed);
+  const Tensor rows = blank(codes, count, codes.size(1), plain);
+  const Tensor columns = blank(codes, codes.size(1), count, transposed);
+  run(codes, {.source = Source::kCodes,
+              .rows = count,
+              .columns = codes.size(1),
+              .x = address(codes),
+              .targets = {target(rows, columns, {})},
+              .index = address<int64_t>(index),
+              .end = end});
   return {rows, columns};
 }
 
-Tensor transposed_codes(const Tensor& codes) {
-  const ArgCheck check("transposed_float8");
-  check("codes", codes).dtype(at::kFloat8_e4m3fn).dims(2).contiguous();
-  check_sides(check, codes);
-  if (codes.is_cpu()) return codes.t().contiguous();
-  Tensor out = blank(codes, codes.size(1), codes.size(0));
-  const Tensor unit_range = codes.new_ones({4}, at::kFloat);  // With the unit 1, each code becomes itself.
-  run(codes,
-      {Source::kCodes, codes.size(0), codes.size(1), address(codes), nullptr, nullptr, {target({}, out, unit_range)}});
-  return out;
+bool has_plain(Layouts layouts) { return layouts != Layouts::kTransposed; }
+bool has_transposed(Layouts layouts) { return layouts != Layouts::kPlain; }
+
+Quantized with_range(const Pair& codes, const Tensor& range) {
+  return {{std::get<0>(codes), range}, {std::get<1>(codes), range}};
 }
 
 Tensor normed(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range) {
@@ -115,8 +160,9 @@ std::tuple<Tensor, Tensor, Tensor> gated_backward(const Tensor& grad, const Tens
 void product(const Tensor& out, const Tensor& a, const Tensor& a_range, const Tensor& b, const Tensor& b_range,
              const OptionalTensor& bias, bool accumulate, bool fast) {
   const ArgCheck check("float8_matmul_into");
-  check("a", a).dtype(at::kFloat8_e4m3fn).dims(2).contiguous();
-  check("b", b).like(a).dims(2).shape({b.size(0), a.size(1)}).contiguous();
+  if (a.scalar_type() != at::kFloat8_e5m2) check("a", a).dtype(at::kFloat8_e4m3fn);
+  check("a", a).dims(2).contiguous();
+  check("b", b).beside(a).dtype(at::kFloat8_e4m3fn).dims(2).shape({b.size(0), a.size(1)}).contiguous();
   check("out", out).floating().beside(a).shape({a.size(0), b.size(0)}).contiguous();
   if (bias) check("bias", *bias).like(out).shape({b.size(0)}).contiguous();
   if (out.is_cuda()) run_on_cublas_lt({out, a, b.t(), bias, accumulate, a_range, b_range, fast});
@@ -129,8 +175,12 @@ void product(const Tensor& out, const Tensor& a, const Tensor& a_range, const Te
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
-  define<cast>(library, "quantize(Tensor x, Tensor(a!) range, bool plain, bool transposed) -> (Tensor, Tensor)");
-  define<transposed_codes>(library, "transposed_float8(Tensor codes) -> Tensor");
+  define<cast>(library,
+               "quantize(Tensor x, Tensor(a!) range, bool plain, bool transposed, Tensor? ends=None, bool e5m2=False) "
+               "-> (Tensor, Tensor)");
+  define<moved>(
+      library,
+      "move_float8(Tensor codes, Tensor? index, Tensor? ends, bool plain, bool transposed) -> (Tensor, Tensor)");
   define<normed>(library,
                  "transposed_rms_norm(Tensor sum, Tensor inverse_rms, Tensor weight, Tensor(a!) range) -> Tensor");
   define<gated>(library, "quantized_swiglu(Tensor gate_up, Tensor(a!) range) -> Tensor");
@@ -142,21 +192,57 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
                   "Tensor? bias, bool accumulate, bool fast) -> ()");
 }
 
-void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& range) {
+void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& range, bool transposed) {
   check("x", x).floating().dims(2).contiguous();
   if (x.is_cuda()) check("x", x).dtype(at::kBFloat16);
-  check_sides(check, x);
+  check_sides(check, x, transposed);
   check("range", range).beside(x).dtype(at::kFloat).shape({4}).contiguous();
 }
 
 Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts) {
-  const auto [plain, transposed] =
-      call<cast>("rhea::quantize", x, range, layouts != Layouts::kTransposed, layouts != Layouts::kPlain);
-  return {{plain, range}, {transposed, range}};
+  return with_range(
+      call<cast>("rhea::quantize", x, range, has_plain(layouts), has_transposed(layouts), OptionalTensor(), false),
+      range);
+}
+
+Quantized quantize_sorted(const Tensor& x, const Tensor& ends, const Tensor& range, Layouts layouts) {
+  return with_range(
+      call<cast>("rhea::quantize", x, range, has_plain(layouts), has_transposed(layouts), OptionalTensor(ends), false),
+      range);
+}
+
+Quantized quantize_to_e5m2(const Tensor& x, const Tensor& range) {
+  const Pair codes = call<cast>("rhea::quantize", x, range, true, true, OptionalTensor(), true);
+  return with_range(codes, range * (kLargestFloat8 / kLargestE5m2));
+}
+
+Quantized gather_sorted(const Float8& x, const Tensor& index, const Tensor& ends, Layouts layouts) {
+  return with_range(call<moved>("rhea::move_float8", x.values, OptionalTensor(index), OptionalTensor(ends),
+                                has_plain(layouts), has_transposed(layouts)),
+                    x.range);
 }
 
 Float8 transposed_float8(const Float8& x) {
-  return {call<transposed_codes>("rhea::transposed_float8", x.values), x.range};
+  return with_range(call<moved>("rhea::move_float8", x.values, OptionalTensor(), OptionalTensor(), false, true),
+                    x.range)
+      .transposed;
+}
+
+void requantize(const std::vector<Float8>& codes, const Tensors& weights, bool only_new_units) {
+  const ArgCheck check("requantize");
+  check.that(codes.size() == weights.size(), codes.size(), " codes do not match ", weights.size(), " weights");
+  std::vector<CodesSlot> slots;
+  for (size_t i = 0; i < codes.size(); ++i) {
+    const auto& [values, range] = codes[i];
+    if (values.numel() == 0) continue;
+    check_quantizable(check, weights[i].flatten(0, -2), range, /*transposed=*/false);
+    check("codes", values).beside(range).dtype(at::kFloat8_e4m3fn).shape(weights[i].sizes()).contiguous();
+    if (values.is_cuda())
+      slots.push_back({address(weights[i]), address<uint8_t>(values), address<Float8Range>(range), values.numel()});
+    if (values.is_cpu() && (!only_new_units || address<Float8Range>(range)->is_new != 0))
+      values.copy_(std::get<0>(quantize_twin(weights[i], range, true, false)));
+  }
+  if (!slots.empty()) RHEA_LAUNCH(weights[0], launch_requantize, slots, only_new_units);
 }
 
 Float8 transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range) {

@@ -3,7 +3,7 @@
 //
 // A range is four fp32 on the device (a Float8Range): the unit that codes are multiples of, and the largest magnitude
 // seen, which every op here raises. Values beyond 448 units saturate. Inputs are contiguous, bf16 on a GPU, and have
-// sides that are multiples of 16.
+// sides that are multiples of 16. Only a matrix that is not transposed may have any number of rows.
 #pragma once
 
 #include "rhea/kernels/common/tensor.h"
@@ -29,6 +29,19 @@ Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts);
 
 Float8 transposed_float8(const Float8& x);
 
+/// For rows that sort_by_expert() has laid out in groups. Those after the last of `ends` are neither read nor written.
+Quantized quantize_sorted(const Tensor& x, const Tensor& ends, const Tensor& range, Layouts layouts);
+
+/// The same for rows that are copies: each is row index[i] of x, or zeros for -1.
+Quantized gather_sorted(const Float8& x, const Tensor& index, const Tensor& ends, Layouts layouts);
+
+/// E5M2 in both layouts, for the gradient of logits, whose values span more powers of two than E4M3 has.
+Quantized quantize_to_e5m2(const Tensor& x, const Tensor& range);
+
+/// Rewrites the codes of weights of any shape, perhaps only of those whose unit is new. It may leave
+/// out of a range what lies below its peak.
+void requantize(const std::vector<Float8>& codes, const Tensors& weights, bool only_new_units = false);
+
 /// The transpose of what add_rms_norm gave with this range and no offset, from what it saved.
 Float8 transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range);
 
@@ -51,6 +64,6 @@ struct Float8Sum {
 /// Writes a @ b^T into `out`, or adds it there.
 void float8_matmul_into(const Tensor& out, const Float8& a, const Float8& b, const Float8Sum& sum = {});
 
-void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& range);
+void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& range, bool transposed = true);
 
 }  // namespace rhea::kernels

@@ -2,6 +2,7 @@
 // A thread holds four rows of eight, so it can transpose bytes into words before shared memory transposes the words.
 #include "rhea/kernels/float8/launch.h"
 #include "rhea/kernels/float8/quantizer.cuh"
+#include "rhea/kernels/multi_tensor/launcher.cuh"
 #include "rhea/kernels/swiglu/formula.cuh"
 
 namespace rhea::kernels {
@@ -29,16 +30,15 @@ struct Plain {
   __device__ float value(int /*result*/, int i) const { return x[i]; }
 };
 
+/// These are only moved.
 struct Codes {
   static constexpr int kResults = 1;
   uint2 bytes;
 
   __device__ static Codes at(const Args& a, int64_t row, int64_t column) {
-    return {*reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(a.x) + row * a.columns + column)};
-  }
-  __device__ float value(int /*result*/, int i) const {
-    const auto code = static_cast<__nv_fp8_storage_t>((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8);
-    return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+    if (a.index != nullptr) row = a.index[row];
+    return {row < 0 ? uint2{}
+                    : *reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(a.x) + row * a.columns + column)};
   }
 };
 
@@ -109,22 +109,31 @@ struct alignas(16) Transposed {
   }
 };
 
-template <class Source>
-__device__ void quantize_rows(const Args& a, int64_t row, int64_t column, Quantizer* quantizers, Transposed* tiles) {
+template <class Source, class Quantize>
+__device__ uint2 codes_of(const Source& source, int result, Quantize& quantize) {
+  if constexpr (std::is_same_v<Source, Codes>) {
+    return source.bytes;
+  } else {
+    Floats<> values;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) values[i] = source.value(result, i);
+    return quantize(values);
+  }
+}
+
+template <class Source, class Quantize>
+__device__ void quantize_rows(const Args& a, int64_t row, int64_t column, Quantize* quantizers, Transposed* tiles) {
   Source sources[kRows];
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) sources[r] = Source::at(a, row + r, column);
+  for (int r = 0; r < kRows; ++r) sources[r] = Source::at(a, min(row + r, a.rows - 1), column);
   uint2 codes[Source::kResults][kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
     for (int t = 0; t < Source::kResults; ++t) {
-      Floats<> values;
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) values[i] = sources[r].value(t, i);
-      codes[t][r] = quantizers[t](values);
+      codes[t][r] = codes_of(sources[r], t, quantizers[t]);
       const Float8Target& target = a.targets[t];
-      if (target.plain != nullptr)
+      if (target.plain != nullptr && row + r < a.rows)
         *reinterpret_cast<uint2*>(target.plain + (row + r) * target.plain_stride + column) = codes[t][r];
     }
   }
@@ -137,7 +146,7 @@ __device__ void quantize_rows(const Args& a, int64_t row, int64_t column, Quanti
   }
 }
 
-template <class Source>
+template <class Source, class Quantize = Quantizer<>>
 __global__ void __launch_bounds__(kThreads, Source::kResults == 1 ? 4 : 3)
     quantize_kernel(const __grid_constant__ Args a) {
   __shared__ Transposed tiles[Source::kResults];
@@ -145,8 +154,8 @@ __global__ void __launch_bounds__(kThreads, Source::kResults == 1 ? 4 : 3)
   const int64_t first_row = int64_t{blockIdx.x / across} * kTile;
   const int64_t first_column = int64_t{blockIdx.x % across} * kTile;
   const int64_t column = first_column + threadIdx.x % kThreadsAcross * kPack;
-  Quantizer quantizers[] = {Quantizer(a.targets[0].range), Quantizer(a.targets[1].range),
-                            Quantizer(a.targets[2].range)};
+  if (a.end != nullptr && first_row >= *a.end) return;
+  Quantize quantizers[] = {Quantize(a.targets[0].range), Quantize(a.targets[1].range), Quantize(a.targets[2].range)};
 #pragma unroll 1
   for (unsigned r = threadIdx.x / kThreadsAcross * kRows; r < kTile; r += kThreads / kThreadsAcross * kRows) {
     if (first_row + r < a.rows && column < a.columns)
@@ -158,17 +167,39 @@ __global__ void __launch_bounds__(kThreads, Source::kResults == 1 ? 4 : 3)
     if (a.targets[t].transposed != nullptr) tiles[t].write(a, a.targets[t].transposed, first_row, first_column);
   }
 #pragma unroll
-  for (int t = 0; t < Source::kResults; ++t) quantizers[t].report();
+  for (int t = 0; t < Source::kResults; ++t) {
+    if constexpr (!std::is_same_v<Source, Codes>) quantizers[t].report();
+  }
 }
+
+struct Requantize {
+  using Slot = CodesSlot;
+  bool only_new_units;
+
+  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+    if (only_new_units && slot.range->is_new == 0) return;
+    ChunkPacks<Bf16> weights;
+    chunk.load_all(slot.weights, weights);
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) {
+      if (chunk.pack_index(p) < chunk.end) store_codes(slot.codes + chunk.pack_index(p), weights[p], slot.range);
+    }
+  }
+};
 
 }  // namespace
 
+void launch_requantize(std::span<const CodesSlot> slots, bool only_new_units, Stream stream) {
+  launch_multi_tensor(Requantize{only_new_units}, slots, stream);
+}
+
 void launch_quantize(const Args& args, Stream stream) {
-  const auto kernel = args.source == Args::Source::kPlain    ? quantize_kernel<Plain>
-                      : args.source == Args::Source::kCodes  ? quantize_kernel<Codes>
-                      : args.source == Args::Source::kNormed ? quantize_kernel<Normed>
-                      : args.source == Args::Source::kSwiglu ? quantize_kernel<Gated>
-                                                             : quantize_kernel<GatedBackward>;
+  const auto kernel = args.source == Args::Source::kPlain         ? quantize_kernel<Plain>
+                      : args.source == Args::Source::kPlainToE5m2 ? quantize_kernel<Plain, Quantizer<__NV_E5M2>>
+                      : args.source == Args::Source::kCodes       ? quantize_kernel<Codes>
+                      : args.source == Args::Source::kNormed      ? quantize_kernel<Normed>
+                      : args.source == Args::Source::kSwiglu      ? quantize_kernel<Gated>
+                                                                  : quantize_kernel<GatedBackward>;
   const auto blocks = static_cast<unsigned>(ceil_div(args.rows, kTile) * ceil_div(args.columns, kTile));
   launch(kernel, {blocks, kThreads}, stream, args);
 }

@@ -25,7 +25,8 @@ __device__ inline int row_of_lane(int3 tile) {
 
 template <bool Weighted>
 __device__ Floats<2> weights_of_lane(const GatedMaps& maps, int3 tile) {
-  if (!Weighted || tile.y >= maps.rows) return {1, 1};
+  if (!Weighted) return {1, 1};
+  if (tile.y >= maps.rows) return {0, 0};  // These sums are another expert's, and must not count as a largest value.
   return {maps.row_weights[row_of_lane(tile)], maps.row_weights[row_of_lane(tile) + 8]};
 }
 

@@ -27,6 +27,14 @@ struct Rounded : Rounding<T> {
 
 constexpr int kWideColumns = kBox / 2;
 
+/// Contiguous matrices, for Rounded or for Wide.
+template <bool Transposes = false>
+CUtensorMap map_of_results(void* out, uint64_t count, uint64_t outer, uint64_t inner, bool is_fp32) {
+  if (!is_fp32) return tensor_map(out, count, outer, inner);
+  constexpr uint32_t kRows = Transposes ? kWideColumns : kBox;
+  return tensor_map<3>(out, {{{inner, 1, kWideColumns}, {outer, inner, kRows}, {count, inner * outer, 1}}}, is_fp32);
+}
+
 /// A box of fp32 has 32 columns, so a tile has eight. The spare registers hold four, and the first four leave at once.
 /// A transposed box leaves as two squares of 32 x 32.
 template <class T, bool Transposes = false>

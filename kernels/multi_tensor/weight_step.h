@@ -1,9 +1,10 @@
-// The end of every optimizer's update: decay, the step along a direction, and the 16-bit copy.
+// The end of every optimizer's update: decay, the step along a direction, and the copies in 16 and 8 bits.
 #pragma once
 
-#include "rhea/kernels/common/types.h"
+#include "rhea/kernels/float8/launch.h"
 
 #ifdef __CUDACC__
+#include "rhea/kernels/float8/quantizer.cuh"
 #include "rhea/kernels/multi_tensor/launcher.cuh"
 #endif
 
@@ -20,8 +21,10 @@ struct UpdateControl {
 
 struct UpdateTarget {
   float* weight;
-  void* copy;     ///< The 16-bit copy; may be null, and is on the CPU.
-  float* update;  ///< For -lr * direction; may be null.
+  void* copy;                ///< The 16-bit copy; may be null, and is on the CPU.
+  float* update;             ///< For -lr * direction; may be null.
+  uint8_t* codes = nullptr;  ///< The bf16 copy in E4M3, a multiple of 4 bytes. It is null where `copy` is.
+  Float8Range* range = nullptr;
 };
 
 struct UpdateArgs {
@@ -44,7 +47,8 @@ class WeightStep {
  public:
   RHEA_HOST_DEVICE WeightStep(const UpdateArgs& args, const UpdateTarget& target)
       : target_{target.weight, target.copy,
-                args.control->keep_update != 0 || args.only_records ? target.update : nullptr},
+                args.control->keep_update != 0 || args.only_records ? target.update : nullptr, target.codes,
+                target.range},
         lr_(args.lr * args.control->lr_factor),
         applied_lr_(args.only_records ? 0 : lr_),
         decay_(applied_lr_ * args.weight_decay * args.control->decay_factor),
@@ -65,6 +69,8 @@ class WeightStep {
     store(target_.weight + index, result, left);
     if (target_.copy != nullptr && bf16_) store(static_cast<__nv_bfloat16*>(target_.copy) + index, result, left);
     if (target_.copy != nullptr && !bf16_) store(static_cast<__half*>(target_.copy) + index, result, left);
+    if (target_.codes != nullptr && left > 0)
+      store_codes(target_.codes + index, Pack<__nv_bfloat16, N>::rounded(result), target_.range);
     if (target_.update == nullptr) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) result[i] = recorded(weights[i], outcomes[i]);

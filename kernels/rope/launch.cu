@@ -2,7 +2,7 @@
 // make up whole pairs of channels. The first lanes take the rotated channels, and the others the rest.
 #include <bit>
 
-#include "rhea/kernels/common/cuda.cuh"
+#include "rhea/kernels/float8/quantizer.cuh"
 #include "rhea/kernels/rope/launch.h"
 
 namespace rhea::kernels {
@@ -55,6 +55,11 @@ struct Lane {
   __device__ void write(T* head, const Halves& x, bool live = true) const {
     store(head + low, x.low, live ? low_count : 0);
     store(head + high, x.high, live ? high_count : 0);
+  }
+
+  __device__ void write_codes(uint8_t* head, const Halves& x, Quantizer<>& quantize) const {
+    if (low_count > 0) *reinterpret_cast<uint2*>(head + low) = quantize(x.low);
+    if (low_count > 0) *reinterpret_cast<uint2*>(head + high) = quantize(x.high);
   }
 };
 
@@ -150,11 +155,12 @@ __device__ void write_partial(const RopeArgs& a, const Lane& lane, int lanes, co
   lane.write(a.weight_partials + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * a.size, total);
 }
 
-template <class T, bool Norm>
+template <class T, bool Norm, bool ToFloat8 = false>
 __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constant__ RopeArgs a, int lanes) {
   const Lane lane(a, static_cast<int>(threadIdx.x % lanes));
   const unsigned per_block = kThreads / lanes;
   Halves grad_weight{};
+  Quantizer quantizer(ToFloat8 ? a.range : nullptr);
   for (unsigned first = blockIdx.x * per_block; first < head_count(a); first += gridDim.x * per_block) {
     const Head head(a, first + threadIdx.x / lanes);
     Halves grad = lane.read(static_cast<const T*>(a.grads[blockIdx.y]) + head.own_offset, head.live);
@@ -172,8 +178,13 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constan
         grad = combine(grad, x, [=](float g, float v) { return g - v * projection; });
       }
     }
-    lane.write(static_cast<T*>(a.out) + head.fused_offset, grad, head.live);
+    if constexpr (ToFloat8) {
+      if (head.live) lane.write_codes(static_cast<uint8_t*>(a.out) + head.fused_offset, grad, quantizer);
+    } else {
+      lane.write(static_cast<T*>(a.out) + head.fused_offset, grad, head.live);
+    }
   }
+  if constexpr (ToFloat8) quantizer.report();
   if (Norm && blockIdx.y != kValues) write_partial(a, lane, lanes, grad_weight);
 }
 
@@ -196,6 +207,10 @@ void launch_rope(const RopeArgs& args, Stream stream) {
 void launch_rope_backward(const RopeArgs& args, Stream stream) {
   const bool norm = args.norm_weight != nullptr;
   const Grid grid{dim3(norm ? args.blocks : query_blocks(args), 3), kThreads};
+  if (args.range != nullptr) {
+    return launch(norm ? backward_kernel<__nv_bfloat16, true, true> : backward_kernel<__nv_bfloat16, false, true>, grid,
+                  stream, args, lanes_per_head(args));
+  }
   dispatch(args.dtype, [&]<class T>() {
     launch(norm ? backward_kernel<T, true> : backward_kernel<T, false>, grid, stream, args, lanes_per_head(args));
   });

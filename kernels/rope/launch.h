@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/kernels/common/types.h"
+#include "rhea/kernels/float8/launch.h"
 
 namespace rhea::kernels {
 
@@ -18,6 +18,7 @@ struct RopeArgs {
   float eps;
   Dtype dtype;
   float norm_offset;
+  Float8Range* range;  ///< Backward only. If set, `out` is E4M3, and `rotated` and `size` are multiples of 16.
 };
 
 void launch_rope(const RopeArgs& args, Stream stream);

@@ -1,6 +1,7 @@
 #include "rhea/kernels/rope/rope.h"
 
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 #include "rhea/kernels/rope/launch.h"
 
@@ -57,7 +58,7 @@ Pair backward_twin(Tensors grads, const RopeArgs& a, const Rotation& rotation, c
     grads[i] = norm.input.view_as(grads[i]);
     grad_weights.push_back(norm.weight);
   }
-  return {at::cat(grads, 2).to(grads[2].dtype()), norm_weight ? at::stack(grad_weights) : Tensor()};
+  return {at::cat(grads, 2), norm_weight ? at::stack(grad_weights) : Tensor()};
 }
 
 /// Checks what both passes share. `fused` is the output: the rotated qkv, or its gradient.
@@ -112,7 +113,7 @@ void forward(const Tensor& out, const Tensor& qkv, int64_t heads, const Tensor& 
 
 Pair backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, const Tensor& table,
               const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps, const OptionalTensor& positions,
-              bool neighbours, double norm_offset) {
+              bool neighbours, double norm_offset, const OptionalTensor& range) {
   const Rotation rotation{table, positions, neighbours};
   const ArgCheck check("rope_backward");
   check("grad_q", grad_q).dims(4).contiguous();
@@ -122,11 +123,23 @@ Pair backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, 
   check("grad_k", grad_k).shape(shape);
   check("grad_v", grad_v).like(grad_q).shape(shape).contiguous();
   shape[2] = grad_q.size(2) + 2 * grad_k.size(2);
-  const Tensor out = grad_q.new_empty(shape);
+  Tensor out = grad_q.new_empty(shape);
   RopeArgs args = checked_args(check, out, grad_q.size(2), rotation, qkv, norm_weight, eps, norm_offset);
-  if (out.is_cpu()) return backward_twin({grad_q, grad_k, grad_v}, args, rotation, qkv, norm_weight);
+  if (range) {
+    check_quantizable(check, out.flatten(2).flatten(0, 1), *range, /*transposed=*/false);
+    check.that(args.size % kFloat8Multiple == 0 && args.rotated % kFloat8Multiple == 0,
+               "FP8 needs the head size and the rotated channels to be multiples of ", kFloat8Multiple);
+  }
+  if (out.is_cpu()) {
+    const auto [grad, grad_weight] = backward_twin({grad_q, grad_k, grad_v}, args, rotation, qkv, norm_weight);
+    if (!range) return {grad.to(out.dtype()), grad_weight};
+    return {quantize(grad.flatten(0, 2), *range, Layouts::kPlain).plain.values.view(shape), grad_weight};
+  }
+  if (range) out = at::empty_like(out, at::kFloat8_e4m3fn);
   if (out.is_meta()) return {out, norm_weight ? at::empty_like(*norm_weight, at::kFloat) : Tensor()};
 
+  args.out = address(out);
+  args.range = address<Float8Range>(range);
   args.blocks = 2 * multiprocessors_of(out);
   const Tensor partials = norm_weight ? out.new_empty({2, args.blocks, args.size}, at::kFloat) : Tensor();
   args.weight_partials = address<float>(partials);
@@ -146,7 +159,7 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<backward>(library,
                    "rope_backward(Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor table, Tensor? qkv, "
                    "Tensor? norm_weight, float eps, Tensor? positions=None, bool neighbours=False, float "
-                   "norm_offset=0) -> (Tensor, Tensor)");
+                   "norm_offset=0, Tensor(a!)? range=None) -> (Tensor, Tensor)");
 }
 
 void rope_into(const Tensor& out, const Tensor& qkv, int64_t heads, const Tensor& table,
@@ -158,10 +171,11 @@ void rope_into(const Tensor& out, const Tensor& qkv, int64_t heads, const Tensor
 
 RopeGradients rope_backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, const Tensor& table,
                             const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps,
-                            const OptionalTensor& positions, RopePairs pairs, double norm_offset) {
+                            const OptionalTensor& positions, RopePairs pairs, double norm_offset,
+                            const OptionalTensor& range) {
   const auto [grad_qkv, grad_weight] =
       call<backward>("rhea::rope_backward", grad_q, grad_k, grad_v, table, qkv, norm_weight, eps, positions,
-                     pairs == RopePairs::kNeighbours, norm_offset);
+                     pairs == RopePairs::kNeighbours, norm_offset, range);
   return {grad_qkv, grad_weight};
 }
 

@@ -30,9 +30,10 @@ struct RopeGradients {
 
 /// grad_q, grad_k, grad_v: contiguous [batch, length, heads or kv_heads, size].
 /// qkv is the forward pass's input, needed only together with norm_weight.
+/// With a range (see float8.h), the gradient of qkv is quantized. `size` and r must then be multiples of 16.
 RopeGradients rope_backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, const Tensor& table,
                             const OptionalTensor& qkv, const OptionalTensor& norm_weight, double eps,
                             const OptionalTensor& positions = {}, RopePairs pairs = RopePairs::kHalves,
-                            double norm_offset = 0);
+                            double norm_offset = 0, const OptionalTensor& range = {});
 
 }  // namespace rhea::kernels

@@ -6,9 +6,16 @@
 namespace rhea::test {
 namespace {
 
-const Strings kBf16{"model.dim=64", "model.ffn_dim=96", "model.qkv_bias=true", "training.seq_len=16",
-                    "training.mixed_precision_param=bfloat16"};
+const Strings kSizes{"model.dim=64", "model.ffn_dim=96", "training.seq_len=16",
+                     "training.mixed_precision_param=bfloat16"};
+const Strings kBf16 = kSizes + Strings{"model.qkv_bias=true"};
 const Strings kFloat8 = kBf16 + Strings{"training.float8=true"};
+
+const Strings kHeadInFloat8{"training.float8_head=true", "model.vocab_size=80"};
+
+// Every token takes all experts, since rounding would change the choice of a near tie.
+const Strings kAllExperts{"model.name=moe", "model.num_experts=4", "model.top_k=4", "model.moe_inter_dim=32",
+                          "model.qkv_bias=false"};
 
 // E4M3 rounds by 2.7% in the mean, and a gradient has passed through some thirty quantized tensors.
 constexpr double kFloat8Noise = 0.15;
@@ -16,14 +23,63 @@ constexpr double kFloat8Noise = 0.15;
 ON_EACH_DEVICE(Precision);
 
 TEST_P(Precision, Float8GradientsFollowBf16sFromTheFirstStepOn) {
-  const Strings frozen{"optimizer.lr=0"};
-  TestRun wide(tiny_config(device_name(), kBf16 + frozen));
-  TestRun narrow(tiny_config(device_name(), kFloat8 + frozen));
-  for (const int steps : {1, 3}) {
-    EXPECT_TRUE(all_close(narrow.steps(steps).gradients(), wide.steps(steps).gradients(), kFloat8Noise));
-    EXPECT_FALSE(all_close(narrow.gradients(), wide.gradients(), 0.02)) << "the products are not in FP8";
+  const Strings fused{"model.dim=128", "model.ffn_dim=144", "training.seq_len=32", "model.qkv_bias=false"};
+  const Strings with_biases{"model.name=gpt_oss", "model.num_experts=4", "model.top_k=4", "model.ffn_dim=32"};
+  for (const Strings& model : {kBf16, kBf16 + fused, kBf16 + kAllExperts, kSizes + with_biases}) {
+    SCOPED_TRACE(join(model));
+    const Strings frozen = model + Strings{"optimizer.lr=0"};
+    TestRun wide(tiny_config(device_name(), frozen));
+    TestRun narrow(tiny_config(device_name(), frozen + Strings{"training.float8=true"}));
+    for (const int steps : {1, 3}) {
+      EXPECT_TRUE(all_close(narrow.steps(steps).gradients(), wide.steps(steps).gradients(), kFloat8Noise));
+      EXPECT_FALSE(all_close(narrow.gradients(), wide.gradients(), 0.02)) << "the products are not in FP8";
+    }
+    EXPECT_EQ(narrow.trainer->is_captured(), on_gpu());
+    for (const Parameter* parameter : narrow.trainer->model().parameters()) {
+      const bool is_multiplied = parameter->role == Role::kMatrix || parameter->role == Role::kExpert;
+      EXPECT_EQ(parameter->codes.has_value(), is_multiplied) << parameter->name;
+      EXPECT_EQ(parameter->grad.local().scalar_type(), is_multiplied ? at::kBFloat16 : at::kFloat) << parameter->name;
+    }
   }
-  EXPECT_EQ(narrow.trainer->is_captured(), on_gpu());
+}
+
+TEST_P(Precision, AHeadInFloat8FollowsOneInBf16TiedOrNotAndInChunks) {
+  for (const Strings& model : {Strings{}, {"model.tie_embeddings=true", "training.loss_chunk_tokens=48"}}) {
+    const Strings frozen = kSizes + kHeadInFloat8 + model + Strings{"training.float8=true", "optimizer.lr=0"};
+    TestRun wide(tiny_config(device_name(), frozen + Strings{"training.float8=false", "training.float8_head=false"}));
+    TestRun blocks(tiny_config(device_name(), frozen + Strings{"training.float8_head=false"}));
+    TestRun narrow(tiny_config(device_name(), frozen));
+    for (const int steps : {1, 3}) {
+      EXPECT_TRUE(all_close(narrow.steps(steps).gradients(), wide.steps(steps).gradients(), kFloat8Noise));
+      EXPECT_FALSE(all_close(narrow.gradients(), blocks.steps(steps).gradients(), 0.02)) << "the head is not in FP8";
+    }
+  }
+}
+
+// The rate is so high that the weights outgrow their units.
+TEST_P(Precision, TheOptimizerLeavesEachWeightsCodesCurrentAndUnsaturated) {
+  int changes = 0;
+  for (const Strings& rule : {Strings{"optimizer.name=adamw"},
+                              {"optimizer.name=muon"},
+                              {"optimizer.name=dion2"},
+                              {"optimizer.name=muon", "optimizer.hyperball=true"}}) {
+    SCOPED_TRACE(join(rule));
+    TestRun run(tiny_config(device_name(), kFloat8 + kHeadInFloat8 + kAllExperts + rule + Strings{"optimizer.lr=0.1"}));
+    run.steps(1);
+    std::map<std::string, float> units;
+    for (int step = 0; step < 4; ++step) {
+      for (const Parameter* parameter : run.steps(1).trainer->model().parameters()) {
+        if (!parameter->codes) continue;
+        const auto unit = parameter->codes->range[0].item<float>();
+        changes += static_cast<int>(std::exchange(units[parameter->name], unit) != unit && step > 0);
+        const Tensor in_units = parameter->compute.local().to(at::kFloat) / unit;
+        EXPECT_LE(in_units.abs().max().item<float>(), 448) << parameter->name;
+        EXPECT_TRUE(at::equal(parameter->codes->values.to(at::kFloat), in_units.to(at::kFloat8_e4m3fn).to(at::kFloat)))
+            << parameter->name;
+      }
+    }
+  }
+  EXPECT_GT(changes, 10);
 }
 
 TEST_P(Precision, Float8ScalesFollowAGradientThatShrinks) {
@@ -61,7 +117,47 @@ TEST_P(Precision, Float8RecomputesAndResumesBitForBitUnderEveryOptimizer) {
   }
 }
 
+TEST_P(Precision, Float8ExpertsAndHeadRecomputeAndResumeBitForBitAndTheHeadMayJoinLater) {
+  const TempDir dir;
+  const Strings exact = kFloat8 + kHeadInFloat8 + kAllExperts + Strings{"debug.deterministic=true", "model.top_k=2"};
+  const Strings saving = exact + Strings{"checkpoint.enable=true", "checkpoint.folder=" + dir.path().string()};
+  TestRun(tiny_config(device_name(), saving + Strings{"activation_checkpoint.mode=full"})).steps(3).trainer->finish();
+  EXPECT_TRUE(all_close(TestRun(tiny_config(device_name(), saving)).steps(3).weights(),
+                        TestRun(tiny_config(device_name(), exact)).steps(6).weights(), 0));
+
+  TestRun(tiny_config(device_name(), saving + Strings{"training.float8_head=false"})).steps(1).trainer->finish();
+  const auto next_loss = [&](const Strings& more) {
+    return TestRun(tiny_config(device_name(), saving + more)).steps(1).metrics[0].loss;
+  };
+  EXPECT_NEAR(next_loss({}) / next_loss({"training.float8=false", "training.float8_head=false"}), 1, 1e-2);
+}
+
 ON_EACH_DEVICE(PrecisionMesh);
+
+// Each token has one expert, so EP rounds no partial sums, and only the order of the weight gradients' sums differs.
+TEST_P(PrecisionMesh, Float8ExpertsAndHeadUnderShardingAndEpWithAnExcess) {
+  on_ranks(4, [&](const WorldPtr& world) {
+    const Strings frozen = kFloat8 + kHeadInFloat8 + kAllExperts +
+                           Strings{"optimizer.lr=0",
+                                   "model.top_k=1",
+                                   "model.route_norm=false",
+                                   "model.load_balance_coeff=0",
+                                   "training.local_batch_size=1",
+                                   "training.global_batch_size=4"};
+    TestRun alone(tiny_config(device_name(), frozen));
+    alone.steps(3);
+    const Strings ep{"parallelism.expert_parallel_degree=2"};
+    for (const Strings& mesh : {Strings{}, ep + Strings{"parallelism.expert_kept_load=1"},
+                                ep + Strings{"parallelism.expert_dispatch=exact"}}) {
+      SCOPED_TRACE(join(mesh));
+      TestRun run(tiny_config(device_name(), frozen + mesh), {.world = world});
+      EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), 1e-3));
+      for (Weight* weight : run.trainer->model().weights()) {
+        EXPECT_TRUE(weight->parameters()[0].role != Role::kExpert || weight->gathers_codes());
+      }
+    }
+  });
+}
 
 TEST_P(PrecisionMesh, Float8UnderShardingAndTp) {
   on_ranks(4, [&](const WorldPtr& world) {
@@ -96,11 +192,19 @@ TEST(PrecisionOptions, ANarrowMatrixStaysInBf16) {
   EXPECT_TRUE(all_close(narrow, wide, kFloat8Noise));
 }
 
+TEST(PrecisionOptions, ExpertsThatDoNotSuitFloat8StayInBf16AndSaySo) {
+  TestRun run(
+      tiny_config("cpu", kFloat8 + kAllExperts + Strings{"model.moe_inter_dim=24", "model.num_shared_experts=0"}));
+  EXPECT_TRUE(mentions(run.steps(1).log->text, {"routed experts stay out of FP8", "multiples of 16"}));
+}
+
 TEST(PrecisionOptions, WhatFloat8CannotTakeIsNamed) {
   const auto start = [](const std::string& change) {
     const TestRun run(tiny_config("cpu", kFloat8 + Strings{change}));
   };
   EXPECT_TRUE(throws([&] { start("model.ffn_dim=50"); }, {"training.float8", "w1.weight is [50, 64]"}));
+  EXPECT_TRUE(
+      throws([&] { start("training.float8_head=true"); }, {"training.float8_head", "output.weight is [67, 64]"}));
   EXPECT_TRUE(throws([&] { start("training.seq_len=7"); }, {"training.float8", "4 x 7"}));
   EXPECT_TRUE(throws([&] { start("training.mixed_precision_param=float16"); }, {"training.float8", "bfloat16"}));
   EXPECT_TRUE(

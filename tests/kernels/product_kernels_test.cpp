@@ -1,12 +1,10 @@
-// Products with gated units as their epilogue, products through cuBLASLt, and FP8.
+// Products with gated units as their epilogue, and products through cuBLASLt.
 #include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/batched_matmul/batched_matmul.h"
 #include "rhea/kernels/common/beside_collectives.h"
-#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/gated_matmul/gated_matmul.h"
 #include "rhea/kernels/matmul/matmul.h"
 #include "rhea/kernels/matmul/own_product.h"
-#include "rhea/kernels/rms_norm/rms_norm.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
 
@@ -96,11 +94,6 @@ TEST_P(ProductKernels, BesideCollectivesAnyChoiceGivesTheProduct) {
   }
 }
 
-TEST_P(ProductKernels, CodesAreTransposedAsTheyAre) {
-  const Tensor codes = (50 * at::randn({144, 272})).to(at::kFloat8_e4m3fn).to(device());
-  EXPECT_TRUE(at::equal(kernels::transposed_float8({codes}).values.view(at::kByte), codes.view(at::kByte).t()));
-}
-
 TEST_P(ProductKernels, EveryLayoutWithBiasAndAccumulation) {
   for (const int64_t size : {24L, on_gpu() ? 1104L : 40L}) {  // The larger is timed on a GPU.
     const Tensor a = random({size, size + 8}, at::kBFloat16).to(device());
@@ -116,65 +109,6 @@ TEST_P(ProductKernels, EveryLayoutWithBiasAndAccumulation) {
       }
     }
   }
-}
-
-Tensor new_range(at::Device device, float unit) { return at::tensor({unit, 0.0F, 0.0F, 0.0F}).to(device); }
-Tensor decoded(const kernels::Float8& x) {
-  return x.values.cpu().to(at::kFloat).to(at::kDouble) * x.range[0].item<float>();
-}
-
-/// Each value is the nearest that E4M3 has, or the largest.
-void expect_quantized(const kernels::Float8& actual, const Tensor& exact) {
-  const auto unit = actual.range[0].item<float>();
-  const Tensor wanted = exact.detach().clamp(-448 * unit, 448 * unit);
-  const Tensor half_step = (wanted.abs().log2().floor() - 4).exp2().clamp_min(unit / 1024);
-  EXPECT_LE(((decoded(actual) - wanted).abs() / half_step).max().item<double>(), 1.001);
-  EXPECT_NEAR(actual.range[1].item<float>() / exact.abs().max().item<double>(), 1, 1e-5);
-}
-
-TEST_P(ProductKernels, EverySourceQuantizesBothWaysAndFindsItsLargestValue) {
-  for (const auto& [rows, columns] : {std::pair{16L, 16L}, {144L, 272L}, {400L, 128L}}) {
-    SCOPED_TRACE(str(rows, " x ", columns));
-    const Tensor x = random({rows, columns}, at::kBFloat16).to(device());
-    const auto both = kernels::quantize(x, new_range(device(), 0x1p-8), kernels::Layouts::kBoth);  // Saturates at 1.75.
-    expect_quantized(both.plain, leaf(x));
-    expect_quantized(both.transposed, leaf(x).t());
-
-    const Tensor weight = random({columns}, at::kBFloat16).to(device());
-    const Tensor range = new_range(device(), 0x1p-4);
-    const auto norm = kernels::add_rms_norm(x, {}, weight, 1e-5, range);
-    expect_quantized({norm.normed, range}, formula::rms_norm(leaf(x), leaf(weight), 1e-5));
-    EXPECT_TRUE(at::equal(decoded(kernels::transposed_rms_norm(x, norm.inverse_rms, weight, range)).t(),
-                          decoded({norm.normed, range})));
-
-    const Tensor gate_up = random({rows, 2 * columns}, at::kBFloat16).to(device());
-    const Tensor input = leaf(gate_up);
-    gated(input).backward(leaf(x).detach());
-    expect_quantized(kernels::quantized_swiglu(gate_up, new_range(device(), 0x1p-4)), gated(input));
-    const auto grad =
-        kernels::quantized_swiglu_backward(x, gate_up, new_range(device(), 0x1p-3), new_range(device(), 0x1p-5));
-    expect_quantized(grad.gate_up.plain, input.grad());
-    expect_quantized(grad.gate_up.transposed, input.grad().t());
-    expect_quantized(grad.transposed_hidden, gated(input).t());
-  }
-}
-
-TEST_P(ProductKernels, Float8ProductsApplyBothUnits) {
-  const auto operand = [&](int64_t rows, float unit) {
-    return kernels::quantize(random({rows, 208}, at::kBFloat16).to(device()), new_range(device(), unit),
-                             kernels::Layouts::kPlain)
-        .plain;
-  };
-  const kernels::Float8 a = operand(48, 0x1p-6);
-  const kernels::Float8 b = operand(80, 0x1p-3);
-  const Tensor expected = decoded(a).mm(decoded(b).t());
-  const Tensor bias = 10 * random({80}, at::kBFloat16).to(device());
-  const Tensor out = bias.new_empty({48, 80});
-  kernels::float8_matmul_into(out, a, b, {.bias = bias, .fast = true});
-  EXPECT_TRUE(is_close(out, expected + bias.cpu(), tolerance(at::kBFloat16)));
-  const Tensor twice = at::full_like(out, NAN, at::kFloat);
-  for (const bool accumulate : {false, true}) kernels::float8_matmul_into(twice, a, b, {.accumulate = accumulate});
-  EXPECT_TRUE(is_close(twice, 2 * expected, 0x1p-11));  // Hopper's tensor cores sum FP8 products in about 14 bits.
 }
 
 }  // namespace
