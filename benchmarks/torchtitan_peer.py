@@ -80,6 +80,7 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
         "model.name": "benchmark",
         "model.flavor": "workload",
         "training.local_batch_size": args.batch,
+        "training.global_batch_size": args.sequences,
         "training.seq_len": args.length,
         "metrics.log_freq": 10_000,
         "activation_checkpoint.mode": "none",
@@ -117,6 +118,7 @@ def main() -> None:
     parser.add_argument("length", type=int)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--float8", action="store_true")
+    parser.add_argument("--sequences", type=int, default=-1)
     args = parser.parse_args()
 
     rows = torch.randint(MODELS[args.workload]["vocab_size"], (32, args.batch, args.length + 1))
