@@ -207,6 +207,21 @@ __device__ void differentiate_softmax(float (&x)[Count], float (&grad)[Count], c
                               [&](int i, float delta) { grad[i] = x[i] * (Capped ? grad[i] : grad[i] - delta); });
 }
 
+/// The gradients leave through the tiles of k and v, once the other warpgroup has read k for the last time.
+template <class T, int Size, int Rows>
+__device__ void send_key_gradients(float (&grad_k)[Size / 2], float (&grad_v)[Size / 2], const BackwardParams& p,
+                                   const Walk<Rows>& walk, int warpgroup) {
+  using Memory = BackwardMemory<Size>;
+  const int row = kBox * warpgroup;
+  settle(grad_k);
+  settle(grad_v);
+#pragma unroll
+  for (int i = 0; i < Size / 2; ++i) grad_k[i] *= p.scale;
+  asm volatile("bar.sync 3, %0;" ::"n"(2 * kWarpgroup) : "memory");
+  Memory::v().from_row(row).template store<T>(grad_v, p.grad_v, walk.batch, walk.key + row, walk.part);
+  Memory::k().from_row(row).template store<T>(grad_k, p.grad_k, walk.batch, walk.key + row, walk.part);
+}
+
 template <class T, int Size, bool Capped>
 __device__ void consume(const BackwardParams& p, int warpgroup) {
   using Memory = BackwardMemory<Size>;
@@ -270,15 +285,7 @@ __device__ void consume(const BackwardParams& p, int warpgroup) {
     wait_for_products<0>();
     send_grad_q<Size>(grad_q, p, earlier_index);
   }
-
-  // The gradients leave through the tiles of k and v, once the other warpgroup has read k for the last time.
-  settle(grad_k);
-  settle(grad_v);
-#pragma unroll
-  for (int i = 0; i < Size / 2; ++i) grad_k[i] *= p.scale;
-  asm volatile("bar.sync 3, %0;" ::"n"(2 * kWarpgroup) : "memory");
-  v.template store<T>(grad_v, p.grad_v, walk.batch, first_key, walk.part);
-  k.template store<T>(grad_k, p.grad_k, walk.batch, first_key, walk.part);
+  send_key_gradients<T, Size>(grad_k, grad_v, p, walk, warpgroup);
 }
 
 template <class T, int Size, bool Capped>
