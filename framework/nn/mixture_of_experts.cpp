@@ -21,6 +21,29 @@ Experts::Rounds rounds_for(const Experts& experts, const Choices& arrived, int64
   return {kept, ceil_div(most, kept)};
 }
 
+/// A part of a rank's tokens on its way to the experts and back.
+struct Trip {
+  TokenExchange exchange;
+  Choices arrived;
+  Experts::Rounds rounds;
+  std::shared_ptr<DeferredGradients> put_off = std::make_shared<DeferredGradients>();
+  TokenExchange::Arrival rows;
+};
+
+Trip plan_trip(const Experts& experts, const Choices& choices) {
+  const TokenExchange exchange(experts.context(), choices.ids, experts.local_count());
+  const Choices arrived = exchange.dispatch(choices);
+  return {exchange, arrived, rounds_for(experts, arrived, choices.ids.numel(), exchange.is_exact())};
+}
+
+/// Each half adds to the weights' gradients, which costs more than it hides if an expert gets few rows. A capacity
+/// factor is meant for all of a rank's tokens together.
+bool is_worth_halving(const Experts& experts, const Choices& choices) {
+  constexpr int64_t kFewestRows = 1024;
+  return !experts.context().expert_dispatch.capacity_factor &&
+         choices.ids.numel() >= 2 * kFewestRows * experts.local_count();
+}
+
 }  // namespace
 
 void MixtureOptions::describe(Schema& s) {
@@ -55,7 +78,8 @@ Tensor MixtureOfExperts::operator()(const Tensor& x, const Batch& batch) {
 }
 
 // Under EP, the tokens are dispatched to the ranks that hold their experts, and the results are combined here. The
-// dispatch hides behind `meanwhile`, and the return of its gradient also behind the experts' weight gradients.
+// combine and its gradient hide behind `meanwhile`, and the dispatch's gradient behind the experts' weight gradients.
+// Without shared experts, the tokens go in two halves, each of which travels while the other is computed.
 Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices, const std::function<void()>& meanwhile) {
   if (context().dims.ep.size() == 1) {
     Tensor y = experts_(x, choices);
@@ -63,13 +87,22 @@ Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices, const s
     return y;
   }
   const Activity activity("its token exchange (see parallelism.expert_dispatch)");
-  const TokenExchange exchange(context(), choices.ids, experts_.local_count());
-  const Choices arrived = exchange.dispatch(choices);
-  const Experts::Rounds rounds = rounds_for(experts_, arrived, choices.ids.numel(), exchange.is_exact());
-  const auto put_off = std::make_shared<DeferredGradients>();
-  const Tensor y = exchange.combine(experts_(exchange.dispatch(x, meanwhile, put_off), arrived, rounds, put_off));
+  const int64_t count = shared_ == nullptr && is_worth_halving(experts_, choices) ? 2 : 1;
+  const auto parts_of = [&](const Tensor& all) { return count > 1 ? all.chunk(count) : Tensors{all}; };
+  const Tensors tokens = parts_of(x);
+  const Tensors ids = parts_of(choices.ids);
+  const Tensors weights = parts_of(choices.weights);
+  std::vector<Trip> trips;
+  trips.reserve(count);
+  for (int64_t i = 0; i < count; ++i) trips.push_back(plan_trip(experts_, {ids[i], weights[i]}));
+  for (int64_t i = 0; i < count; ++i) trips[i].rows = trips[i].exchange.start_dispatch(tokens[i], trips[i].put_off);
+  for (Trip& trip : trips)
+    trip.rows = trip.exchange.start_combine(experts_(trip.rows(), trip.arrived, trip.rounds, trip.put_off));
+  meanwhile();
+  const Tensor first = trips[0].rows();
+  const Tensor y = count > 1 ? at::cat({first, trips[1].rows()}) : first;
   // Counting in the backward pass counts each choice once, even if the forward pass is recomputed.
-  return on_backward({y}, [this, dropped = exchange.dropped()] { dropped_.add_(dropped); })[0];
+  return on_backward({y}, [this, dropped = trips[0].exchange.dropped()] { dropped_.add_(dropped); })[0];
 }
 
 Tensor MixtureOfExperts::end_step(const Tensor& skip) const {

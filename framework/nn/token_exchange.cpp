@@ -63,50 +63,52 @@ class TokenExchange::Flight {
   Pending pending_;
 };
 
-TokenExchange::Flight TokenExchange::send_out(const Tensor& x) const {
-  return {ep_, kernels::embedding(x.contiguous(), slots_.token_of_slot, 0), received_, sent_};
+TokenExchange::Flight TokenExchange::send(const Tensor& rows, bool outward) const {
+  if (outward) return {ep_, kernels::embedding(rows.contiguous(), slots_.token_of_slot, 0), received_, sent_};
+  return {ep_, rows, sent_, received_};
 }
 
-TokenExchange::Flight TokenExchange::send_back(const Tensor& rows) const { return {ep_, rows, sent_, received_}; }
-
-Tensor TokenExchange::dispatch(const Tensor& x) const {
-  return dispatch(x, [] {}, std::make_shared<DeferredGradients>());
+Tensor TokenExchange::land(Flight& flight, bool outward) const {
+  return outward ? flight.wait() : kernels::sum_rows(flight.wait(), slots_.slot_of_token);
 }
 
 // Starting and waiting are two functions to autograd, joined by an empty tensor, and each is the derivative of the
 // other. Autograd goes through functions in reverse order, so what ran between the two does so in the backward pass as
 // well.
-Tensor TokenExchange::dispatch(const Tensor& x, const std::function<void()>& meanwhile,
-                               std::shared_ptr<DeferredGradients> put_off) const {
+TokenExchange::Arrival TokenExchange::start(const Tensor& rows, bool outward,
+                                            std::shared_ptr<DeferredGradients> put_off) const {
   const auto flight = std::make_shared<Flight>();
-  const auto start = [&] {
-    *flight = send_out(x);
-    return Forward{{x.new_empty({0})}};
+  const auto take_off = [&] {
+    *flight = send(rows, outward);
+    return Forward{{rows.new_empty({0})}};
   };
-  const auto finish_return = [*this, flight](const Tensors& /*grads*/, const Tensors& /*saved*/) {
-    return Tensors{sum_by_token(flight->wait())};
+  const auto finish_return = [*this, flight, outward](const Tensors& /*grads*/, const Tensors& /*saved*/) {
+    return Tensors{land(*flight, !outward)};
   };
-  const auto start_return = [*this, flight, put_off = std::move(put_off)](const Tensors& grads,
-                                                                          const Tensors& /*saved*/) {
-    *flight = send_back(grads[0]);
-    put_off->run();
+  const auto start_return = [*this, flight, outward, put_off = std::move(put_off)](const Tensors& grads,
+                                                                                   const Tensors& /*saved*/) {
+    *flight = send(grads[0], !outward);
+    if (put_off) put_off->run();
     return Tensors{grads[0].new_empty({0})};
   };
-  const Tensors link = differentiable({x}, start, finish_return);
-  meanwhile();
-  return differentiable(link, [&] { return Forward{{flight->wait()}}; }, start_return)[0];
+  return [*this, flight, outward, start_return, link = differentiable({rows}, take_off, finish_return)] {
+    return differentiable(link, [&] { return Forward{{land(*flight, outward)}}; }, start_return)[0];
+  };
+}
+
+TokenExchange::Arrival TokenExchange::start_dispatch(const Tensor& x,
+                                                     std::shared_ptr<DeferredGradients> put_off) const {
+  return start(x, /*outward=*/true, std::move(put_off));
 }
 
 Choices TokenExchange::dispatch(const Choices& choices) const {
   // The ids ride along as floats, plus one, so that an unused slot's zeros mean "no expert".
-  const Tensors parts = dispatch(at::cat({(choices.ids + 1).to(at::kFloat), choices.weights}, 1)).chunk(2, 1);
+  const Tensors parts = start_dispatch(at::cat({(choices.ids + 1).to(at::kFloat), choices.weights}, 1))().chunk(2, 1);
   return {parts[0].to(at::kLong) - 1, parts[1].contiguous()};
 }
 
-Tensor TokenExchange::combine(const Tensor& results) const {
-  return differentiable(
-      {results}, [&] { return Forward{{sum_by_token(send_back(results).wait())}}; },
-      [*this](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{send_out(grads[0]).wait()}; })[0];
+TokenExchange::Arrival TokenExchange::start_combine(const Tensor& results) const {
+  return start(results, /*outward=*/false, nullptr);
 }
 
 }  // namespace rhea

@@ -13,17 +13,17 @@ class TokenExchange {
   /// Exact messages read their sizes on the host. Fixed ones do not.
   TokenExchange(const Context& context, const Tensor& ids, int64_t experts_per_rank);
 
-  /// Returns the rows that reach this rank, with zeros in unused slots.
-  Tensor dispatch(const Tensor& x) const;
+  /// Waits for an all-to-all, and returns its result. Whatever runs between the start and this call hides the transfer.
+  /// In the backward pass it runs in the same place, and hides the gradient's transfer.
+  using Arrival = std::function<Tensor()>;
+
+  /// The result is the rows that reach this rank, with zeros in unused slots. `put_off` also runs while their gradient
+  /// travels back.
+  Arrival start_dispatch(const Tensor& x, std::shared_ptr<DeferredGradients> put_off = {}) const;
   Choices dispatch(const Choices& choices) const;
 
-  /// The same, with work to hide behind. `meanwhile` runs while the rows travel. While their gradient travels back,
-  /// `put_off` runs, and then the backward pass of `meanwhile`.
-  Tensor dispatch(const Tensor& x, const std::function<void()>& meanwhile,
-                  std::shared_ptr<DeferredGradients> put_off) const;
-
-  /// Adds up, for each of this rank's tokens, the rows that the ranks return for it.
-  Tensor combine(const Tensor& results) const;
+  /// The result is, for each of this rank's tokens, the sum of the rows that the ranks return for it.
+  Arrival start_combine(const Tensor& results) const;
 
   bool is_exact() const { return is_exact_; }
 
@@ -33,10 +33,11 @@ class TokenExchange {
  private:
   class Flight;
 
-  // The two all-to-alls, outside autograd. Each is the derivative of the other.
-  Flight send_out(const Tensor& x) const;
-  Flight send_back(const Tensor& rows) const;
-  Tensor sum_by_token(const Tensor& returned) const { return kernels::sum_rows(returned, slots_.slot_of_token); }
+  // An all-to-all outside autograd: outward to the experts, or back. Each is the derivative of the other.
+  Flight send(const Tensor& rows, bool outward) const;
+  Tensor land(Flight& flight, bool outward) const;
+
+  Arrival start(const Tensor& rows, bool outward, std::shared_ptr<DeferredGradients> put_off) const;
 
   Mesh ep_;
   bool is_exact_ = false;

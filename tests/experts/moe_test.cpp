@@ -167,6 +167,22 @@ TEST(ExpertMeshes, WithoutEpWithReplicasAndUnderOtherOptimizers) {
   });
 }
 
+// Each half then has the 1,024 rows for an expert that make halving worth while.
+TEST_P(ExpertMesh, WithoutSharedExpertsTheTokensTravelInHalves) {
+  const Strings halves{"model.num_shared_experts=0", "model.top_k=4", "training.seq_len=1025"};
+  const auto all_to_alls = [](const Strings& model) {
+    const Options options(tiny_config(
+        "cpu", kMoe + model + Strings{"training.local_batch_size=1", "parallelism.expert_parallel_degree=2"}));
+    const Plan plan = make_plan(options, 2, at::kFloat);
+    return std::ranges::find(plan.traffic, "all-to-all", &Plan::Traffic::collective)->launches;
+  };
+  EXPECT_EQ(all_to_alls(halves), 2 * all_to_alls(halves + Strings{"model.num_shared_experts=1"}));
+  on_ranks(2, [&](const WorldPtr& world) {
+    for (const Strings& more : {Strings{}, {"parallelism.expert_dispatch=exact", "activation_checkpoint.mode=full"}})
+      check_parity(world, device_name(), {1, 2, 1}, 2, halves + more);
+  });
+}
+
 TEST_P(ExpertMesh, ExactMessagesIdleRanksAndOverflow) {
   on_ranks(2, [&](const WorldPtr& world) {
     check_parity(world, device_name(), {1, 2, 1}, 2, {"parallelism.expert_dispatch=exact"});
@@ -242,23 +258,22 @@ TEST(TokenExchange, OtherWorkRunsWhileRowsAndTheirGradientsTravel) {
   context.dims.ep = Mesh("ep", 2, 1, 0);
   context.dims.ep.attach(notes);
   const Tensor x = at::randn({3, 4}).requires_grad_();
-  Tensor other;
-  const auto meanwhile = [&] {
-    notes->events.emplace_back("other");
-    other = on_backward({x}, [&] { notes->events.emplace_back("other's gradient"); })[0];
-  };
   const auto put_off = std::make_shared<DeferredGradients>();
   put_off->add("w", {}, [&](const Tensors& /*operands*/) { notes->events.emplace_back("put off"); });
-  const Tensor rows = TokenExchange(context, at::arange(2).repeat({3, 1}), 1).dispatch(x, meanwhile, put_off);
-  (rows.sum() + other.sum()).backward();
-  EXPECT_EQ(join(notes->events), "start, other, wait, start, put off, other's gradient, wait");
+  const TokenExchange exchange(context, at::arange(2).repeat({3, 1}), 1);
+  const TokenExchange::Arrival sums = exchange.start_combine(exchange.start_dispatch(x, put_off)());
+  notes->events.emplace_back("other");
+  const Tensor other = on_backward({x}, [&] { notes->events.emplace_back("other's gradient"); })[0];
+  (sums() + other).sum().backward();
+  EXPECT_EQ(join(notes->events),
+            "start, wait, start, other, wait, start, other's gradient, wait, start, put off, wait");
   EXPECT_TRUE(at::equal(x.grad(), at::full({3, 4}, 3.0F)));
 }
 
 TEST(MoePlan, AutoTakesExactMessagesWhereFixedOnesWouldNotFit) {
   const auto choices = [](double gib, const Strings& overrides) {
     const Strings file{"job.config_file=" + (source_dir() / "train_configs/bench/30b-x64.yaml").string(),
-                       "model.n_layers=2", "parallelism.expert_kept_load=~"};
+                       "model.n_layers=2", "parallelism.expert_kept_load=null"};
     Options options(Config::from_arguments(file + overrides));
     options.training.memory_limit_gib = gib;
     const std::vector<MemoryChoice> made = fit_to_memory(options, 64, at::kBFloat16, 0);
@@ -278,7 +293,7 @@ TEST(MoePlan, ActivationsFollowTheKeptLoadOrTheRealCountsAndNotTheDegree) {
     return make_plan(Options(Config::from_arguments(file + overrides)), 64, at::kBFloat16).peak_bytes;
   };
   const double without_ep = peak({"parallelism.expert_parallel_degree=1"});
-  EXPECT_GT(peak({"parallelism.expert_kept_load=~"}), 2 * without_ep);
+  EXPECT_GT(peak({"parallelism.expert_kept_load=null"}), 2 * without_ep);
   EXPECT_LT(peak({}), 1.1 * without_ep);
   EXPECT_LT(peak({"parallelism.expert_dispatch=exact"}), 1.1 * without_ep);
 }
