@@ -51,6 +51,7 @@ void Float8Scales::keep_codes() {
 // As in a skipped step, only the ranges that have no peak yet take what has been seen.
 void Float8Scales::start(const Mesh& world) {
   if (std::exchange(has_started_, true)) return;
+  keep_codes();  // No earlier, since a program may run the model before the first step.
   requantize_weights(/*only_new_units=*/false);
   end_step(world, table_.new_ones({1}));
   for (Entry& entry : entries_) entry.is_measured = entry.is_measured || entry.weight != nullptr;

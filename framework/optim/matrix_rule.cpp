@@ -59,6 +59,16 @@ void MatrixBatch::set_weights(const Tensor& parts) const {
   const Tensors kept = at::where(skipped(), weights(), parts).unbind();
   at::_foreach_copy_(views_in(&Parameter::master, *this), kept);
   if (example.has_compute_copy()) at::_foreach_copy_(views_in(&Parameter::compute, *this), kept);
+  std::vector<kernels::Float8> codes;
+  Tensors copies;
+  for (size_t i = 0; const Tensor& copy : views_in(&Parameter::compute, *this)) {
+    if (const std::optional<kernels::Float8>& all = parameters[i]->codes) {
+      codes.push_back({all->values.flatten().narrow(0, offsets[i], copy.numel()).view(copy.sizes()), all->range});
+      copies.push_back(copy);
+    }
+    ++i;
+  }
+  kernels::requantize(codes, copies);
 }
 
 Tensor MatrixBatch::lr() const {

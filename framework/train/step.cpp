@@ -56,10 +56,8 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       scaler_(options.grad_scaler, dtype, device),
       inputs_(device),
       batch_(at::empty(plan_.shape(), context_.options().dtype(at::kLong))) {
-  if (float8_) {
-    float8_->allocate(device);
-    float8_->keep_codes();
-  }
+  if (float8_) float8_->allocate(device);
+  if (float8_ && device.is_meta()) float8_->keep_codes();  // A plan counts them.
   if (options.training.spikes.factor) spike_guard_.emplace(options.training.spikes, device);
   if (const int64_t vocab_size = model_->head().vocab_size(); documents_.separator >= vocab_size)
     throw InputError("training.document_separator must be below model.vocab_size ", vocab_size);

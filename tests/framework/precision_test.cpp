@@ -56,15 +56,25 @@ TEST_P(Precision, AHeadInFloat8FollowsOneInBf16TiedOrNotAndInChunks) {
   }
 }
 
-// The rate is so high that the weights outgrow their units.
+TEST_P(Precision, AModelInFloat8RunsBeforeTheFirstStep) {
+  const Tensor tokens = at::randint(67, {2, 16}, at::TensorOptions(device()).dtype(at::kLong));
+  const auto hidden = [&](const Strings& precision) {
+    const at::NoGradGuard no_grad;
+    return TestRun(tiny_config(device_name(), precision)).trainer->model().forward({tokens});
+  };
+  EXPECT_TRUE(is_close(hidden(kFloat8), hidden(kBf16), 0.02));
+}
+
+// The rate is so high that the weights outgrow their units. test_lamb clamps them after the update.
 TEST_P(Precision, TheOptimizerLeavesEachWeightsCodesCurrentAndUnsaturated) {
   int changes = 0;
   for (const Strings& rule : {Strings{"optimizer.name=adamw"},
                               {"optimizer.name=muon"},
                               {"optimizer.name=dion2"},
+                              {"optimizer.name=test_lamb", "optimizer.lr=2"},
                               {"optimizer.name=muon", "optimizer.hyperball=true"}}) {
     SCOPED_TRACE(join(rule));
-    TestRun run(tiny_config(device_name(), kFloat8 + kHeadInFloat8 + kAllExperts + rule + Strings{"optimizer.lr=0.1"}));
+    TestRun run(tiny_config(device_name(), kFloat8 + kHeadInFloat8 + kAllExperts + Strings{"optimizer.lr=0.1"} + rule));
     run.steps(1);
     std::map<std::string, float> units;
     for (int step = 0; step < 4; ++step) {

@@ -173,7 +173,7 @@ void check_experts(at::Device device, int64_t dim, int64_t width, bool has_biase
     routing.units.bias_rows = at::zeros_like(index);
   }
 
-  const int64_t used = ends[3].item<int64_t>();
+  const auto used = ends[3].item<int64_t>();
   const Tensor token = index.cpu().slice(0, 0, used);
   const Tensor expert = at::bucketize(at::arange(used), ends.cpu().to(at::kLong), false, /*right=*/true);
   const auto sorted = [&](const Float8& tokens) { return decoded(tokens).index({token}) * (token >= 0).unsqueeze(1); };
