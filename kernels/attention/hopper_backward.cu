@@ -255,12 +255,14 @@ __device__ void consume(const BackwardParams& p, int warpgroup) {
     round_to_pieces<T>(grads, grad_scores);
 
     // The slot is free once the other warpgroup has written step n - 1, since it has then finished the grad_q of step
-    // n - 3. Writing it between the products would leave too few registers for them to overlap.
+    // n - 3. Writing it behind the products is a little faster, but with 64 channels leaves too few registers for them.
+    const auto slot = Memory::grad_scores(n).from_row(kBox * warpgroup);
     if constexpr (!IsFirst) wait_for_scores(n - 1);
-    Memory::grad_scores(n).from_row(kBox * warpgroup).write(grads);
+    if constexpr (Size == kBox) slot.write(grads);
     float grad_q[32];
     if constexpr (!IsFirst) start_grad_q<T, Size>(grad_q, n - 1, warpgroup);
     start_weighted_sums<T>(grad_v, probabilities, Memory::grad_out(n));
+    if constexpr (Size != kBox) slot.write(grads);
     publish_writes();
     __syncwarp();
     warp_arrives(Memory::scores_full(n));
