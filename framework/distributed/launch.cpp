@@ -6,6 +6,7 @@
 
 #include <array>
 #include <charconv>
+#include <random>
 
 #include "rhea/framework/base/error.h"
 
@@ -95,16 +96,19 @@ std::string host_name() {
   return name.data();
 }
 
+// Linux gives outgoing connections ports from 32768 on, and one of them could take the port before the job listens.
 int free_port() {
-  const int descriptor = socket(AF_INET, SOCK_STREAM, 0);
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof(address);
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  const bool found =
-      descriptor >= 0 && bind(descriptor, generic, size) == 0 && getsockname(descriptor, generic, &size) == 0;
-  if (descriptor >= 0) close(descriptor);
-  if (!found) throw Error("no port is free");
-  return ntohs(address.sin_port);
+  constexpr int kAttempts = 100;
+  std::random_device random;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    const int port = std::uniform_int_distribution(10'000, 14'999)(random);
+    const int descriptor = socket(AF_INET, SOCK_STREAM, 0);
+    const sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    const bool is_free = bind(descriptor, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0;
+    if (descriptor >= 0) close(descriptor);
+    if (is_free) return port;
+  }
+  throw Error("no port is free");
 }
 
 int count_gpus(const Strings& places) {

@@ -19,6 +19,8 @@ void expect_the_one_process_result(const TempDir& folder, const std::string& dev
     EXPECT_NEAR(lines[3][key], read_metrics(alone.path())[3][key], 1e-4) << key;
 }
 
+TEST(FreePort, LiesBelowThoseOfOutgoingConnections) { EXPECT_LT(free_port(), 32'768); }
+
 std::optional<Strings> find_torchrun() {
   for (const std::string& python : {(source_dir() / ".venv/bin/python").string(), std::string("python3")}) {
     const std::string probe = "import importlib.util as u, sys; sys.exit(u.find_spec('torch') is None)";
