@@ -175,4 +175,5 @@ def test_a_plugin_imports_the_files_beside_it_and_its_run_is_read_without_it(tmp
     settings = {"job.plugins": tmp_path / "rule.py", "optimizer.name": "plain", "checkpoint.enable": True}
     rhea.Trainer(tiny(tmp_path / "run"), settings).train()
     command = ["-m", "rhea", "generate", f"--job.config_file={tmp_path / 'run/config.yaml'}", "--job.plugins=[]"]
-    assert run_python(*command, "--ids=1", "--max_new_tokens=3", "--stop=[]").count(",") == 2
+    ids = run_python(*command, "--ids=1", "--max_new_tokens=3", "--stop=[]").splitlines()[0]
+    assert ids.count(",") == 2

@@ -164,9 +164,9 @@ def test_under_torchrun_checkpoints_of_any_mesh_hold_the_one_process_run(tmp_pat
         checkpoint = rhea.load_checkpoint(tmp_path / str(tp))
         assert (checkpoint.step, checkpoint.config["parallelism"]["tensor_parallel_degree"]) == (4, tp)
         for name in alone.parameter_names:
-            torch.testing.assert_close(checkpoint[f"model/{name}"], alone.weight(name))
+            torch.testing.assert_close(checkpoint[f"model/{name}"], alone.weight(name).cpu())
         for name, state in alone.optimizer_state(NAME).items():
-            torch.testing.assert_close(checkpoint[f"optimizer/adamw/{NAME}/{name}"], state)
+            torch.testing.assert_close(checkpoint[f"optimizer/adamw/{NAME}/{name}"], state.cpu())
 
 
 def test_a_checkpoint_of_the_first_format_opens():
