@@ -1,4 +1,6 @@
 // Errors that leave the state sound: they are found at the start if they can be, and otherwise all ranks save first.
+#include <csignal>
+
 #include "rhea/framework/checkpoint/folder.h"
 #include "support/process.h"
 #include "support/token_files.h"
@@ -118,30 +120,43 @@ TEST(LateErrors, ValidationDataIsCheckedAtTheStartAndMayStillFailOnOneRank) {
   });
 }
 
+/// The obstacle can be put in place only after the start, which would notice or clear it. Returns false if the run has
+/// passed that output by then, since it would go on for good.
+bool check_blocked_output(const std::string& blocked, const std::string& option) {
+  SCOPED_TRACE(blocked);
+  const TempDir folder;
+  const CheckpointFolder checkpoints(folder.path() / "checkpoint");
+  const int port = free_port();
+  const Strings command =
+      train_command(folder, "cpu", 1'000'000) + Strings{"--checkpoint.enable", "--checkpoint.async_mode=async", option};
+  // Rank 0's files may grow only so far, which a shard of this small model does not.
+  const Strings limit = blocked == "metrics.jsonl" ? Strings{"prlimit", "--fsize=30000"} : Strings{};
+  const Strings small{"--model.dim=4", "--model.n_layers=1", "--model.ffn_dim=4", "--checkpoint.keep_latest_k=1"};
+  Process first(as_rank(0, port) + limit + command + small);
+  Process second(as_rank(1, port) + command + small);
+  EXPECT_TRUE(first.wait_for_output("Data:")) << first.output();
+  if (limit.empty()) {
+    first.signal(SIGSTOP);
+    const fs::path obstacle = folder.write(blocked, "a file where a folder belongs");
+    if (!fs::is_regular_file(obstacle) || !checkpoints.steps().empty()) return false;
+    first.signal(SIGCONT);
+  }
+  for (Process* rank : {&first, &second}) {
+    EXPECT_EQ(rank->wait(), 1) << rank->output();
+    EXPECT_TRUE(mentions(rank->output(), {fs::path(blocked).filename()}));
+  }
+  const Shape saved = checkpoints.steps();
+  EXPECT_EQ(saved.size(), 1);
+  EXPECT_GE(saved.at(0), 10);
+  EXPECT_TRUE(mentions(first.output(), {str("step ", saved[0], " is the last")}));
+  return true;
+}
+
 TEST(LateErrors, AnOutputThatCannotBeWrittenEndsTheRunAfterASave) {
   for (const auto& [blocked, option] : {std::pair{"metrics.jsonl", "--metrics.log_freq=3"},
                                         {"profile", "--profiling.enable_profiling"},
                                         {"checkpoint/step-10.unfinished", "--checkpoint.interval=10"}}) {
-    SCOPED_TRACE(blocked);
-    const TempDir folder;
-    const int port = free_port();
-    const Strings command = train_command(folder, "cpu", 1'000'000) +
-                            Strings{"--checkpoint.enable", "--checkpoint.async_mode=async", option};
-    // Rank 0's files may grow only so far, which a shard of this small model does not.
-    const Strings limit = blocked == std::string("metrics.jsonl") ? Strings{"prlimit", "--fsize=30000"} : Strings{};
-    const Strings small{"--model.dim=4", "--model.n_layers=1", "--model.ffn_dim=4", "--checkpoint.keep_latest_k=1"};
-    Process first(as_rank(0, port) + limit + command + small);
-    Process second(as_rank(1, port) + command + small);
-    ASSERT_TRUE(first.wait_for_output("Data:")) << first.output();
-    if (limit.empty()) folder.write(blocked, "a file where a folder belongs");
-    for (Process* rank : {&first, &second}) {
-      EXPECT_EQ(rank->wait(), 1) << rank->output();
-      EXPECT_TRUE(mentions(rank->output(), {fs::path(blocked).filename()}));
-    }
-    const Shape saved = CheckpointFolder(folder.path() / "checkpoint").steps();
-    ASSERT_EQ(saved.size(), 1);
-    EXPECT_GE(saved[0], 10);
-    EXPECT_TRUE(mentions(first.output(), {str("step ", saved[0], " is the last")}));
+    for (int attempt = 0; !check_blocked_output(blocked, option); ++attempt) ASSERT_LT(attempt, 20) << blocked;
   }
 }
 

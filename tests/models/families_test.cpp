@@ -52,7 +52,7 @@ void check_family(const WorldPtr& world, const std::string& device, const Family
 ON_EACH_DEVICE(Families);
 
 /// A trained model's likeliest ids after a prompt, with the cache if it can, and from whole sequences.
-void check_sampling(const Config& config, const Strings& obstacle) {
+void check_sampling(const Config& config, const Strings& obstacle, bool is_bf16 = false) {
   TestRun run(Config(config).set("checkpoint.enable", "true").set("training.steps", "1"));
   formula::enlarge_weights(run);
   run.trainer->train();
@@ -62,7 +62,9 @@ void check_sampling(const Config& config, const Strings& obstacle) {
   Shape ids{3, 60, 17};
   model.generate(ids, {.max_new_tokens = 12, .temperature = 0}, 67, [&](int64_t id) {
     const Tensor logits = model.logits(std::span(ids).last(std::min<size_t>(ids.size(), 12)))[-1];
-    EXPECT_NEAR(logits[id].item<float>(), logits.max().item<float>(), 1e-4) << ids.size();
+    EXPECT_NEAR(logits[id].item<float>(), logits.max().item<float>(),
+                is_bf16 ? 0x1p-5 * logits.abs().max().item<float>() : 1e-4)
+        << ids.size();
     ids.push_back(id);
   });
   Shape stopped{3, 60, 17};
@@ -75,6 +77,17 @@ TEST_P(Families, SampleWithACacheAsWithout) {
   for (const Family& family : small_families()) {
     SCOPED_TRACE(family.name);
     check_sampling(family_config(device_name(), options_of(family)), {});
+  }
+}
+
+// Rounding may swap two logits that nearly tie. It would swap experts too, so their families are left out.
+TEST_P(Families, SampleWithACacheInBf16) {
+  for (const Family& family : small_families()) {
+    SCOPED_TRACE(family.name);
+    if (family.has_experts) continue;
+    check_sampling(
+        family_config(device_name(), options_of(family) + Strings{"training.mixed_precision_param=bfloat16"}), {},
+        /*is_bf16=*/true);
   }
 }
 
