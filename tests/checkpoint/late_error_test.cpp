@@ -134,7 +134,7 @@ bool check_blocked_output(const std::string& blocked, const std::string& option)
   const Strings small{"--model.dim=4", "--model.n_layers=1", "--model.ffn_dim=4", "--checkpoint.keep_latest_k=1"};
   Process first(as_rank(0, port) + limit + command + small);
   Process second(as_rank(1, port) + command + small);
-  EXPECT_TRUE(first.wait_for_output("Data:")) << first.output();
+  EXPECT_TRUE(first.wait_for_output(" 1/1000000")) << first.output();
   if (limit.empty()) {
     first.signal(SIGSTOP);
     const fs::path obstacle = folder.write(blocked, "a file where a folder belongs");
