@@ -16,8 +16,9 @@ Float8 by_expert(const Float8Product& product, const Tensor& ends, Layouts layou
   return {values.unflatten(axis, {ends.size(0), -1}).movedim(axis, 0), range};
 }
 
-/// dW_e = dy^T x over each expert's rows. `wide` is sorted and transposed. The tokens' codes become so only now, as the
-/// product may have been put off.
+/// dW_e = dy^T x over each expert's rows. One of dy and x is `wide`, which is sorted by expert and transposed already.
+/// The other is `tokens`, with a row for each token. Its sorted copy is larger, so it is made only when the product
+/// runs.
 void add_float8_gradient(Weight& weight, const Float8& tokens, const Float8& wide, bool tokens_are_gradient,
                          const kernels::Routing& routing) {
   const auto product = [tokens_are_gradient, token_range = tokens.range, wide_range = wide.range](

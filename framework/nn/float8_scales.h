@@ -23,8 +23,10 @@ class Float8Scales {
   Slot add(Part part = Part::kLinears, Weight* weight = nullptr);
   void allocate(at::Device device);
 
-  /// After allocate(): gives the weights codes, which the optimizer's pass then writes. start() makes the first ones.
+  /// Gives each weight the memory for its E4M3 copy, which the optimizer's pass then writes. start() calls it.
   void keep_codes();
+
+  /// Before a step. The first time, the ranks agree on the weights' units and quantize the weights.
   void start(const Mesh& world);
 
   Tensor range(Slot slot) const { return table_[entries_[slot].row]; }

@@ -79,7 +79,7 @@ Tensor MixtureOfExperts::operator()(const Tensor& x, const Batch& batch) {
 
 // Under EP, the tokens are dispatched to the ranks that hold their experts, and the results are combined here. The
 // combine and its gradient hide behind `meanwhile`, and the dispatch's gradient behind the experts' weight gradients.
-// Without shared experts, the tokens go in two halves, each of which travels while the other is computed.
+// Without shared experts, a large pass goes in two halves, each of which travels while the other is computed.
 Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices, const std::function<void()>& meanwhile) {
   if (context().dims.ep.size() == 1) {
     Tensor y = experts_(x, choices);

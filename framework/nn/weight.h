@@ -70,7 +70,8 @@ class Weight {
   /// From now on each parameter also has `codes` of this range. They are valid after its next refresh().
   void keep_codes(const Tensor& range);
 
-  /// For FP8 products: the E4M3 codes where they are at hand, and otherwise value(), or without `counts` gathered().
+  /// For FP8 products: the weight in E4M3 if this rank has all of it in that form, and otherwise in the compute dtype.
+  /// `counts` says whether the use counts in reads(), as that of value() does and that of gathered() does not.
   const Tensor& value_or_codes(bool counts = true) const;
 
   /// From now on FSDP gathers the codes in training. It does nothing if this step has read the weight in any other way,

@@ -1,8 +1,8 @@
 // The products of gated experts. `ends` is as sort_by_expert returns it for an alignment of expert_row_alignment().
 // Rows after the last expert's are not written.
 //
-// On Hopper, each is one kernel, which gathers rows as it loads them and has SwiGLU or its
-// derivative as an epilogue. Otherwise they are made of embedding(), grouped_matmul() and activate().
+// On Hopper, each is one kernel, which gathers rows as it loads them and has SwiGLU or its derivative as an epilogue.
+// Otherwise they are made of embedding(), grouped_matmul() and activate().
 #pragma once
 
 #include "rhea/kernels/activation/activation.h"

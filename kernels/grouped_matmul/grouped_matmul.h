@@ -1,7 +1,6 @@
 // Products in which each group of rows has its own matrix. `ends` (int32 [groups], on the device) is as sort_by_expert
 // returns it. bf16 on compute capability 9 or 10, with widths that are multiples of 8, runs on LibTorch's CUTLASS
-// kernel; everything else on a general kernel, which uses tensor cores for 16 bits. Neither
-// reads `ends` on the host.
+// kernel; everything else on a general kernel, which uses tensor cores for 16 bits. Neither reads `ends` on the host.
 #pragma once
 
 #include "rhea/kernels/common/tensor.h"
