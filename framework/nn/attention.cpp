@@ -68,9 +68,17 @@ Tensor Attention::attend_and_watch(const Heads& heads, const Batch& batch) {
   spec.softcap = shape_.softcap;
   if (sinks_ != nullptr) spec.sinks = sinks_->tensor();
   spec.wants_max_score = scores_ != nullptr;
-  const Attended attended = attention(heads.q, heads.k, heads.v, spec);
+  const auto attend_in = [&](const OptionalTensor& range) {
+    spec.out_range = range;
+    return attention(heads.q, heads.k, heads.v, spec);
+  };
+  // In FP8, attention's kernel quantizes the last product's input, unless TP takes that product in chunks.
+  const Float8Product* narrow = tp().size() == 1 && batch.cache == nullptr ? output_.float8() : nullptr;
+  const Attended attended = narrow != nullptr ? narrow->with_input_range(attend_in) : attend_in(std::nullopt);
   if (scores_ != nullptr) scores_->see(attended.max_score);
-  return output_(attended.out.view({batch.size() * batch.local_length(), -1}));
+  Activation out = attended.out.view({batch.size() * batch.local_length(), -1});
+  if (narrow != nullptr) out.float8 = narrow->input(out.value, attended.codes.view(out.value.sizes()));
+  return output_(out);
 }
 
 double Attention::flops_per_token(int64_t length) const {

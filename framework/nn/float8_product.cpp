@@ -36,8 +36,12 @@ Quantized Float8Product::quantize(const Tensor& x, Float8Scales::Slot slot, Layo
 Float8Input Float8Product::input(const Activation& x) const {
   if (x.float8) return *x.float8;
   const Tensor data = x.value.variable_data().contiguous();
-  return {quantize(data, input_, Layouts::kPlain).plain,
-          [this, data] { return quantize(data, input_, Layouts::kTransposed).transposed; }};
+  return input(data, quantize(data, input_, Layouts::kPlain).plain.values);
+}
+
+Float8Input Float8Product::input(const Tensor& x, const Tensor& codes) const {
+  return {{codes, input_range()},
+          [this, data = x.variable_data()] { return quantize(data, input_, Layouts::kTransposed).transposed; }};
 }
 
 Quantized Float8Product::gradient(const Tensor& grad) const { return quantize(grad, gradient_, Layouts::kBoth); }

@@ -26,6 +26,7 @@ class Float8Product {
   Tensor gradient_range() const { return scales_.range(gradient_); }
 
   Float8Input input(const Activation& x) const;
+  Float8Input input(const Tensor& x, const Tensor& codes) const;  ///< With codes that x's own kernel has made.
   kernels::Quantized gradient(const Tensor& grad) const;
 
   Tensor forward(const kernels::Float8& x, const OptionalTensor& bias = {}) const;

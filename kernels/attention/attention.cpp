@@ -4,6 +4,7 @@
 #include "rhea/kernels/attention/backend.h"
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/common/slow_path.h"
+#include "rhea/kernels/float8/float8.h"
 
 namespace rhea::kernels {
 namespace {
@@ -111,17 +112,22 @@ AttentionBackend::Backward run_backward(const AttentionBackend& backend, Attenti
   "Tensor q, Tensor k, Tensor v, float scale, bool causal, int first_query, int? window, float? softcap, Tensor? " \
   "starts, Tensor? ends, Tensor? mask"
 
-Triple forward(const Tensor& q, const Tensor& k, const Tensor& v, double scale, bool causal, int64_t first_query,
-               std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& starts,
-               const OptionalTensor& ends, const OptionalTensor& mask, bool wants_max_score) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v, double scale,
+                                                   bool causal, int64_t first_query, std::optional<int64_t> window,
+                                                   std::optional<double> softcap, const OptionalTensor& starts,
+                                                   const OptionalTensor& ends, const OptionalTensor& mask,
+                                                   bool wants_max_score, const OptionalTensor& range) {
   const AttentionProblem given{q,      k,       v,      scale, causal, first_query,
                                window, softcap, starts, ends,  mask,   wants_max_score};
-  check_problem(ArgCheck("attention"), given);
-  const AttentionProblem p = normalised(given);
+  const ArgCheck check("attention");
+  check_problem(check, given);
+  AttentionProblem p = normalised(given);
+  if (range) check("range", *range).beside(q).dtype(at::kFloat).shape({4}).contiguous();
+  if (q.scalar_type() == at::kBFloat16 && p.v.size(3) == v.size(3)) p.out_range = range;
   const auto attempt = [&](const AttentionBackend& backend) { return backend.forward(p); };
-  const auto [out, log_sum_exp, max_score] =
+  const auto [out, log_sum_exp, max_score, codes] =
       q.is_meta() ? blank_outputs(p) : cut_to(given, on_first_backend(p, attempt));
-  return {out, log_sum_exp.contiguous(), max_score};
+  return {out, log_sum_exp.contiguous(), max_score, range && !codes.defined() ? quantized_heads(out, *range) : codes};
 }
 
 Triple backward(const Tensor& q, const Tensor& k, const Tensor& v, double scale, bool causal, int64_t first_query,
@@ -159,7 +165,8 @@ AttentionProblem causal_problem(const Tensor& q, const Tensor& k, const Tensor& 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
-  define<forward>(library, "attention(" RHEA_PROBLEM_SCHEMA ", bool wants_max_score) -> (Tensor, Tensor, Tensor)");
+  define<forward>(library, "attention(" RHEA_PROBLEM_SCHEMA
+                           ", bool wants_max_score, Tensor(a!)? range=None) -> (Tensor, Tensor, Tensor, Tensor)");
   define<backward>(library, "attention_backward(" RHEA_PROBLEM_SCHEMA
                             ", Tensor out, Tensor log_sum_exp, Tensor grad_out, Tensor? grad_log_sum_exp) -> "
                             "(Tensor, Tensor, Tensor)");
@@ -171,10 +178,14 @@ PreferredAttention::PreferredAttention(const AttentionBackend& backend)
 PreferredAttention::~PreferredAttention() { preferred_attention = outer_; }
 
 AttentionOutputs attention_forward(const AttentionProblem& p) {
-  const auto [out, log_sum_exp, max_score] =
+  const auto [out, log_sum_exp, max_score, codes] =
       call<forward>("rhea::attention", p.q, p.k, p.v, p.scale, p.causal, p.first_query, p.window, p.softcap, p.starts,
-                    p.ends, p.mask, p.wants_max_score);
-  return {out, log_sum_exp, max_score};
+                    p.ends, p.mask, p.wants_max_score, p.out_range);
+  return {out, log_sum_exp, max_score, codes};
+}
+
+Tensor quantized_heads(const Tensor& out, const Tensor& range) {
+  return quantize(out.flatten(2).flatten(0, 1), range, Layouts::kPlain).plain.values.view(out.sizes());
 }
 
 AttentionGradients attention_backward(const AttentionProblem& p, const AttentionUpstream& u) {

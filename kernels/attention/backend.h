@@ -8,7 +8,7 @@
 namespace rhea::kernels {
 
 /// Each function returns nothing if it cannot take the problem. On a GPU, 16-bit heads arrive aligned to 16 bytes, and
-/// their sizes are multiples of 8. A window is shorter than the keys.
+/// their sizes are multiples of 8. A window is shorter than the keys. A back end may leave out the codes.
 struct AttentionBackend {
   using Forward = std::optional<AttentionOutputs>;
   using Backward = std::optional<AttentionGradients>;

@@ -41,7 +41,10 @@ AttentionBackend::Forward hopper_forward(const AttentionProblem& p) {
   AttentionOutputs outputs = blank_outputs(p);
   const AttentionArgs args = args_of(p, outputs.out, outputs.log_sum_exp);
   const Tensor next_tile = p.q.new_zeros({1}, at::kInt);
-  RHEA_LAUNCH_ON_HOPPER(p.q, launch_attention, args, address<float>(outputs.max_score), address<int>(next_tile));
+  if (p.out_range) outputs.codes = at::empty_like(outputs.out, at::kFloat8_e4m3fn);
+  const AttentionExtras extras{address<float>(outputs.max_score), address<uint8_t>(outputs.codes),
+                               address<Float8Range>(p.out_range)};
+  RHEA_LAUNCH_ON_HOPPER(p.q, launch_attention, args, extras, address<int>(next_tile));
   return outputs;
 }
 

@@ -1,6 +1,7 @@
 // out = softmax(q k^T) v, for tiles of 128 queries. Each block takes the next tile from a counter, since documents make
 // the tiles' costs uneven. It then walks over the keys that the tile sees, 128 at a time and from the last one down.
 #include "rhea/kernels/attention/tiles.cuh"
+#include "rhea/kernels/float8/quantizer.cuh"
 
 namespace rhea::kernels {
 namespace {
@@ -13,8 +14,9 @@ struct ForwardParams {
   CUtensorMap q, k, v, out;
   Visibility visibility;
   ScoreScales scales;
-  int heads, group, tiles, jobs;
-  float *log_sum_exp, *max_score;
+  int heads, group, tiles, jobs, value_size;
+  float* log_sum_exp;
+  AttentionExtras extras;
   int* next_job;
 };
 
@@ -159,12 +161,48 @@ __device__ void finish_rows(const ForwardParams& p, const Job& job, int query, c
     const int64_t index = (int64_t{job.batch} * p.heads + job.head) * p.visibility.queries + query;
     const float largest = softmax.largest[row] * p.scales.outer * (1 / kLog2E);
     p.log_sum_exp[index] = largest + __logf(sum);
-    if (p.max_score != nullptr) p.max_score[index] = largest;
+    if (p.extras.max_score != nullptr) p.extras.max_score[index] = largest;
   }
   scale_rows(out, inverse);
 }
 
-template <class T, int Size>
+/// Each of four neighbouring lanes has one pair of codes of each of four blocks, two to a word. Lane l gets all of
+/// block l.
+__device__ uint2 trade_pairs(uint32_t first_blocks, uint32_t last_blocks) {
+  const bool is_high = threadIdx.x % 4 >= 2;
+  const bool is_odd = threadIdx.x % 2 == 1;
+  const uint32_t got = __shfl_xor_sync(~0U, is_high ? first_blocks : last_blocks, 2);
+  const uint32_t near = is_high ? got : first_blocks;  // From lane l % 2, and from the lane two further on.
+  const uint32_t far = is_high ? last_blocks : got;
+  const uint32_t kept = __byte_perm(near, far, is_odd ? 0x7632 : 0x5410);
+  const uint32_t other = __shfl_xor_sync(~0U, __byte_perm(near, far, is_odd ? 0x5410 : 0x7632), 1);
+  return {__byte_perm(kept, other, is_odd ? 0x1054 : 0x5410), __byte_perm(kept, other, is_odd ? 0x3276 : 0x7632)};
+}
+
+/// It quantizes the outputs as rounded to bf16, so the backward pass gets the same codes from what it has kept.
+template <int Count>
+__device__ void write_codes(const ForwardParams& p, const Job& job, int query, const float (&out)[Count]) {
+  Quantizer<> quantize(p.extras.range);
+#pragma unroll
+  for (int row = 0; row < 2; ++row, query += 8) {
+    const bool is_query = query < p.visibility.queries;
+    const auto pair = [&](int block) {
+      const auto rounded = Pack<__nv_bfloat16, 2>::rounded({out[4 * block + 2 * row], out[4 * block + 2 * row + 1]});
+      return quantize(is_query ? rounded[0] : 0, is_query ? rounded[1] : 0);
+    };
+    uint8_t* head =
+        p.extras.codes + ((int64_t{job.batch} * p.visibility.queries + query) * p.heads + job.head) * p.value_size;
+#pragma unroll
+    for (int block = 0; block < Count / 4; block += 4) {
+      const uint2 codes = trade_pairs(pair(block) | pair(block + 1) << 16, pair(block + 2) | pair(block + 3) << 16);
+      const int column = 8 * (block + static_cast<int>(threadIdx.x % 4));
+      if (is_query && column < p.value_size) *reinterpret_cast<uint2*>(head + column) = codes;
+    }
+  }
+  quantize.report();
+}
+
+template <class T, int Size, bool Quantizes>
 __device__ void consume(const ForwardParams& p, int warpgroup) {
   using Memory = ForwardMemory<Size>;
   using Keys = typename Memory::Keys;
@@ -229,10 +267,11 @@ __device__ void consume(const ForwardParams& p, int warpgroup) {
     warp_arrives(Values{step}.empty());
     finish_rows(p, job, query, softmax, out);
     q.template store<T>(out, p.out, job.batch, first_query, job.head);
+    if constexpr (Quantizes) write_codes(p, job, query, out);
   }
 }
 
-template <class T, int Size>
+template <class T, int Size, bool Quantizes>
 __global__ void __launch_bounds__(kBlockThreads, 1) attention_kernel(const __grid_constant__ ForwardParams p) {
   using Memory = ForwardMemory<Size>;
   const auto init = [](auto slot, int consumers) {
@@ -244,12 +283,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attention_kernel(const __gri
     init(typename Memory::Keys{threadIdx.x}, kConsumerWarps);
     init(typename Memory::Values{threadIdx.x}, kConsumerWarps);
   }
-  specialize_warps([&] { produce<Size>(p); }, [&](int warpgroup) { consume<T, Size>(p, warpgroup); });
+  specialize_warps([&] { produce<Size>(p); }, [&](int warpgroup) { consume<T, Size, Quantizes>(p, warpgroup); });
 }
 
 }  // namespace
 
-void launch_attention(const AttentionArgs& args, float* max_score, int* next_tile, Stream stream) {
+void launch_attention(const AttentionArgs& args, const AttentionExtras& extras, int* next_tile, Stream stream) {
   const auto tiles = static_cast<int>(ceil_div(args.q.length, kRows));
   const ForwardParams params{.q = heads_map(args.q, kRows),
                              .k = heads_map(args.k, kRows),
@@ -261,12 +300,15 @@ void launch_attention(const AttentionArgs& args, float* max_score, int* next_til
                              .group = args.q.heads / args.k.heads,
                              .tiles = tiles,
                              .jobs = args.q.batch * tiles * args.q.heads,
+                             .value_size = args.out.size,
                              .log_sum_exp = args.log_sum_exp,
-                             .max_score = max_score,
+                             .extras = extras,
                              .next_job = next_tile};
   const int blocks = std::min(params.jobs, device_attribute(cudaDevAttrMultiProcessorCount));
   dispatch_heads(args, [&]<class T, int Size>() {
-    launch_specialized(attention_kernel<T, Size>, blocks, ForwardMemory<Size>::kBytes, stream, params);
+    const auto kernel =
+        extras.codes != nullptr ? attention_kernel<__nv_bfloat16, Size, true> : attention_kernel<T, Size, false>;
+    launch_specialized(kernel, blocks, ForwardMemory<Size>::kBytes, stream, params);
   });
 }
 

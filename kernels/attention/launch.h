@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/kernels/common/types.h"
+#include "rhea/kernels/float8/launch.h"
 
 namespace rhea::kernels {
 
@@ -35,8 +35,15 @@ RHEA_HOST_DEVICE constexpr int padded_head_size(const AttentionArgs& a) {
   return a.q.size <= 64 && a.v.size <= 64 ? 64 : 128;
 }
 
-/// max_score: like log_sum_exp, or null. next_tile: a counter that is 0.
-void launch_attention(const AttentionArgs& args, float* max_score, int* next_tile, Stream stream);
+/// What the forward pass may also write. Null leaves it out.
+struct AttentionExtras {
+  float* max_score;  ///< Like log_sum_exp.
+  uint8_t* codes;    ///< A contiguous `out` of bf16 once more, in E4M3 of this range.
+  Float8Range* range;
+};
+
+/// next_tile: a counter that is 0.
+void launch_attention(const AttentionArgs& args, const AttentionExtras& extras, int* next_tile, Stream stream);
 
 struct AttentionBackwardArgs {
   AttentionArgs forward;

@@ -18,6 +18,7 @@ kernels::AttentionProblem settings_of(const AttentionSpec& spec, int64_t size) {
                               .softcap = spec.softcap,
                               .mask = spec.mask,
                               .wants_max_score = spec.wants_max_score};
+  if (!spec.sinks && spec.cp.size() == 1) p.out_range = spec.out_range;  // Otherwise the kernel's result is not final.
   if (spec.cache != nullptr) p.first_query = spec.cache->length();
   if (spec.documents) {
     p.starts = spec.documents->starts();
@@ -68,13 +69,15 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
   if (spec.sinks) inputs.push_back(spec.sinks->to(at::kFloat).unsqueeze(1));
 
   Tensor max_score;
+  Tensor codes;
   const auto forward = [&] {
-    auto [out, log_sum_exp, row_max] = shared_attention_forward(with_heads(settings, inputs), spec.cp);
+    auto [out, log_sum_exp, row_max, own_codes] = shared_attention_forward(with_heads(settings, inputs), spec.cp);
     if (spec.wants_max_score) max_score = spec.cp.all_gather(row_max.amax({0, 2}).unsqueeze(0)).amax(0);
     if (spec.sinks) {
       out.mul_((log_sum_exp - inputs[3]).sigmoid_().transpose(1, 2).unsqueeze(3));
       log_sum_exp = at::logaddexp(log_sum_exp, inputs[3]);
     }
+    codes = spec.out_range && !settings.out_range ? kernels::quantized_heads(out, *spec.out_range) : own_codes;
     return Forward{{out, log_sum_exp}, {q, k, v, out, log_sum_exp, spec.sinks ? inputs[3] : Tensor()}};
   };
   const auto backward = [settings, cp = spec.cp](const Tensors& grads, const Tensors& saved) {
@@ -90,7 +93,7 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
     return results;
   };
   const Tensors outputs = differentiable(inputs, forward, backward);
-  return {outputs[0], outputs[1], max_score};
+  return {outputs[0], outputs[1], max_score, codes};
 }
 
 }  // namespace rhea
