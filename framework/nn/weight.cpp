@@ -92,25 +92,31 @@ const Tensor& Weight::shard() const {
   return shard_value_;
 }
 
-void Weight::keep_codes(const Tensor& range) {
-  shard_codes_ = at::zeros_like(shard_value_, at::kFloat8_e4m3fn);
-  int64_t row = 0;
-  for (Parameter& parameter : parameters_) {
+std::vector<ShardedTensor> Weight::by_parameter(const Tensor& shards) const {
+  std::vector<ShardedTensor> parts;
+  for (int64_t row = 0; const Parameter& parameter : parameters_) {
     const int64_t rows = parameter.master.padded().size(0);
-    const ShardedTensor part(shard_codes_.narrow(0, std::exchange(row, row + rows), rows), parameter.layout());
-    parameter.codes = {part.local(), range};
+    parts.emplace_back(shards.narrow(0, std::exchange(row, row + rows), rows), parameter.layout());
   }
+  return parts;
 }
 
-const Tensor& Weight::value_or_codes(bool counts) const {
-  if (gathered_ && gathers_codes()) return codes_;
+void Weight::keep_codes(const Tensor& range) {
+  shard_codes_ = at::zeros_like(shard_value_, at::kFloat8_e4m3fn);
+  for (size_t i = 0; const ShardedTensor& part : by_parameter(shard_codes_))
+    parameters_[i++].codes = {part.local(), range};
+}
+
+Tensor Weight::value_or_codes(bool counts) const {
+  is_read_narrow_ = true;
+  if (gathered_ && gathers_codes()) return codes_.narrow(0, 0, shape_[0]);
   const auto unchanged = set_for_now(is_read_wide_, is_read_wide_);
   const Tensor& wide = counts ? value() : gathered();
   return !is_sharded() && shard_codes_.defined() ? shard_codes_ : wide;
 }
 
 void Weight::gather_in_float8() {
-  if (!is_sharded() || !shard_codes_.defined() || whole_.size(0) != shape_[0] || reads_ == 0 || is_read_wide_) return;
+  if (!is_sharded() || !shard_codes_.defined() || !is_read_narrow_ || is_read_wide_) return;
   codes_ = at::empty_like(whole_, at::kFloat8_e4m3fn);
   free_storage(codes_);
 }
@@ -187,16 +193,12 @@ void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&,
 void Weight::widen_gradient_if_reused() {
   if (reads_ < 2 || shard_grad_.scalar_type() == at::kFloat) return;
   shard_grad_ = shard_grad_.to(at::kFloat);
-  int64_t row = 0;
-  for (Parameter& parameter : parameters_) {
-    const int64_t rows = parameter.master.padded().size(0);
-    parameter.grad = {shard_grad_.narrow(0, std::exchange(row, row + rows), rows), parameter.layout()};
-  }
+  for (size_t i = 0; const ShardedTensor& part : by_parameter(shard_grad_)) parameters_[i++].grad = part;
 }
 
 void Weight::forget_gradient() {
   reads_ = 0;
-  is_read_wide_ = false;
+  is_read_narrow_ = is_read_wide_ = false;
   is_being_summed_ = false;
   set_has_grad(false);
   whole_grad_.reset();

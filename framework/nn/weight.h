@@ -72,10 +72,10 @@ class Weight {
 
   /// For FP8 products: the weight in E4M3 if this rank has all of it in that form, and otherwise in the compute dtype.
   /// `counts` says whether the use counts in reads(), as that of value() does and that of gathered() does not.
-  const Tensor& value_or_codes(bool counts = true) const;
+  Tensor value_or_codes(bool counts = true) const;
 
-  /// From now on FSDP gathers the codes in training. It does nothing if this step has read the weight in any other way,
-  /// or if the shards have padding.
+  /// From now on FSDP gathers the codes in training. It does nothing unless this step has read the weight in FP8
+  /// products, and in no other way.
   void gather_in_float8();
   bool gathers_codes() const { return codes_.defined() && context_.float8 != nullptr; }
 
@@ -86,6 +86,7 @@ class Weight {
   friend class Bucket;
 
   bool is_sharded() const { return shard_mesh_.size() > 1; }
+  std::vector<ShardedTensor> by_parameter(const Tensor& shards) const;
   void require_here() const;
   void require_open_gradient() const;
   bool has_grad() const { return parameters_[0].has_grad; }
@@ -105,7 +106,8 @@ class Weight {
   bool gathered_ = false, stays_sharded_ = false;
 
   mutable int reads_ = 0;
-  mutable bool is_read_wide_ = false;  // In this step, by anything but an FP8 product.
+  mutable bool is_read_narrow_ = false,
+               is_read_wide_ = false;  // In this step: by an FP8 product, and by anything else.
   bool is_being_summed_ = false;       // Over the replicas, which ends this step's gradient.
 };
 

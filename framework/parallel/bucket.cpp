@@ -80,14 +80,11 @@ void Bucket::start_gather() {
   if (!gathering_.empty()) return;
   for (Weight* weight : weights_) {
     if (weight->gathered_ || weight->stays_sharded_) continue;
-    if (weight->gathers_codes()) {
-      allocate_storage(weight->codes_);
-      gathering_.push_back({weight, weight->codes_.view(at::kByte), weight->shard_codes_.view(at::kByte)});
-      continue;
-    }
-    allocate_storage(weight->whole_);
-    const Tensor whole = has_inner_padding(*weight) ? at::empty_like(weight->whole_) : weight->whole_;
-    gathering_.push_back({weight, whole, weight->shard_value_});
+    const bool is_codes = weight->gathers_codes();
+    allocate_storage(is_codes ? weight->codes_ : weight->whole_);
+    const Tensor stack = is_codes ? weight->codes_.view(at::kByte) : weight->whole_;
+    gathering_.push_back({weight, has_inner_padding(*weight) ? at::empty_like(stack) : stack,
+                          is_codes ? weight->shard_codes_.view(at::kByte) : weight->shard_value_});
   }
   gathers_ =
       launch(gathering_, &Weight::shard_mesh_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
@@ -100,7 +97,8 @@ void Bucket::gather() {
   wait_for(gathers_);
   for (const auto& [weight, whole, shard] : std::exchange(gathering_, {})) {
     if (has_inner_padding(*weight)) {
-      restack(*weight, weight->whole_, whole, [](const Tensor& tight, const Tensor& padded) { tight.copy_(padded); });
+      const Tensor stack = whole.scalar_type() == at::kByte ? weight->codes_.view(at::kByte) : weight->whole_;
+      restack(*weight, stack, whole, [](const Tensor& tight, const Tensor& padded) { tight.copy_(padded); });
     }
     weight->gathered_ = true;
   }

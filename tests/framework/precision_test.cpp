@@ -163,9 +163,49 @@ TEST_P(PrecisionMesh, Float8ExpertsAndHeadUnderShardingAndEpWithAnExcess) {
       TestRun run(tiny_config(device_name(), frozen + mesh), {.world = world});
       EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), 1e-3));
       for (Weight* weight : run.trainer->model().weights()) {
-        EXPECT_TRUE(weight->parameters()[0].role != Role::kExpert || weight->gathers_codes());
+        const Role role = weight->parameters()[0].role;
+        EXPECT_EQ(weight->gathers_codes(), role == Role::kExpert || role == Role::kMatrix || role == Role::kHead);
       }
     }
+  });
+}
+
+// No side divides by three, so every stack has padding between its matrices. A tied head is also read as an embedding.
+TEST_P(PrecisionMesh, ShardsWithPaddingAndTheHeadTravelAsFloat8AndChangeNoBit) {
+  on_ranks(3, [&](const WorldPtr& world) {
+    for (const bool is_tied : {false, true}) {
+      const Strings model = kFloat8 + kHeadInFloat8 +
+                            Strings{"model.ffn_dim=80", "debug.deterministic=true",
+                                    str("model.tie_embeddings=", is_tied ? "true" : "false")};
+      TestRun narrow(tiny_config(device_name(), model), {.world = world});
+      TestRun wide(tiny_config(device_name(), model + Strings{"parallelism.fsdp_float8_all_gather=false"}),
+                   {.world = world});
+      EXPECT_TRUE(all_close(narrow.steps(4).weights(), wide.steps(4).weights(), 0));
+      for (Weight* weight : narrow.trainer->model().weights()) {
+        const Parameter& first = weight->parameters()[0];
+        EXPECT_EQ(weight->gathers_codes(), first.role == Role::kMatrix || first.role == Role::kHead) << first.name;
+      }
+    }
+  });
+}
+
+// As above, EP rounds no partial sums. Each half has the 1,024 rows for an expert that make halving worth while.
+TEST_P(PrecisionMesh, Float8ExpertsTakeTheTokensInHalves) {
+  on_ranks(2, [&](const WorldPtr& world) {
+    const Strings frozen = kFloat8 + kAllExperts +
+                           Strings{"optimizer.lr=0",
+                                   "model.n_layers=1",
+                                   "model.num_experts=2",
+                                   "model.top_k=1",
+                                   "model.num_shared_experts=0",
+                                   "model.route_norm=false",
+                                   "model.load_balance_coeff=0",
+                                   "training.seq_len=128",
+                                   "training.local_batch_size=16",
+                                   "training.global_batch_size=32"};
+    TestRun run(tiny_config(device_name(), frozen + Strings{"parallelism.expert_parallel_degree=2"}), {.world = world});
+    EXPECT_TRUE(
+        all_close(run.steps(3).gradients(), TestRun(tiny_config(device_name(), frozen)).steps(3).gradients(), 1e-3));
   });
 }
 
