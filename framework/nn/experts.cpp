@@ -13,21 +13,9 @@
 
 namespace rhea {
 
-using kernels::expert_matmul;
-using kernels::SortedRows;
 using kernels::sum_rows;
 
 namespace {
-
-/// dW_e = dy^T x, over the rows of each expert e.
-void add_weight_gradient(Weight& weight, const SortedRows& grad, const SortedRows& x, const Tensor& ends) {
-  const auto product = [grad_index = grad.index, x_index = x.index](const Tensors& kept,
-                                                                    const Weight::GradientTarget& target) {
-    const Tensor by_expert = target.buffer.view({kept[2].size(0), -1, target.buffer.size(2)});
-    kernels::expert_outer_into(by_expert, {kept[0], grad_index}, {kept[1], x_index}, kept[2], target.accumulate);
-  };
-  weight.defer_gradient({grad.matrix, x.matrix, ends}, product);
-}
 
 /// db_e = the sum of each expert's rows of dy. A product with ones takes it in one pass; 8 columns are the fewest that
 /// the tensor cores' kernel takes.
@@ -49,17 +37,17 @@ void open_gradient(Weight& weight) {
 /// Some of the choices, one to a row and sorted by expert, with what the backward pass needs of them.
 struct Experts::Rows {
   Tensor row_of_choice, token_of_row;
-  Tensor ends;           // [experts]: where each expert's rows end.
-  Tensor expert_of_row;  // Only with biases.
-  Tensor weights;        // [rows]: p.
-  SortedRows inputs;     // [rows, dim]
-  Tensor both;           // [rows, 2 * hidden]: W1 x and W3 x.
-  Tensor hidden;         // [rows, hidden]. The backward pass in FP8 makes them again.
+  Tensor ends;                  // [experts]: where each expert's rows end.
+  Tensor expert_of_row;         // Only with biases.
+  Tensor weights;               // [rows]: p.
+  kernels::SortedRows inputs;   // [rows, dim]
+  kernels::GatedProduct units;  // W1 x and W3 x side by side, and the hidden units.
 
   Tensors to_saved() const {
-    return {row_of_choice, token_of_row, ends, expert_of_row, weights, inputs.matrix, inputs.index, both, hidden};
+    return {row_of_choice, token_of_row, ends,          expert_of_row, weights,
+            inputs.matrix, inputs.index, units.gate_up, units.hidden};
   }
-  static Rows from_saved(const Tensors& t) { return {t[0], t[1], t[2], t[3], t[4], {t[5], t[6]}, t[7], t[8]}; }
+  static Rows from_saved(const Tensors& t) { return {t[0], t[1], t[2], t[3], t[4], {t[5], t[6]}, {t[7], t[8]}}; }
 };
 
 Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init,
@@ -68,14 +56,15 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
       local_count_(count / context().dims.ep.size()),
       activation_(activation),
       gate_up_(add_weight({{"w13", {2 * count, hidden, dim}, Role::kExpert, input_init, {}, {"w1", "w3"}}})),
-      down_(add_weight({{"w2", {count, dim, hidden}, Role::kExpert, output_init}})) {
+      down_(add_weight({{"w2", {count, dim, hidden}, Role::kExpert, output_init}})),
+      wide_(ExpertProducts::in_compute_dtype(gate_up_, down_)) {
   if (count % context().dims.ep.size() != 0) {
     throw InputError("parallelism.expert_parallel_degree ", context().dims.ep.size(), " must divide the model's ",
                      count, " experts");
   }
   const bool has_whole_tiles = dim % kernels::kFloat8Multiple == 0 && hidden % kernels::kFloat8Multiple == 0;
   if (context().float8 != nullptr && has_whole_tiles && kernels::has_float8_experts(down_.memory()))
-    float8_.emplace(*context().float8, gate_up_, down_);
+    float8_ = ExpertProducts::in_float8(*context().float8, gate_up_, down_);
   if (!bias) return;
   gate_up_bias_ =
       &add_weight({{.name = "w13_bias", .shape = {2 * count, hidden}, .role = Role::kVector, .by_expert = true}});
@@ -92,14 +81,15 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds round
         "multiples of 16.");
   }
   const auto forward = [&] {
-    const Tensor input = float8() != nullptr ? float8()->quantize_input(x) : x;
+    const Tensor input = products().input(x);
     Rows first = fill_rows(input, choices, 0, rounds.choices);
     const Tensor y = output_of(first);
-    if (float8() != nullptr) first.hidden.reset();
     if (rounds.count == 1) return Forward{{y}, first.to_saved()};
     first.inputs = {};  // The later rounds need x, from which they can be gathered again.
-    for_later_rounds(choices, rounds,
-                     [&](int64_t start) { y.add_(output_of(fill_rows(input, choices, start, rounds.choices))); });
+    for_later_rounds(choices, rounds, [&](int64_t start) {
+      Rows later = fill_rows(input, choices, start, rounds.choices);
+      y.add_(output_of(later));
+    });
     Tensors saved = first.to_saved();
     saved.insert(saved.end(), {input.detach(), choices.ids, choices.weights.detach()});
     return Forward{{y}, saved};
@@ -107,7 +97,7 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds round
   const auto backward = [this, rounds, put_off = std::move(put_off)](const Tensors& grads, const Tensors& saved) {
     const auto later =
         set_for_now(context().deferred, context().deferred != nullptr ? context().deferred : put_off.get());
-    const Tensor grad_y = float8() != nullptr ? float8()->quantize_gradient(grads[0]) : grads[0];
+    const Tensor grad_y = products().gradient(grads[0]);
     if (rounds.count == 1) return gradients_of(Rows::from_saved(saved), grad_y);
     const auto own = std::span(saved).last<3>();
     return gradients_in_rounds(Rows::from_saved(saved), own[0], {own[1], own[2]}, rounds, grad_y);
@@ -118,50 +108,30 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds round
 
 Experts::Rows Experts::fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const {
   const Tensor ids = choices.ids - first_expert();
-  const int64_t alignment = float8() != nullptr ? kernels::float8_row_alignment(x) : kernels::expert_row_alignment(x);
+  const int64_t alignment = products().row_alignment(x);
   const auto [row_of_choice, choice_of_row, ends] = kernels::sort_by_expert(ids, local_count_, first, count, alignment);
   Rows rows{row_of_choice, choice_of_row.div(ids.size(1), "floor"), ends};
   if (gate_up_bias_ != nullptr) rows.expert_of_row = ids.flatten().gather(0, choice_of_row.clamp_min(0));
-  rows.inputs = inputs_of(rows, x);
+  rows.inputs = products().sorted(x, rows.token_of_row);
   rows.weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
-  if (float8() != nullptr) {
-    const auto [both, hidden] = float8()->units(x, {rows.token_of_row, ends, units_of(rows)});
-    std::tie(rows.both, rows.hidden) = std::tie(both, hidden.values);
-  } else {
-    const auto [both, hidden] = kernels::expert_units(rows.inputs, gate_up(gate_up_.value()), ends, units_of(rows));
-    std::tie(rows.both, rows.hidden) = std::tie(both, hidden);
-  }
+  rows.units = products().units(rows.inputs, routing_of(rows));
   return rows;
 }
 
-SortedRows Experts::inputs_of(const Rows& rows, const Tensor& x) const {
-  return float8() != nullptr ? SortedRows{x, rows.token_of_row} : kernels::sorted_rows(x, rows.token_of_row);
-}
-
-kernels::HiddenUnits Experts::units_of(const Rows& rows) const {
+kernels::Routing Experts::routing_of(const Rows& rows) const {
   const Tensor biases = gate_up_bias_ != nullptr ? gate_up_bias_->value().view({local_count_, -1}) : Tensor();
-  return {activation_, /*gated=*/true, rows.weights, if_defined(biases), if_defined(rows.expert_of_row)};
+  return {rows.token_of_row,
+          rows.ends,
+          {activation_, /*gated=*/true, rows.weights, if_defined(biases), if_defined(rows.expert_of_row)}};
 }
 
-Tensor Experts::output_of(const Rows& rows) const {
-  return sum_rows(float8() != nullptr ? float8()->output(rows.hidden, rows.ends)
-                                      : expert_matmul(rows.hidden, down_.value().mT(), rows.ends),
-                  rows.row_of_choice);
+Tensor Experts::output_of(Rows& rows) const {
+  return sum_rows(products().output(rows.units, rows.ends), rows.row_of_choice);
 }
 
 /// Adds to the weights' gradients, and returns those of x and of p.
 Tensors Experts::gradients_of(const Rows& rows, const Tensor& grad_y) {
-  const auto in_compute_dtype = [&] {
-    SortedRows grad = kernels::sorted_rows(grad_y, rows.token_of_row);
-    add_weight_gradient(down_, grad, {rows.hidden}, rows.ends);
-    const kernels::HiddenUnitGradients units =
-        kernels::expert_units_backward(std::exchange(grad, {}), down_.value(), rows.both, rows.ends, units_of(rows));
-    add_weight_gradient(gate_up_, {units.x}, rows.inputs, rows.ends);
-    return ExpertGradients{expert_matmul(units.x, gate_up(gate_up_.value()), rows.ends), units};
-  };
-  const auto [inputs, units] = float8() != nullptr ? float8()->backward(grad_y, rows.inputs.matrix, rows.both,
-                                                                        {rows.token_of_row, rows.ends, units_of(rows)})
-                                                   : in_compute_dtype();
+  const auto [inputs, units] = products().backward(grad_y, rows.inputs, rows.units, routing_of(rows));
   if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, units.x, rows.ends);
   return {sum_rows(inputs, rows.row_of_choice),
           kernels::embedding(units.weights.unsqueeze(1), rows.row_of_choice.flatten(), 0).view_as(rows.row_of_choice)};
@@ -173,7 +143,7 @@ Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const C
     if (weight != nullptr) open_gradient(*weight);
   }
   Rows rows = first;
-  rows.inputs = inputs_of(rows, x);
+  rows.inputs = products().sorted(x, rows.token_of_row);
   Tensors grads = gradients_of(rows, grad_y);
 
   // A later round may keep nothing, so its weight gradients cannot be put off.

@@ -1,9 +1,8 @@
 #pragma once
 
 #include "rhea/framework/nn/deferred_gradients.h"
-#include "rhea/framework/nn/float8_experts.h"
+#include "rhea/framework/nn/experts/products.h"
 #include "rhea/framework/nn/router.h"
-#include "rhea/kernels/expert_matmul/expert_matmul.h"
 
 namespace rhea {
 
@@ -36,18 +35,16 @@ class Experts : public Module {
  private:
   struct Rows;
 
-  /// Null unless the products are in FP8 now. The functions below then take `x` and `grad_y` as codes.
-  const Float8Experts* float8() const { return context().float8 != nullptr && float8_ ? &*float8_ : nullptr; }
+  /// The functions below take `x` and `grad_y` in its form.
+  const ExpertProducts& products() const { return context().float8 != nullptr && float8_ ? *float8_ : *wide_; }
 
-  kernels::SortedRows inputs_of(const Rows& rows, const Tensor& x) const;
   Rows fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const;
-  Tensor output_of(const Rows& rows) const;
+  Tensor output_of(Rows& rows) const;
   Tensors gradients_of(const Rows& rows, const Tensor& grad_y);
   Tensors gradients_in_rounds(const Rows& first, const Tensor& x, const Choices& choices, Rounds rounds,
                               const Tensor& grad_y);
   void for_later_rounds(const Choices& choices, Rounds rounds, const std::function<void(int64_t first)>& work) const;
-  kernels::HiddenUnits units_of(const Rows& rows) const;
-  Tensor gate_up(const Tensor& stacked) const { return stacked.view({local_count_, -1, stacked.size(2)}); }
+  kernels::Routing routing_of(const Rows& rows) const;
   Tensor with_down_biases(const Tensor& y, const Choices& choices);
   int64_t first_expert() const { return context().dims.ep.rank() * local_count_; }
 
@@ -55,7 +52,7 @@ class Experts : public Module {
   Nonlinearity activation_;
   Weight &gate_up_, &down_;
   Weight *gate_up_bias_ = nullptr, *down_bias_ = nullptr;
-  std::optional<Float8Experts> float8_;
+  std::unique_ptr<ExpertProducts> wide_, float8_;
 };
 
 }  // namespace rhea

@@ -24,8 +24,6 @@ bool has_epilogue(const HiddenUnits& units) {
   return units.function == Nonlinearity::kSilu && units.gated && units.weights && !units.biases;
 }
 
-int64_t count_of(const SortedRows& x) { return (x.index.defined() ? x.index : x.matrix).size(0); }
-
 Tensor copy_of(const SortedRows& x) { return x.index.defined() ? kernels::embedding(x.matrix, x.index, 0) : x.matrix; }
 
 /// Checks what all forms share, fills it in, and launches.
@@ -35,7 +33,7 @@ void run(ExpertMatmulArgs args, const Tensor& out, const SortedRows& x, const Te
   check("weight", weight).like(x.matrix);
   check("ends", ends).beside(weight).dtype(at::kInt).dims(1).contiguous();
   if (x.index.defined()) check("index", x.index).beside(weight).dtype(at::kLong).dims(1).contiguous();
-  check.that(count_of(x) % kExpertTileRows == 0, "there are ", count_of(x), " rows; expected a multiple of ",
+  check.that(x.count() % kExpertTileRows == 0, "there are ", x.count(), " rows; expected a multiple of ",
              kExpertTileRows);
   const Tensor counter = tile_counter(weight);
   args.dtype = dtype_of(weight);
@@ -45,7 +43,7 @@ void run(ExpertMatmulArgs args, const Tensor& out, const SortedRows& x, const Te
   args.index = address<int64_t>(x.index);
   args.ends = address<int32_t>(ends);
   args.groups = static_cast<int>(ends.size(0));
-  args.rows = static_cast<int>(count_of(x));
+  args.rows = static_cast<int>(x.count());
   args.depth = static_cast<int>(x.matrix.size(1));
   args.width = static_cast<int>(width);
   args.next_tile = address<int>(counter);
@@ -56,7 +54,7 @@ const float* row_weights_of(const HiddenUnits& units, const SortedRows& x) {
   ArgCheck("expert_units")("weights", units.weights.value_or(Tensor()))
       .beside(x.matrix)
       .dtype(at::kFloat)
-      .shape({count_of(x)})
+      .shape({x.count()})
       .contiguous();
   return address<float>(units.weights);
 }
@@ -76,8 +74,8 @@ GatedProduct expert_units(const SortedRows& x, const Tensor& weight, const Tenso
     const Tensor gate_up = expert_matmul(copy_of(x), weight.mT(), ends);
     return {gate_up, activate(gate_up, units)};
   }
-  const Tensor gate_up = weight.new_empty({count_of(x), 2 * width});
-  const Tensor hidden = weight.new_empty({count_of(x), width});
+  const Tensor gate_up = weight.new_empty({x.count(), 2 * width});
+  const Tensor hidden = weight.new_empty({x.count(), width});
   run({.form = Form::kUnits, .gate_up = address(gate_up), .row_weights = row_weights_of(units, x)}, hidden, x, weight,
       ends, width);
   return {gate_up, hidden};
@@ -88,7 +86,7 @@ HiddenUnitGradients expert_units_backward(const SortedRows& grad, const Tensor& 
   const int64_t width = gate_up.size(1) / 2;
   const ArgCheck check("expert_units_backward");
   check("down", down).shape({ends.size(0), grad.matrix.size(1), width});
-  check("gate_up", gate_up).like(down).shape({count_of(grad), 2 * width});
+  check("gate_up", gate_up).like(down).shape({grad.count(), 2 * width});
   if (!grad.index.defined() || !has_epilogue(units) || !suits_hopper_kernel({grad.matrix, down, gate_up}))
     return activate_backward(expert_matmul(copy_of(grad), down, ends), gate_up, units);
   const Tensor out = at::empty_like(gate_up);
@@ -119,7 +117,7 @@ void expert_outer_into(const Tensor& out, const SortedRows& a, const SortedRows&
   const ArgCheck check("expert_outer_into");
   check("out", out).beside(a.matrix).shape({ends.size(0), a.matrix.size(1), b.matrix.size(1)});
   if (!is_fp32) check("out", out).like(a.matrix);
-  check.that(count_of(a) == count_of(b), "a has ", count_of(a), " rows, and b ", count_of(b));
+  check.that(a.count() == b.count(), "a has ", a.count(), " rows, and b ", b.count());
   // Only the left operand can be gathered, and a^T b is the transpose of b^T a.
   const bool swaps = b.index.defined();
   const Tensor& right = (swaps ? a : b).matrix;

@@ -16,6 +16,8 @@ int64_t expert_row_alignment(const Tensor& x);
 /// A contiguous matrix. With an index, it stands for embedding(matrix, index, 0), which is then never written.
 struct SortedRows {
   Tensor matrix, index;
+
+  int64_t count() const { return (index.defined() ? index : matrix).size(0); }
 };
 
 /// Row index[i] of x for each i, or zeros for -1. They are copied only if the products cannot gather them.

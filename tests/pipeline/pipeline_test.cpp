@@ -117,6 +117,23 @@ TEST_P(PipelineMesh, SideTensorsAndWeightsThatAllStagesShare) {
   });
 }
 
+// A micro-batch has 2,048 choices for a rank's one expert, so it travels in halves. As every token takes all experts,
+// the balance loss is constant, and its gradient would be rounding alone.
+TEST_P(PipelineMesh, ExpertsInHalvesPutOffTheirWeightGradients) {
+  on_ranks(4, [&](const WorldPtr& world) {
+    const Strings model = kMoe + Strings{"model.n_layers=4",
+                                         "model.num_experts=2",
+                                         "model.top_k=2",
+                                         "model.balance_loss_coeff=0",
+                                         "model.num_shared_experts=0",
+                                         "training.seq_len=256",
+                                         "training.global_batch_size=16",
+                                         "training.local_batch_size=8"};
+    check_parity(world, device_name(), tiny_config, model,
+                 {pipeline(2, "ZBVZeroBubble", 4) + Strings{"parallelism.expert_parallel_degree=2"}});
+  });
+}
+
 TEST_P(PipelineMesh, EveryOptimizerWithNormTrackingValidationAndDocuments) {
   on_ranks(2, [&](const WorldPtr& world) {
     // A validation pass of 7 sequences leaves a micro-batch of 2.
