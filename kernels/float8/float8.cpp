@@ -14,6 +14,9 @@ using Source = QuantizeArgs::Source;
 
 constexpr float kLargestE5m2 = 57'344;
 
+/// cuBLASLt takes FP8 in any layout on compute capability 10, but not on 8.9, 9 or 12.
+bool reads_either_way(const Tensor& x) { return x.is_cpu() || major_capability_of(x) == 10; }
+
 Pair in_layouts(const Tensor& codes, bool plain, bool transposed) {
   return {plain ? codes : Tensor(), transposed ? codes.t().contiguous() : Tensor()};
 }
@@ -37,8 +40,8 @@ const int32_t* last_of(const ArgCheck& check, const OptionalTensor& ends, const 
   return x.is_meta() ? nullptr : address<int32_t>(ends) + ends->size(0) - 1;
 }
 
-Tensor blank(const Tensor& like, int64_t rows, int64_t columns, bool wanted = true) {
-  return wanted ? like.new_empty({rows, columns}, at::kFloat8_e4m3fn) : Tensor();
+Tensor blank(const Tensor& like, int64_t rows, int64_t columns, bool wanted) {
+  return wanted ? blank_codes(like, rows, columns) : Tensor();
 }
 
 Float8Target target(const Tensor& plain, const Tensor& transposed, const Tensor& range) {
@@ -102,6 +105,13 @@ Quantized with_range(const Pair& codes, const Tensor& range) {
   return {{std::get<0>(codes), range}, {std::get<1>(codes), range}};
 }
 
+Pair cast_to(Layouts layouts, const Tensor& x, const Tensor& range, const OptionalTensor& ends, bool e5m2) {
+  const bool views = reads_either_way(x);
+  const auto [plain, transposed] = call<cast>("rhea::quantize", x, range, has_plain(layouts) || views,
+                                              has_transposed(layouts) && !views, ends, e5m2);
+  return {has_plain(layouts) ? plain : Tensor(), has_transposed(layouts) && views ? plain.t() : transposed};
+}
+
 Tensor normed(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range) {
   const ArgCheck check("transposed_rms_norm");
   check_quantizable(check, sum, range);
@@ -109,7 +119,7 @@ Tensor normed(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight
   check("weight", weight).like(sum).shape({sum.size(1)}).contiguous();
   if (sum.is_cpu()) return std::get<1>(quantize_twin(sum * inverse_rms.unsqueeze(1) * weight, range, false, true));
   check.that(is_aligned(weight), "weight is not aligned");
-  Tensor out = blank(sum, sum.size(1), sum.size(0));
+  Tensor out = blank_codes(sum, sum.size(1), sum.size(0));
   run(sum, {Source::kNormed,
             sum.size(0),
             sum.size(1),
@@ -124,13 +134,13 @@ Tensor gated(const Tensor& gate_up, const Tensor& range) {
   const ArgCheck check("quantized_swiglu");
   check_quantizable(check, gate_up, range);
   if (gate_up.is_cpu()) return std::get<0>(quantize_twin(swiglu(gate_up.to(at::kFloat)), range, true, false));
-  Tensor out = blank(gate_up, gate_up.size(0), gate_up.size(1) / 2);
+  Tensor out = blank_codes(gate_up, gate_up.size(0), gate_up.size(1) / 2);
   run(out, {Source::kSwiglu, out.size(0), out.size(1), address(gate_up), nullptr, nullptr, {target(out, {}, range)}});
   return out;
 }
 
 std::tuple<Tensor, Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate_up, const Tensor& grad_range,
-                                                  const Tensor& hidden_range) {
+                                                  const Tensor& hidden_range, bool transposes) {
   const ArgCheck check("quantized_swiglu_backward");
   check_quantizable(check, gate_up, grad_range);
   check_quantizable(check, grad, hidden_range);
@@ -139,21 +149,22 @@ std::tuple<Tensor, Tensor, Tensor> gated_backward(const Tensor& grad, const Tens
   check("gate_up", gate_up).like(grad).shape({rows, 2 * width});
   if (grad.is_cpu()) {
     const Tensor wide = gate_up.to(at::kFloat);
-    const auto [plain, transposed] = quantize_twin(swiglu_backward(grad.to(at::kFloat), wide), grad_range, true, true);
+    const auto [plain, transposed] =
+        quantize_twin(swiglu_backward(grad.to(at::kFloat), wide), grad_range, true, transposes);
     return {plain, transposed, std::get<1>(quantize_twin(swiglu(wide), hidden_range, false, true))};
   }
-  const Tensor plain = blank(grad, rows, 2 * width);
-  const Tensor transposed = blank(grad, 2 * width, rows);
-  const Tensor hidden = blank(grad, width, rows);
-  run(grad,
-      {Source::kSwigluBackward,
-       rows,
-       width,
-       address(gate_up),
-       address(grad),
-       nullptr,
-       {target(plain, transposed, grad_range), target(plain.slice(1, width), transposed.slice(0, width), grad_range),
-        target({}, hidden, hidden_range)}});
+  const Tensor plain = blank_codes(grad, rows, 2 * width);
+  const Tensor transposed = blank(grad, 2 * width, rows, transposes);
+  const Tensor hidden = blank_codes(grad, width, rows);
+  const Float8Target ups =
+      target(plain.slice(1, width), transposes ? transposed.slice(0, width) : Tensor(), grad_range);
+  run(grad, {Source::kSwigluBackward,
+             rows,
+             width,
+             address(gate_up),
+             address(grad),
+             nullptr,
+             {target(plain, transposed, grad_range), ups, target({}, hidden, hidden_range)}});
   return {plain, transposed, hidden};
 }
 
@@ -161,8 +172,10 @@ void product(const Tensor& out, const Tensor& a, const Tensor& a_range, const Te
              const OptionalTensor& bias, bool accumulate, bool fast) {
   const ArgCheck check("float8_matmul_into");
   if (a.scalar_type() != at::kFloat8_e5m2) check("a", a).dtype(at::kFloat8_e4m3fn);
-  check("a", a).dims(2).contiguous();
-  check("b", b).beside(a).dtype(at::kFloat8_e4m3fn).dims(2).shape({b.size(0), a.size(1)}).contiguous();
+  check("a", a).dims(2);
+  check("b", b).beside(a).dtype(at::kFloat8_e4m3fn).dims(2).shape({b.size(0), a.size(1)});
+  for (const auto& [name, x] : {std::pair{"a", a}, {"b", b}})
+    check(name, reads_either_way(x) && x.stride(0) == 1 ? x.t() : x).contiguous();
   check("out", out).floating().beside(a).shape({a.size(0), b.size(0)}).contiguous();
   if (bias) check("bias", *bias).like(out).shape({b.size(0)}).contiguous();
   if (out.is_cuda()) run_on_cublas_lt({out, a, b.t(), bias, accumulate, a_range, b_range, fast});
@@ -186,7 +199,7 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<gated>(library, "quantized_swiglu(Tensor gate_up, Tensor(a!) range) -> Tensor");
   define<gated_backward>(library,
                          "quantized_swiglu_backward(Tensor grad, Tensor gate_up, Tensor(a!) grad_range, "
-                         "Tensor(b!) hidden_range) -> (Tensor, Tensor, Tensor)");
+                         "Tensor(b!) hidden_range, bool transposes=True) -> (Tensor, Tensor, Tensor)");
   define<product>(library,
                   "float8_matmul_into(Tensor(a!) out, Tensor a, Tensor a_range, Tensor b, Tensor b_range, "
                   "Tensor? bias, bool accumulate, bool fast) -> ()");
@@ -199,20 +212,20 @@ void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& ran
   check("range", range).beside(x).dtype(at::kFloat).shape({4}).contiguous();
 }
 
+Tensor blank_codes(const Tensor& like, int64_t rows, int64_t columns) {
+  return like.new_empty({rows, columns}, at::kFloat8_e4m3fn);
+}
+
 Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts) {
-  return with_range(
-      call<cast>("rhea::quantize", x, range, has_plain(layouts), has_transposed(layouts), OptionalTensor(), false),
-      range);
+  return with_range(cast_to(layouts, x, range, std::nullopt, /*e5m2=*/false), range);
 }
 
 Quantized quantize_sorted(const Tensor& x, const Tensor& ends, const Tensor& range, Layouts layouts) {
-  return with_range(
-      call<cast>("rhea::quantize", x, range, has_plain(layouts), has_transposed(layouts), OptionalTensor(ends), false),
-      range);
+  return with_range(cast_to(layouts, x, range, ends, /*e5m2=*/false), range);
 }
 
 Quantized quantize_to_e5m2(const Tensor& x, const Tensor& range) {
-  const Pair codes = call<cast>("rhea::quantize", x, range, true, true, OptionalTensor(), true);
+  const Pair codes = cast_to(Layouts::kBoth, x, range, std::nullopt, /*e5m2=*/true);
   return with_range(codes, range * (kLargestFloat8 / kLargestE5m2));
 }
 
@@ -223,6 +236,7 @@ Quantized gather_sorted(const Float8& x, const Tensor& index, const Tensor& ends
 }
 
 Float8 transposed_float8(const Float8& x) {
+  if (reads_either_way(x.values)) return {x.values.t(), x.range};
   return with_range(call<moved>("rhea::move_float8", x.values, OptionalTensor(), OptionalTensor(), false, true),
                     x.range)
       .transposed;
@@ -255,9 +269,10 @@ Float8 quantized_swiglu(const Tensor& gate_up, const Tensor& range) {
 
 QuantizedSwigluGradient quantized_swiglu_backward(const Tensor& grad, const Tensor& gate_up, const Tensor& grad_range,
                                                   const Tensor& hidden_range) {
+  const bool views = reads_either_way(grad);
   const auto [plain, transposed, hidden] =
-      call<gated_backward>("rhea::quantized_swiglu_backward", grad, gate_up, grad_range, hidden_range);
-  return {{{plain, grad_range}, {transposed, grad_range}}, {hidden, hidden_range}};
+      call<gated_backward>("rhea::quantized_swiglu_backward", grad, gate_up, grad_range, hidden_range, !views);
+  return {with_range({plain, views ? plain.t() : transposed}, grad_range), {hidden, hidden_range}};
 }
 
 void float8_matmul_into(const Tensor& out, const Float8& a, const Float8& b, const Float8Sum& sum) {

@@ -1,5 +1,5 @@
-// E4M3 matrices and their products. Hopper multiplies only operands that both run along k, so a matrix that serves two
-// products is needed as it lies and transposed.
+// E4M3 matrices and their products. Most GPUs multiply only operands that both run along k, so a matrix that serves two
+// products is written as it lies and transposed. Where a product can read it either way, the transpose is only a view.
 //
 // A range is four fp32 on the device (a Float8Range): the unit that codes are multiples of, and the largest magnitude
 // seen, which every op here raises. Values beyond 448 units saturate. Inputs are contiguous, bf16 on a GPU, and have
@@ -63,6 +63,9 @@ struct Float8Sum {
 
 /// Writes a @ b^T into `out`, or adds it there.
 void float8_matmul_into(const Tensor& out, const Float8& a, const Float8& b, const Float8Sum& sum = {});
+
+/// Uninitialised E4M3 on the device of `like`.
+Tensor blank_codes(const Tensor& like, int64_t rows, int64_t columns);
 
 void check_quantizable(const ArgCheck& check, const Tensor& x, const Tensor& range, bool transposed = true);
 

@@ -2,6 +2,7 @@
 
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/expert_matmul/expert_matmul.h"
 #include "rhea/kernels/expert_matmul/launch.h"
 #include "rhea/kernels/float8_matmul/launch.h"
 #include "rhea/kernels/grouped_matmul/grouped_matmul.h"
@@ -22,9 +23,7 @@ bool has_epilogue(const Float8& x, int64_t width, const Routing& routing) {
 
 Tensor widened(const Float8& x, at::ScalarType dtype) { return (x.values.to(dtype) * x.range[0]).contiguous(); }
 
-Tensor new_codes(const Tensor& like, int64_t rows, int64_t columns) {
-  return like.new_empty({rows, columns}, at::kFloat8_e4m3fn);
-}
+int64_t rows_of(const Float8& x, const Routing& routing) { return SortedRows{x.values, routing.index}.count(); }
 
 /// Checks what all forms share, fills it in, and launches.
 void run(Float8MatmulArgs args, const Tensor& out, const Float8& a, const Float8& b, const Routing& routing) {
@@ -34,7 +33,7 @@ void run(Float8MatmulArgs args, const Tensor& out, const Float8& a, const Float8
   check("b", b.values).like(a.values).dims(has_matrices ? 3 : 2);
   check("out", out).dtype(args.is_fp32 ? at::kFloat : at::kBFloat16).contiguous();
   const int64_t depth = a.values.size(1);
-  const int64_t rows = (routing.index.defined() ? routing.index : a.values).size(0);
+  const int64_t rows = rows_of(a, routing);
   check.that(b.values.size(-1) == depth && b.values.stride(-1) == 1 && is_aligned(a.values) && is_aligned(b.values) &&
                  rows % kFloat8Multiple == 0 && args.width % kFloat8Multiple == 0,
              "operands of shapes ", a.values.sizes(), " and ", b.values.sizes(), " do not suit FP8");
@@ -94,12 +93,12 @@ Float8Units float8_units(const Float8& x, const Float8& weight, const Tensor& hi
     return {gate_up,
             quantize_sorted(activate(gate_up, routing.units), routing.ends, hidden_range, Layouts::kPlain).plain};
   }
-  const int64_t rows = (routing.index.defined() ? routing.index : x.values).size(0);
+  const int64_t rows = rows_of(x, routing);
   const Tensor gate_up = x.values.new_empty({rows, 2 * width}, dtype);
   const ArgCheck check("float8_units");
   check("weight", weight.values).contiguous();
   check_quantizable(check, gate_up, hidden_range);
-  const Tensor hidden = new_codes(gate_up, rows, width);
+  const Tensor hidden = blank_codes(gate_up, rows, width);
   run({.form = Form::kUnits,
        .width = static_cast<int>(width),
        .codes = {address<uint8_t>(hidden), nullptr, width, address<Float8Range>(hidden_range)}},
@@ -110,7 +109,7 @@ Float8Units float8_units(const Float8& x, const Float8& weight, const Tensor& hi
 Float8UnitGradients float8_units_backward(const Float8& grad, const Float8& transposed_down, const Tensor& gate_up,
                                           const Tensor& grad_range, const Tensor& hidden_range,
                                           const Routing& routing) {
-  const int64_t rows = (routing.index.defined() ? routing.index : grad.values).size(0);
+  const int64_t rows = rows_of(grad, routing);
   const int64_t width = transposed_down.values.size(-2);
   const ArgCheck check("float8_units_backward");
   check("gate_up", gate_up).shape({rows, 2 * width});
@@ -124,9 +123,9 @@ Float8UnitGradients float8_units_backward(const Float8& grad, const Float8& tran
                  .transposed},
             {routing.units.biases ? wide.x : Tensor(), wide.weights}};
   }
-  const Tensor plain = new_codes(gate_up, rows, 2 * width);
-  const Tensor transposed = new_codes(gate_up, 2 * width, rows);
-  const Tensor hidden = new_codes(gate_up, width, rows);
+  const Tensor plain = blank_codes(gate_up, rows, 2 * width);
+  const Tensor transposed = blank_codes(gate_up, 2 * width, rows);
+  const Tensor hidden = blank_codes(gate_up, width, rows);
   const Tensor shares =
       routing.ends.defined() ? gate_up.new_empty({row_weight_shares(width), rows}, at::kFloat) : Tensor();
   run({.form = Form::kUnitsBackward,

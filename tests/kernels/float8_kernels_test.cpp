@@ -1,5 +1,9 @@
 // Quantizing to FP8, and products in it, against fp64.
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "rhea/framework/nn/attention/function.h"
 #include "rhea/kernels/common/beside_collectives.h"
+#include "rhea/kernels/common/op.h"
 #include "rhea/kernels/float8_matmul/float8_matmul.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 #include "rhea/kernels/rope/rope.h"
@@ -10,13 +14,9 @@
 namespace rhea::test {
 namespace {
 
+using formula::gated;
 using formula::leaf;
 using kernels::Float8;
-
-Tensor gated(const Tensor& gate_up) {
-  const Tensors halves = gate_up.chunk(2, 1);
-  return at::silu(halves[0]) * halves[1];
-}
 
 ON_EACH_DEVICE(Float8Kernels);
 
@@ -65,6 +65,41 @@ TEST_P(Float8Kernels, EverySourceQuantizesBothWaysAndFindsItsLargestValue) {
     expect_quantized(grad.gate_up.plain, input.grad());
     expect_quantized(grad.gate_up.transposed, input.grad().t());
     expect_quantized(grad.transposed_hidden, gated(input).t());
+  }
+}
+
+TEST_P(Float8Kernels, ATransposeIsAViewOnlyWhereProductsReadEitherWay) {
+  const bool views = !on_gpu() || kernels::major_capability_of(new_range(device(), 1)) == 10;
+  const Tensor x = random({144, 272}, at::kBFloat16).to(device());
+  const Tensor gate_up = random({144, 544}, at::kBFloat16).to(device());
+  const Tensor range = new_range(device(), 0x1p-4);
+  const auto gradient = kernels::quantized_swiglu_backward(x, gate_up, range, range).gate_up;
+  for (const auto& [plain, transposed] :
+       {kernels::quantize(x, range, kernels::Layouts::kBoth), kernels::quantize_to_e5m2(x, range), gradient}) {
+    EXPECT_EQ(transposed.values.is_alias_of(plain.values), views);
+    EXPECT_EQ(kernels::transposed_float8(gradient.plain).values.is_alias_of(gradient.plain.values), views);
+  }
+
+  // Any GPU can run the kernel without the transpose.
+  std::vector<c10::IValue> stack{x, gate_up, range, range, false};
+  c10::Dispatcher::singleton().findSchemaOrThrow("rhea::quantized_swiglu_backward", "").callBoxed(stack);
+  EXPECT_TRUE(at::equal(decoded({stack[0].toTensor(), range}), decoded(gradient.plain)));
+  EXPECT_TRUE(stack[1].isNone() || !stack[1].toTensor().defined());
+}
+
+// Hopper's kernel pads heads to 64 or 128 channels, and queries to tiles of 128. Other shapes take a second pass.
+TEST_P(Float8Kernels, AttentionQuantizesTheResultThatItReturns) {
+  for (const auto& [length, size, has_sinks] :
+       {std::tuple{300L, 128L, false}, {129L, 64L, false}, {7L, 88L, false}, {48L, 20L, false}, {48L, 32L, true}}) {
+    SCOPED_TRACE(str(length, " x ", size));
+    const Tensors heads = random({2, length, 8, size}, at::kBFloat16).to(device()).split_with_sizes({4, 2, 2}, 2);
+    AttentionSpec spec{.sinks = has_sinks ? OptionalTensor(at::randn({4}, device())) : std::nullopt};
+    const Tensor wide = attention(heads[0], heads[1], heads[2], spec).out;
+    const Tensor range = new_range(device(), 0x1p-8);
+    spec.out_range = range;
+    const Attended attended = attention(heads[0], heads[1], heads[2], spec);
+    EXPECT_TRUE(at::equal(attended.out, wide));
+    expect_quantized({attended.codes, range}, leaf(wide));
   }
 }
 

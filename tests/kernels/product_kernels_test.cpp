@@ -11,12 +11,8 @@
 namespace rhea::test {
 namespace {
 
+using formula::gated;
 using formula::leaf;
-
-Tensor gated(const Tensor& gate_up, Nonlinearity f = Nonlinearity::kSilu) {
-  const Tensors halves = gate_up.chunk(2, 1);
-  return (f == Nonlinearity::kSilu ? at::silu(halves[0]) : at::gelu(halves[0], "tanh")) * halves[1];
-}
 
 ON_EACH_DEVICE(ProductKernels);
 

@@ -10,6 +10,11 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
   return x / (x.pow(2).mean(-1, true) + eps).sqrt() * weight;
 }
 
+Tensor gated(const Tensor& gate_up, Nonlinearity f) {
+  const Tensors halves = gate_up.chunk(2, 1);
+  return (f == Nonlinearity::kSilu ? at::silu(halves[0]) : at::gelu(halves[0], "tanh")) * halves[1];
+}
+
 Tensor rope_angles(int64_t length, int64_t size, const RopeOptions& options) {
   const auto& [factor, low, high, original] = options.scaling;
   std::vector<double> frequencies;

@@ -11,6 +11,9 @@ Tensor leaf(const Tensor& tensor);
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps);
 
+/// f(gate) * up, where f is SiLU or GELU's tanh form.
+Tensor gated(const Tensor& gate_up, Nonlinearity f = Nonlinearity::kSilu);
+
 /// [length, size / 2] angles.
 Tensor rope_angles(int64_t length, int64_t size, const RopeOptions& options);
 
