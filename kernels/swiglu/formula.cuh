@@ -1,8 +1,15 @@
 #pragma once
 
+#include <numbers>
+
 namespace rhea::kernels {
 
-__device__ inline float squash(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+/// 1 / (1 + exp(-x)). Flushing subnormal numbers to zero spares the instructions that would rescale them.
+__device__ inline float squash(float x) {
+  x *= -std::numbers::log2e_v<float>;
+  asm("ex2.approx.ftz.f32 %0, %0;\n add.f32 %0, %0, 1.0;\n rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 /// One hidden unit. Every kernel takes it from here, so a recomputed value has the same bits.
 struct Swiglu {
