@@ -55,6 +55,7 @@ struct AddendMaps {
 template <class T, bool XIsKMajor, bool WeightIsKMajor>
 struct Adding : Rounded<T, XIsKMajor, WeightIsKMajor> {
   static constexpr int kPhases = 2 * kBoxesAcross + 1;
+  static constexpr int kStepsPerPhase = 4;  // Long enough for a box to leave, or to arrive.
 
   __device__ static void send(const AddendMaps& maps, const Outboxes& out, int3 at, const Strip& strip) {
     const bool has_image = maps.is_wanted(at) && maps.args.symmetric && at.x < at.y;

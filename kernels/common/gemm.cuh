@@ -139,6 +139,17 @@ struct Whole {
 
 using Dense = Numbered<Whole>;
 
+/// How many of a tile's steps come before a phase. The phases are spread evenly, unless the epilogue sets their
+/// distance. Its last phase then follows the last step.
+template <class Epilogue>
+__device__ int steps_before(int phase, int steps) {
+  if constexpr (requires { Epilogue::kStepsPerPhase; }) {
+    return phase + 1 < Epilogue::kPhases ? 1 + Epilogue::kStepsPerPhase * phase : max(steps, 1);
+  } else {
+    return 1 + (steps - 1) * phase / Epilogue::kPhases;
+  }
+}
+
 /// Multiplies a tile's first N columns, and between its steps runs the epilogue of the `finished` one.
 template <int N, class Scheduler, class Epilogue, class Maps>
 __device__ void multiply_tile(const Tile& tile, int3 finished, Epilogue& epilogue, const Maps& maps, Stage& stage,
@@ -151,12 +162,11 @@ __device__ void multiply_tile(const Tile& tile, int3 finished, Epilogue& epilogu
     multiply<typename Epilogue::Operand, N, Epilogue::kXIsKMajor, Epilogue::kWeightIsKMajor,
              Scheduler::kFeeders == kWarpgroup>(sums, stage, out.warpgroup, first, min(last, tile.steps));
   };
-  const auto start_of = [&](int phase) { return 1 + (tile.steps - 1) * phase / Epilogue::kPhases; };
   advance(0, 1);
 #pragma unroll
   for (int phase = 0; phase < Epilogue::kPhases; ++phase) {
     epilogue.run(phase, maps, out, strips, finished, tile.at);
-    advance(start_of(phase), start_of(phase + 1));
+    advance(steps_before<Epilogue>(phase, tile.steps), steps_before<Epilogue>(phase + 1, tile.steps));
   }
   wait_for_products<0>();
   settle(sums);
