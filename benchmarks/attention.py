@@ -8,7 +8,7 @@ rhea's document bounds. rhea's second choice is cuDNN, or LibTorch's kernels for
 from collections.abc import Callable
 
 import torch
-from optimizer_step import milliseconds, rhea_times
+from optimizer_step import replay_milliseconds, rhea_times
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -64,7 +64,7 @@ def time_flex(name: str, rule: Rule) -> float:
         passes()
     with torch.cuda.graph(graph, stream=stream):
         passes()
-    return milliseconds(graph.replay, round(300 / milliseconds(graph.replay, 1)))
+    return replay_milliseconds(graph)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 
 import torch
-from optimizer_step import milliseconds, rhea_times
+from optimizer_step import replay_milliseconds, rhea_times
 
 TOKENS = 16_384
 # dim, experts, top k, and an expert's hidden units, as in experts.cpp.
@@ -44,7 +44,7 @@ def time_peer(dim: int, experts: int, top_k: int, hidden: int) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    return milliseconds(graph.replay, calls=round(300 / milliseconds(graph.replay, 1)))
+    return replay_milliseconds(graph)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from optimizer_step import milliseconds, rhea_times
+from optimizer_step import replay_milliseconds, rhea_times
 from torch.nn.functional import gelu, layer_norm, silu
 
 ROWS, COLUMNS = 16_384, 4096
@@ -32,7 +32,7 @@ def time_pytorch(function: Callable[..., Any], shapes: list[tuple[int, ...]]) ->
             torch.autograd.grad(function(*inputs), inputs, grad)
     with torch.cuda.graph(graph, stream=stream):
         torch.autograd.grad(function(*inputs), inputs, grad)
-    return milliseconds(graph.replay, round(300 / milliseconds(graph.replay, 1)))
+    return replay_milliseconds(graph)
 
 
 def main() -> None:

@@ -28,6 +28,11 @@ def milliseconds(function: Callable[[], object], calls: int) -> float:
     return statistics.median(windows[1:])
 
 
+def replay_milliseconds(graph: torch.cuda.CUDAGraph) -> float:
+    """In windows of 0.3 s, as rhea_bench takes them."""
+    return milliseconds(graph.replay, round(300 / milliseconds(graph.replay, 1)))
+
+
 def rhea_times(part: str) -> dict[str, float]:
     if not PROGRAM.exists():
         sys.exit(f"{PROGRAM} is not built yet: run ./run_tests.sh first")
