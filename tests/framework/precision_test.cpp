@@ -189,7 +189,7 @@ TEST_P(PrecisionMesh, ShardsWithPaddingAndTheHeadTravelAsFloat8AndChangeNoBit) {
   });
 }
 
-// As above, EP rounds no partial sums. Each half has the 1,024 rows for an expert that make halving worth while.
+// With one expert for a token, EP rounds no partial sums. A half has the 1,024 rows for an expert that halving needs.
 TEST_P(PrecisionMesh, Float8ExpertsTakeTheTokensInHalves) {
   on_ranks(2, [&](const WorldPtr& world) {
     const Strings frozen = kFloat8 + kAllExperts +

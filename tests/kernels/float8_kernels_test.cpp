@@ -87,7 +87,7 @@ TEST_P(Float8Kernels, ATransposeIsAViewOnlyWhereProductsReadEitherWay) {
   EXPECT_TRUE(stack[1].isNone() || !stack[1].toTensor().defined());
 }
 
-// Hopper's kernel pads heads to 64 or 128 channels, and queries to tiles of 128. Other shapes take a second pass.
+// Hopper's kernel quantizes the first three, in tiles that stick out. 20 channels and sinks take a pass of their own.
 TEST_P(Float8Kernels, AttentionQuantizesTheResultThatItReturns) {
   for (const auto& [length, size, has_sinks] :
        {std::tuple{300L, 128L, false}, {129L, 64L, false}, {7L, 88L, false}, {48L, 20L, false}, {48L, 32L, true}}) {
