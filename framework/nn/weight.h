@@ -106,9 +106,9 @@ class Weight {
   bool gathered_ = false, stays_sharded_ = false;
 
   mutable int reads_ = 0;
-  mutable bool is_read_narrow_ = false,
-               is_read_wide_ = false;  // In this step: by an FP8 product, and by anything else.
-  bool is_being_summed_ = false;       // Over the replicas, which ends this step's gradient.
+  mutable bool is_read_narrow_ = false;  // In this step, by an FP8 product.
+  mutable bool is_read_wide_ = false;    // In this step, by anything else.
+  bool is_being_summed_ = false;         // Over the replicas, which ends this step's gradient.
 };
 
 using Weights = std::vector<Weight*>;

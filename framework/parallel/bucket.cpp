@@ -84,7 +84,7 @@ void Bucket::start_gather() {
     allocate_storage(is_codes ? weight->codes_ : weight->whole_);
     const Tensor stack = is_codes ? weight->codes_.view(at::kByte) : weight->whole_;
     gathering_.push_back({weight, has_inner_padding(*weight) ? at::empty_like(stack) : stack,
-                          is_codes ? weight->shard_codes_.view(at::kByte) : weight->shard_value_});
+                          is_codes ? weight->shard_codes_.view(at::kByte) : weight->shard_value_, stack});
   }
   gathers_ =
       launch(gathering_, &Weight::shard_mesh_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
@@ -95,11 +95,9 @@ void Bucket::start_gather() {
 void Bucket::gather() {
   start_gather();
   wait_for(gathers_);
-  for (const auto& [weight, whole, shard] : std::exchange(gathering_, {})) {
-    if (has_inner_padding(*weight)) {
-      const Tensor stack = whole.scalar_type() == at::kByte ? weight->codes_.view(at::kByte) : weight->whole_;
+  for (const auto& [weight, whole, shard, stack] : std::exchange(gathering_, {})) {
+    if (!whole.is_same(stack))
       restack(*weight, stack, whole, [](const Tensor& tight, const Tensor& padded) { tight.copy_(padded); });
-    }
     weight->gathered_ = true;
   }
 }
@@ -136,7 +134,7 @@ void Bucket::start_reduce() {
 
 void Bucket::finish_reduce() {
   wait_for(reductions_);
-  for (const auto& [weight, whole, shard] : std::exchange(reducing_, {})) {
+  for (const auto& [weight, whole, shard, tight] : std::exchange(reducing_, {})) {
     if (!shard.is_same(weight->shard_grad_))
       weight->has_grad() ? weight->shard_grad_.add_(shard) : weight->shard_grad_.copy_(shard);
     weight->set_has_grad(true);

@@ -38,6 +38,7 @@ class Bucket {
     Weight* weight;
     Tensor whole;  // Each parameter's shards in rank order, padding included.
     Tensor shard;
+    Tensor tight;  // For a gather: the stack that layers see. It is `whole` itself, unless that has padding inside.
     Tensors wholes() const;
     Tensors shards() const;
   };

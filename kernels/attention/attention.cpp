@@ -4,7 +4,6 @@
 #include "rhea/kernels/attention/backend.h"
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/common/slow_path.h"
-#include "rhea/kernels/float8/float8.h"
 
 namespace rhea::kernels {
 namespace {
@@ -127,7 +126,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward(const Tensor& q, const Tensor
   const auto attempt = [&](const AttentionBackend& backend) { return backend.forward(p); };
   const auto [out, log_sum_exp, max_score, codes] =
       q.is_meta() ? blank_outputs(p) : cut_to(given, on_first_backend(p, attempt));
-  return {out, log_sum_exp.contiguous(), max_score, range && !codes.defined() ? quantized_heads(out, *range) : codes};
+  return {out, log_sum_exp.contiguous(), max_score, codes};
 }
 
 Triple backward(const Tensor& q, const Tensor& k, const Tensor& v, double scale, bool causal, int64_t first_query,
@@ -182,10 +181,6 @@ AttentionOutputs attention_forward(const AttentionProblem& p) {
       call<forward>("rhea::attention", p.q, p.k, p.v, p.scale, p.causal, p.first_query, p.window, p.softcap, p.starts,
                     p.ends, p.mask, p.wants_max_score, p.out_range);
   return {out, log_sum_exp, max_score, codes};
-}
-
-Tensor quantized_heads(const Tensor& out, const Tensor& range) {
-  return quantize(out.flatten(2).flatten(0, 1), range, Layouts::kPlain).plain.values.view(out.sizes());
 }
 
 AttentionGradients attention_backward(const AttentionProblem& p, const AttentionUpstream& u) {

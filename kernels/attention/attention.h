@@ -17,7 +17,7 @@ struct AttentionProblem {
   OptionalTensor starts, ends;    ///< Of DocumentBounds, for at least as many tokens as there are keys.
   OptionalTensor mask;            ///< [batch, 1, queries, keys], for as many queries as keys.
   bool wants_max_score = false;
-  OptionalTensor out_range;  ///< If set, the forward pass also quantizes `out` in it. See float8.h.
+  OptionalTensor out_range;  ///< If set, a back end that can also quantizes `out` in it. See float8.h.
 
   int64_t queries() const { return q.size(1); }
   int64_t keys() const { return k.size(1); }
@@ -27,13 +27,10 @@ struct AttentionOutputs {
   Tensor out;          ///< Contiguous [batch, queries, heads, value size].
   Tensor log_sum_exp;  ///< fp32 [batch, heads, queries].
   Tensor max_score;    ///< Likewise, if wanted.
-  Tensor codes;        ///< With an out_range: `out` in E4M3.
+  Tensor codes;        ///< `out` in E4M3, if the back end has quantized it.
 };
 
 AttentionOutputs attention_forward(const AttentionProblem& problem);
-
-/// The codes of an `out`, in a pass of their own.
-Tensor quantized_heads(const Tensor& out, const Tensor& range);
 
 /// What the backward pass gets. It may have more terms in log_sum_exp than the problem has keys, as with sinks.
 struct AttentionUpstream {
