@@ -17,7 +17,7 @@ struct AttentionProblem {
   OptionalTensor starts, ends;    ///< Of DocumentBounds, for at least as many tokens as there are keys.
   OptionalTensor mask;            ///< [batch, 1, queries, keys], for as many queries as keys.
   bool wants_max_score = false;
-  OptionalTensor out_range;  ///< If set, a back end that can also quantizes `out` in it. See float8.h.
+  OptionalTensor out_range;  ///< If set, the Hopper kernel also quantizes `out` in this range. See float8.h.
 
   int64_t queries() const { return q.size(1); }
   int64_t keys() const { return k.size(1); }
