@@ -51,7 +51,8 @@ class _NativeCallback:
 def _read_sample(source: DataSource, sample: int, length: int) -> torch.Tensor:
     parts = [torch.as_tensor(part, device="cpu") for part in source(sample, length)]
     if [part.shape for part in parts] != [(length,)] * 2 or any(part.is_floating_point() for part in parts):
-        given = [f"{part.dtype} of {list(part.shape)}" for part in parts]
+        shapes = " and ".join(f"{part.dtype} of {list(part.shape)}" for part in parts[:2])
+        given = shapes if len(parts) == 2 else f"{len(parts)} values in place of that pair"
         raise InputError(f"the data source must return tokens and labels, each {length} integers, but gave {given}")
     return torch.stack([part.long() for part in parts])
 
@@ -143,6 +144,8 @@ class Trainer:
 
     def step(self) -> None:
         """Queues one step, and delivers the metrics of the one before."""
+        if self.is_done and self.steps_taken >= self.config["training"]["steps"]:
+            warnings.warn("This step is past training.steps, where the learning rate has decayed.", stacklevel=2)
         self._native.step()
 
     def flush(self) -> None:

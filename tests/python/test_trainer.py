@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -87,6 +88,8 @@ def test_errors_are_exceptions_and_lose_no_step(tmp_path):
         rhea.Trainer(tiny(tmp_path), {"optimizer.lrr": 1})
     with pytest.raises(rhea.InputError, match="12 integers"):
         rhea.Trainer(tiny(tmp_path), data=lambda sample, length: ([1], [1])).train()
+    with pytest.raises(rhea.InputError, match="gave 12 values in place of that pair"):
+        rhea.Trainer(tiny(tmp_path / "no labels"), data=lambda sample, length: [1] * length).train()
 
     class Failing(rhea.Callback):
         def after_step(self, trainer):
@@ -102,6 +105,17 @@ def test_errors_are_exceptions_and_lose_no_step(tmp_path):
         with pytest.raises(error):
             rhea.Trainer(tiny(tmp_path / str(step)), {"checkpoint.enable": True}, **parts).train()
         assert rhea.load_checkpoint(tmp_path / str(step)).step == step
+
+
+def test_a_step_past_the_end_draws_a_warning(tmp_path):
+    with rhea.Trainer(tiny(tmp_path), {"training.steps": 2}) as trainer:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "This step is past")
+            trainer.step()
+            trainer.step()
+        with pytest.warns(UserWarning, match="past training.steps"):
+            trainer.step()
+        assert trainer.steps_taken == 3
 
 
 @pytest.mark.parametrize("under_nohup", [False, True])
