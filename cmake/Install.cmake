@@ -31,7 +31,7 @@ if(NOT SKBUILD)
 endif()
 install(DIRECTORY kernels framework models optimizers DESTINATION include/rhea MESSAGE_NEVER FILES_MATCHING PATTERN *.h PATTERN *.cuh)
 install(FILES ${PROJECT_BINARY_DIR}/include/rhea/version.h DESTINATION include/rhea)
-install(DIRECTORY train_configs docs examples DESTINATION share/rhea MESSAGE_NEVER)
+install(DIRECTORY train_configs docs examples models optimizers DESTINATION share/rhea MESSAGE_NEVER)
 install(FILES README.md LICENSE DESTINATION share/rhea)
 install(FILES scripts/chat.py scripts/documents.py scripts/token_folder.py scripts/tokenizing.py scripts/requirements.txt
   DESTINATION share/rhea/scripts)
