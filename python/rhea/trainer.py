@@ -144,6 +144,7 @@ class Trainer:
 
     def step(self) -> None:
         """Queues one step, and delivers the metrics of the one before."""
+        # is_done spares ordinary steps the parsing of the config. It is also true after a request to stop.
         if self.is_done and self.steps_taken >= self.config["training"]["steps"]:
             warnings.warn("This step is past training.steps, where the learning rate has decayed.", stacklevel=2)
         self._native.step()
