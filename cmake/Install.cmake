@@ -33,7 +33,9 @@ install(DIRECTORY kernels framework models optimizers DESTINATION include/rhea M
 install(FILES ${PROJECT_BINARY_DIR}/include/rhea/version.h DESTINATION include/rhea)
 install(DIRECTORY train_configs docs examples models optimizers DESTINATION share/rhea MESSAGE_NEVER)
 install(FILES README.md LICENSE DESTINATION share/rhea)
-install(FILES scripts/chat.py scripts/documents.py scripts/token_folder.py scripts/tokenizing.py scripts/requirements.txt
+install(FILES scripts/chat.py scripts/chat_spans.py scripts/chat_template.py scripts/conversations.py scripts/documents.py
+  scripts/input_files.py scripts/records.py scripts/token_folder.py scripts/tokenizer_files.py scripts/tokenizing.py
+  scripts/requirements.txt
   DESTINATION share/rhea/scripts)
 install(PROGRAMS scripts/launch.sh scripts/plot.py scripts/prepare_data.py scripts/prepare_task.py scripts/train.slurm
   DESTINATION share/rhea/scripts)

@@ -20,18 +20,13 @@ from pathlib import Path
 from typing import Any
 
 try:
-    from chat import ChatEncoder
-    from documents import InputError, Piece, Reading, format_of, list_files, read_pieces
+    from chat import ChatEncoder, EncodedChat
+    from documents import Piece, Reading, format_of, read_pieces
+    from input_files import InputError, list_files
     from token_folder import Progress, TokenFolder, with_input
+    from tokenizer_files import TokenizerFiles
     from tokenizers import Tokenizer
-    from tokenizing import (
-        can_cut_text,
-        declared_end_token,
-        document_frame,
-        end_token_id,
-        load_tokenizer,
-        tokenizer_record,
-    )
+    from tokenizing import document_frame, end_token_id, special_tokens, tokenizer_record
     from tqdm import tqdm
 except ImportError as missing:
     sys.exit(f"{missing}. In a virtual environment, run: pip install -r {Path(__file__).with_name('requirements.txt')}")
@@ -39,12 +34,13 @@ except ImportError as missing:
 RECORD_NAME, COPY_NAME = ".tokenizer.json", ".tokenizer"  # Hidden, so that no folder or glob takes them for data.
 BATCH_CHARACTERS = min(len(os.sched_getaffinity(0)), 32) << 20
 RUN_TOKENS = 1 << 14  # A text that is too long to be held out whole gives runs of this length.
+PROGRESS_VERSION = 2  # It changes when a note of progress would mean something else, as when pieces are cut elsewhere.
 SETTINGS = ("text_key", "delimiter", "format", "special_tokens", "val_fraction", "shard_tokens", "chat")
 
 
 def noting_special_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Piece]:
     """Passes the pieces on, and says so if one spells out a special token."""
-    names = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+    names = special_tokens(tokenizer).values()
     pattern = re.compile("|".join(map(re.escape, names))) if names else None
     for piece in pieces:
         if pattern and (found := pattern.search(piece.text)):
@@ -91,11 +87,11 @@ class Split:
         total = self.progress.train.tokens + self.progress.val.tokens + more
         return int(self.fraction * total) - self.progress.val.tokens
 
-    def add_conversation(self, ids: list[int], mask: bytes) -> None:
-        if any(mask):
-            (self.val if self.owed() > 0 else self.train).write_conversation(ids, mask)
-        else:
-            self.progress.unanswered += 1
+    def add_conversation(self, chat: EncodedChat) -> None:
+        self.progress.count(chat.remarks)
+        self.progress.stop_ids = sorted({*self.progress.stop_ids, *chat.stop_ids})
+        if chat.ids:
+            (self.val if self.owed() > 0 else self.train).write_conversation(chat.ids, chat.mask)
 
     def add(self, ids: list[int], ends_document: bool, in_runs: bool = False) -> None:
         progress = self.progress
@@ -128,20 +124,19 @@ class Preparation:
         part, parts = args.part
         everything = list_files(args.inputs)
         self.files = everything[part::parts]
-        self.tokenizer = load_tokenizer(args.tokenizer)
+        self.tokenizer_files = TokenizerFiles(args.tokenizer)
+        self.tokenizer = self.tokenizer_files.load()
         self.tokenizer.encode_special_tokens = args.special_tokens == "text"
-        self.end = end_token_id(self.tokenizer, args.end_token or declared_end_token(args.tokenizer))
+        self.end = end_token_id(self.tokenizer, args.end_token or self.tokenizer_files.end_token())
+        self.end_token = str(self.tokenizer.id_to_token(self.end))
         self.before, self.after = document_frame(self.tokenizer, self.end)
         self.record = tokenizer_record(args.tokenizer, self.tokenizer, self.end)
-        self.chat = ChatEncoder(args.tokenizer, args.chat_template) if args.chat else None
-        self.reading = Reading(
-            args.format,
-            args.text_key,
-            can_cut_text(self.tokenizer),
-            self.record["vocab_size"],
-            args.delimiter,
-            args.chat,
-        )
+        self.chat = None
+        if args.chat:
+            parses_special = args.special_tokens == "parse"
+            self.chat = ChatEncoder(self.tokenizer_files, args.chat_template, self.end_token, parses_special)
+        vocab_size = self.record["vocab_size"]
+        self.reading = Reading(args.format, args.text_key, self.tokenizer, vocab_size, args.delimiter, args.chat)
         # A text file that is larger than all of val should be cannot be held out whole.
         sizes = [path.stat().st_size for path in self.files]
         share = args.val_fraction * sum(sizes)
@@ -151,6 +146,7 @@ class Preparation:
         ]
         settings = {f"--{key.replace('_', '-')}": getattr(args, key) for key in SETTINGS}
         settings |= {"tokenizer or end token": self.record | {"tokenizer": None}, "number of parts": parts}
+        settings["version of this script"] = PROGRESS_VERSION
         settings["chat template"] = self.chat and self.chat.tokenizer.chat_template
         if parts > 1:  # Otherwise the inputs that are still to come may change.
             names = repr([path.name for path in everything]).encode()
@@ -161,25 +157,26 @@ class Preparation:
         if self.chat is None:
             return self.tokenizer.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
         conversations = []
-        for file, chat in ((piece.file, piece.chat) for piece in batch if piece.chat):
+        for piece, chat in ((piece, piece.chat) for piece in batch if piece.chat):
             try:
-                conversations.append(self.chat.encode(chat["messages"], chat["tools"]))
+                conversations.append(self.chat.encode(chat))
             except Exception as error:  # A template may raise anything.
-                raise InputError(f"{self.files[file]}: {chat['place']}: {error}") from error
+                raise InputError(f"{self.files[piece.file]}: {piece.place}: {error}") from error
         return conversations
 
     def write(self, split: Split, piece: Piece, encoding: Any) -> None:
-        """A document without text gives no tokens."""
         is_open = split.progress.open_document is not None
         if piece.chat:
-            split.add_conversation(*encoding)
+            split.add_conversation(encoding)
         elif piece.ids:  # They have whatever comes before them already.
             split.add(piece.ids if piece.ids[-1] == self.end else [*piece.ids, self.end], ends_document=True)
-        elif len(encoding) > 0 or is_open:
+        elif len(encoding) > 0 or is_open or not piece.ends_document:
             ids = encoding.ids
-            ids[:0] = [] if is_open else self.before
+            ids[: piece.repeated] = [] if is_open else self.before
             ids += self.after if piece.ends_document else []
             split.add(ids, piece.ends_document, self.in_runs[piece.file])
+        else:
+            split.progress.count({"documents are empty, and are left out": 1})
 
     def tokenize(self) -> None:
         progress, *earlier = self.folder.resume(self.files)
@@ -217,13 +214,17 @@ class Preparation:
             print(f"This part is done. {output / 'train'} appears when all are.")
             return
         train, val = (sum(result[name]["tokens"] for result in results) for name in ("train", "val"))
-        if unanswered := sum(result["unanswered"] for result in results):
-            print(f"{unanswered:,} conversations have no turn of the assistant, and are left out", file=sys.stderr)
+        remarks = sum((collections.Counter(result["remarks"]) for result in results), collections.Counter[str]())
+        for remark, count in sorted(remarks.items()):
+            print(f"{count:,} {remark}", file=sys.stderr)
         if train == 0:
-            raise InputError("the inputs hold no text")
+            raise InputError("the inputs hold no answer to train on" if self.chat else "the inputs hold no text")
+        if self.chat:
+            self.record["stop_token_ids"] = sorted({token for result in results for token in result["stop_ids"]})
+            self.tokenizer_files.save_for_chat(output / COPY_NAME, self.chat.tokenizer)
+        else:
+            self.tokenizer_files.save(output / COPY_NAME, self.tokenizer, {"eos_token": self.end_token})
         (output / RECORD_NAME).write_text(json.dumps(self.record, indent=2) + "\n")
-        (output / COPY_NAME).mkdir(exist_ok=True)
-        self.tokenizer.save(str(output / COPY_NAME / "tokenizer.json"), pretty=False)
         self.folder.publish()
         print(f"{train:,} training and {val:,} validation tokens are in {output}")
         vocab_size = self.record["vocab_size"]
@@ -251,7 +252,7 @@ def main() -> None:
     parser.add_argument("inputs", nargs="+", type=Path, help="files or folders")
     parser.add_argument("--output", type=Path, required=True, help="the folder to write")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or a tokenizer.json")
-    parser.add_argument("--text-key", help="the key or column of the text or ids (default: text, or messages)")
+    parser.add_argument("--text-key", help="the key or column of the text, ids or turns (default: text, or messages)")
     parser.add_argument("--chat", action="store_true", help="records have messages, for the tokenizer's chat template")
     parser.add_argument("--chat-template", type=Path, help="a Jinja file to use in its place")
     parser.add_argument("--part", type=part_of, default=(0, 1), help="K/N: do every N-th file, from file K on")
@@ -270,7 +271,7 @@ def main() -> None:
     parser.add_argument("--shard-tokens", type=int, default=100_000_000, help="tokens in a file (default: 100 M)")
     args = parser.parse_args()
     args.chat |= args.chat_template is not None
-    args.text_key = args.text_key or ("messages" if args.chat else "text")
+    args.text_key = args.text_key or (None if args.chat else "text")
     if args.delimiter is not None and len(args.delimiter) != 1:
         parser.error("--delimiter must be one character")
     if not 0 <= args.val_fraction < 1:

@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from documents import InputError
+from input_files import InputError
 
 HEADER_BYTES = 1024
 HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # Token width: magic number and version.
@@ -44,7 +44,12 @@ class Progress:
     val: Written = field(default_factory=Written)
     open_document: str | None = None  # Where it goes: to "train", to "val", or to both in "runs".
     run: list[int] = field(default_factory=list)
-    unanswered: int = 0  # Conversations that were left out.
+    remarks: dict[str, int] = field(default_factory=dict)  # How often something was left out or changed.
+    stop_ids: list[int] = field(default_factory=list)  # The special tokens that have closed an answer.
+
+    def count(self, remarks: dict[str, int]) -> None:
+        for remark, count in remarks.items():
+            self.remarks[remark] = self.remarks.get(remark, 0) + count
 
 
 def with_input(digest: str, path: Path) -> str:

@@ -1,12 +1,11 @@
-"""Loads a tokenizer, and finds out what it puts around a text."""
+"""Finds out what a tokenizer puts around a text, and what tells it from others."""
 
 import itertools
-import json
 import math
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from documents import InputError
+from input_files import InputError
 from tokenizers import Tokenizer
 
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -26,46 +25,18 @@ def document_frame(tokenizer: Tokenizer, end: int) -> tuple[list[int], list[int]
     return before, after if after[-1:] == [end] else [*after, end]
 
 
-def can_cut_text(tokenizer: Tokenizer) -> bool:
-    """Whether two pieces give the ids of the whole. They do not if the tokenizer puts a space before each text."""
-    word = any_word(tokenizer)
-    first, second, whole = tokenizer.encode_batch([word, f" {word}", f"{word} {word}"], add_special_tokens=False)
-    return bool(first.ids + second.ids == whole.ids)
+def shared_length(sequences: Sequence[Sequence[object]]) -> int:
+    """Of the longest start that all have in common."""
+    return len(list(itertools.takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))))
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
-    try:
-        tokenizer = Tokenizer.from_file(str(path)) if path.is_file() else Tokenizer.from_pretrained(name)
-    except Exception as error:  # The library raises no narrower type.
-        raise InputError(f"cannot load the tokenizer {name!r}, as a file, a folder or from the hub: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def declared_end_token(name: str) -> str | None:
-    """The eos_token in the files that come with the tokenizer."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    folder = Path(name).parent if Path(name).is_file() else Path(name)
-    for file in ("tokenizer_config.json", "special_tokens_map.json"):
-        try:
-            path = folder / file if folder.is_dir() else Path(hf_hub_download(name, file))
-            token = json.loads(path.read_bytes()).get("eos_token")
-        except (FileNotFoundError, EntryNotFoundError):
-            continue
-        except ValueError as error:
-            raise InputError(f"the tokenizer's {file} is not JSON: {error}") from error
-        if token:
-            return str(token["content"] if isinstance(token, dict) else token)
-    return None
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    return {number: token.content for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
 
 
 def end_token_id(tokenizer: Tokenizer, name: str | None) -> int:
     """Without a name, one of the usual ones. A special token comes before an ordinary one that is spelled alike."""
-    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    special = set(special_tokens(tokenizer).values())
     for candidate in [name] if name else sorted(END_TOKENS, key=lambda usual: usual not in special):
         if (token := tokenizer.token_to_id(candidate)) is not None:
             return int(token)

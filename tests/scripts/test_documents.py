@@ -1,61 +1,19 @@
+"""Reading text and records, and their ids."""
+
 import bz2
 import csv
 import gzip
 import json
 import lzma
-import subprocess
-import sys
-from pathlib import Path
+import random
 
-import numpy as np
+import documents
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-
-SCRIPTS = Path(__file__).parents[2] / "scripts"
-DOCUMENTS = ["the café is open\n", "it mentions <|endoftext|> in passing", "last"]
-
-
-@pytest.fixture(scope="module")
-def tokenizer_file(tmp_path_factory):
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(
-        DOCUMENTS, trainers.BpeTrainer(special_tokens=["<|endoftext|>"], initial_alphabet=alphabet)
-    )
-    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
-    tokenizer.save(str(path))
-    return path
-
-
-def run(script, *arguments):
-    return subprocess.run([sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True, check=False)
-
-
-def prepare(source, tokenizer_file, *options):
-    output = source.parent / "out"
-    return run(
-        "prepare_data.py", source, "--output", output, "--tokenizer", tokenizer_file, "--val-fraction=0", *options
-    )
-
-
-def read_tokens(folder):
-    shards = []
-    for path in sorted(folder.iterdir()):
-        magic, version, count = np.fromfile(path, "<i4", 3)
-        shards.append(np.fromfile(path, {(20240520, 1): "<u2", (20240801, 7): "<u4"}[magic, version], offset=1024))
-        assert len(shards[-1]) == count
-    return np.concatenate(shards)
-
-
-def read_documents(folder, tokenizer_file):
-    tokens = read_tokens(folder)
-    assert tokens[-1] == 0
-    tokenizer = Tokenizer.from_file(str(tokenizer_file))
-    return [tokenizer.decode(part[:-1].tolist()) for part in np.split(tokens, np.flatnonzero(tokens == 0)[:-1] + 1)]
+import records
+from running import CONTAINERS, DOCUMENTS, prepare, read_documents, read_tokens, save_records
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "windows.jsonl", "wide.jsonl", "a.parquet"])
@@ -146,118 +104,6 @@ def test_stray_bytes_are_counted_and_long_text_is_tokenized_as_a_whole(tmp_path,
     assert read_tokens(tmp_path / "out/train").tolist() == [*expected, 0]
 
 
-@pytest.mark.parametrize("words", [999, 199_999])
-def test_the_validation_split_takes_its_share(tmp_path, tokenizer_file, words):
-    (tmp_path / "a.txt").write_text(" is" * words)
-    assert prepare(tmp_path / "a.txt", tokenizer_file, "--val-fraction=0.1").returncode == 0
-    train, val = (len(read_tokens(tmp_path / "out" / name)) for name in ("train", "val"))
-    assert train + val == words + 1
-    assert val == pytest.approx(0.1 * words, rel=0.2)
-
-
-def numbered_records(folder, files=3, records=200):
-    folder.mkdir()
-    documents = [f"{i} " + "is " * (i * i % 23) for i in range(files * records)]
-    for file in range(files):
-        lines = (json.dumps({"text": text}) + "\n" for text in documents[file * records : (file + 1) * records])
-        (folder / f"{file}.jsonl").write_text("".join(lines))
-    return documents
-
-
-@pytest.mark.parametrize("parts", [1, 2, 4])
-def test_validation_takes_whole_documents_however_the_work_is_split(tmp_path, tokenizer_file, parts):
-    documents = numbered_records(tmp_path / "in")
-    for part in reversed(range(parts)):
-        assert not (tmp_path / "out/train").exists()
-        assert prepare(tmp_path / "in", tokenizer_file, "--val-fraction=0.1", f"--part={part}/{parts}").returncode == 0
-    train, val = (read_documents(tmp_path / "out" / name, tokenizer_file) for name in ("train", "val"))
-    assert sorted(train + val) == sorted(documents)
-    assert len("".join(val)) == pytest.approx(0.1 * len("".join(documents)), rel=0.15)
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
-        ".tokenizer",
-        ".tokenizer.json",
-        "train",
-        "val",
-    ]
-
-
-def test_parts_must_agree(tmp_path, tokenizer_file):
-    numbered_records(tmp_path / "in")
-    assert prepare(tmp_path / "in", tokenizer_file, "--part=0/2").returncode == 0
-    assert (
-        "another --val-fraction" in prepare(tmp_path / "in", tokenizer_file, "--part=1/2", "--val-fraction=.5").stderr
-    )
-    assert "another number of parts" in prepare(tmp_path / "in", tokenizer_file, "--part=1/3").stderr
-
-
-# It takes small batches, and is killed when its files are ahead of its N-th note of progress.
-DYING = """
-import itertools, os, sys
-sys.path.insert(0, sys.argv.pop(1))
-import prepare_data, token_folder
-prepare_data.BATCH_CHARACTERS, prepare_data.RUN_TOKENS = 4000, 999
-last, calls, note = int(sys.argv.pop(1)), itertools.count(1), token_folder.TokenFolder.note
-token_folder.TokenFolder.note = lambda *a, **k: os.kill(os.getpid(), 9) if next(calls) == last else note(*a, **k)
-prepare_data.main()
-"""
-
-
-def prepare_until(last_note, source, output, tokenizer_file):
-    options = [source, "--output", output, "--tokenizer", tokenizer_file, "--val-fraction=0.1", "--shard-tokens=5000"]
-    command = [sys.executable, "-c", DYING, SCRIPTS, str(last_note), *options]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def test_killed_again_and_again_it_writes_the_same_bytes(tmp_path, tokenizer_file):
-    numbered_records(tmp_path / "in")
-    (tmp_path / "in/1a.jsonl").write_text("")
-    (tmp_path / "in/1b.txt").write_text("the mill is open " * 20_000)
-    assert prepare_until(0, tmp_path / "in", tmp_path / "whole", tokenizer_file).returncode == 0
-    statuses = []
-    while len(statuses) < 20 and statuses[-1:] != [0]:
-        assert not (tmp_path / "out/train").exists()
-        statuses.append(prepare_until(5, tmp_path / "in", tmp_path / "out", tokenizer_file).returncode)
-    assert statuses.count(-9) >= 4
-    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
-
-
-def test_a_bad_line_loses_only_its_own_files_work(tmp_path, tokenizer_file):
-    numbered_records(tmp_path / "in")
-    good = (tmp_path / "in/2.jsonl").read_text()
-    (tmp_path / "in/2.jsonl").write_text('{"text": "gone"}\n' + good + "{\n")
-    assert "line 202" in prepare_until(0, tmp_path / "in", tmp_path / "out", tokenizer_file).stderr
-    (tmp_path / "in/2.jsonl").write_text(good)
-    (tmp_path / "in/0.jsonl").rename(tmp_path / "in/00.jsonl")
-    assert "inputs have changed" in prepare_until(0, tmp_path / "in", tmp_path / "out", tokenizer_file).stderr
-    (tmp_path / "in/00.jsonl").rename(tmp_path / "in/0.jsonl")
-    assert "Going on after" in prepare_until(0, tmp_path / "in", tmp_path / "out", tokenizer_file).stderr
-    assert prepare_until(0, tmp_path / "in", tmp_path / "whole", tokenizer_file).returncode == 0
-    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
-
-
-@pytest.mark.parametrize(
-    ("items", "options", "message"),
-    [
-        ([{"prompt": "a"}], [], "none of"),
-        ([{"text": "word"}], [], "empty prompt"),
-        ([{"text": "a b"}, {"question": "c"}], [], "line 2 is not an item of lambada"),
-        ([{"question": "a", "choices": ["b", "c"], "answer": 2}], [], "not one of the choices"),
-        ([{"activity_label": "a", "ctx_a": "b", "ctx_b": "c", "endings": ["d", "e"], "label": ""}], [], "its answer"),
-        ([{"text": "a b"}, {"text": "c d"}], ["--shots=2"], "only 1 examples"),
-    ],
-)
-def test_a_bad_task_is_named(tmp_path, tokenizer_file, items, options, message):
-    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, items)))
-    common = ["--tokenizer", tokenizer_file, "--output", tmp_path / "task.jsonl"]
-    result = run("prepare_task.py", tmp_path / "a.jsonl", *common, *options)
-    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
-    assert not (tmp_path / "task.jsonl").exists()
-
-
 def test_a_large_vocabulary_gets_wide_tokens(tmp_path):
     vocabulary = {"</s>": 0} | {f"w{i}": i for i in range(1, 70_000)}
     Tokenizer(models.WordLevel(vocabulary, unk_token="w1")).save(str(tmp_path / "tokenizer.json"))
@@ -341,13 +187,99 @@ def test_hidden_folders_are_left_out(tmp_path, tokenizer_file):
     assert read_documents(tmp_path / "out/train", tokenizer_file) == ["last"]
 
 
-def test_earlier_output_is_never_overwritten(tmp_path, tokenizer_file):
-    (tmp_path / "a.txt").write_text("last")
-    assert [prepare(tmp_path / "a.txt", tokenizer_file).returncode for _ in range(2)] == [0, 2]
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_empty_records_are_counted_in_every_container(tmp_path, tokenizer_file, name):
+    source = save_records(tmp_path / name, [{"id": 1, "text": text} for text in ["", *DOCUMENTS, None]])
+    assert "2 documents are empty" in prepare(source, tokenizer_file).stderr
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == DOCUMENTS
 
 
-def test_plot_prints_the_final_mean(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text("".join(f'{{"step": {n}, "loss": {n}}}\n' for n in range(1, 5)) + '{"st')
-    assert run("plot.py", tmp_path, "--window=2", "--output", tmp_path / "a.png").stdout.endswith("3.5000\n")
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert "it has step, loss" in run("plot.py", tmp_path, "--metric=mfu").stderr
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_ids_are_ids_in_every_container(tmp_path, tokenizer_file, name):
+    prepare(save_records(tmp_path / name, [{"input_ids": [5, 6]}]), tokenizer_file, "--text-key=input_ids")
+    assert read_tokens(tmp_path / "out/train").tolist() == [5, 6, 0]
+
+
+@pytest.mark.parametrize("layout", [b"%s", b"[%s]"])
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [(rb'{"text": "a\ud83d b"}', "a\ufffd b"), (b'{"text": "a", "x": NaN}', "a"), (b'{"text": "\xe9"}', "\ufffd")],
+)
+def test_an_array_takes_what_lines_take(tmp_path, tokenizer_file, layout, record, text):
+    (tmp_path / "a.json").write_bytes(layout % record)
+    assert prepare(tmp_path / "a.json", tokenizer_file).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == [text]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_json_is_read_as_json_loads_does_wherever_a_chunk_ends(tmp_path, monkeypatch, seed):
+    chance = random.Random(seed)
+
+    def value(depth):
+        if depth and chance.random() < 0.6:
+            items = [value(depth - 1) for _ in range(chance.randrange(4))]
+            return items if chance.random() < 0.5 else {f"k{n}": item for n, item in enumerate(items)}
+        return chance.choice([None, False, -1.5e-7, 10**20, float("-inf"), '\\"\n😀]}' * chance.randrange(9)])
+
+    expected = [{"v": value(4)} for _ in range(20)]
+    indent = chance.choice([None, 2])
+    lines = "\r\n".join(json.dumps(record, indent=indent) for record in expected)
+    (tmp_path / "a.json").write_text(lines if seed % 2 else json.dumps(expected, indent=indent))
+    monkeypatch.setattr(records, "CHUNK_CHARACTERS", 1 + seed)
+    with (tmp_path / "a.json").open("rb") as raw:
+        assert [record for _, record in records.json_records(raw)] == expected
+
+
+@pytest.mark.parametrize("layout", ["%s", "[%s]"])
+@pytest.mark.parametrize("depth", [100, 101, 30_000])
+def test_nesting_past_the_limit_is_refused(tmp_path, tokenizer_file, layout, depth):
+    (tmp_path / "a.json").write_text(layout % f'{{"text": "a", "x": {"[" * (depth - 1)}{"]" * (depth - 1)}}}')
+    result = prepare(tmp_path / "a.json", tokenizer_file)
+    assert (result.returncode, "1 is nested more than 100" in result.stderr) == (
+        (2, True) if depth > 100 else (0, False)
+    )
+
+
+@pytest.mark.parametrize(
+    "texts", [['"It is late.', "We must go.", 'Come home."', "The end."], ['"Go," he said.', '"No."']]
+)
+def test_in_plain_tsv_quotation_marks_are_text(tmp_path, tokenizer_file, texts):
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
+    assert prepare(tmp_path / "a.tsv", tokenizer_file).returncode == 0
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == texts
+
+
+def test_links_are_followed_once_and_what_is_left_out_is_named(tmp_path, tokenizer_file):
+    for folder, text in (("in", "the"), ("far", "last")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.txt").write_text(text)
+    for link, target in {"in/books": "far", "far/back": "in", "in/up": ".", "in/lost": "gone"}.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    (tmp_path / "in/.notes").write_text("hidden")
+    said = prepare(tmp_path / "in", tokenizer_file).stderr
+    assert all(name in said for name in ("books/back", "in/up", "in/lost", ".notes")), said
+    assert read_documents(tmp_path / "out/train", tokenizer_file) == ["the", "last"]
+
+
+SPLITTERS = {
+    "words": lambda: pre_tokenizers.ByteLevel(add_prefix_space=True),
+    "tokens of several words": lambda: pre_tokenizers.ByteLevel(use_regex=False),
+    "a space at the start": lambda: pre_tokenizers.Metaspace(prepend_scheme="first"),
+}
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("splitter", SPLITTERS)
+@pytest.mark.parametrize("space", [" ", "。"])
+def test_a_long_document_is_cut_without_changing_its_ids(tmp_path, monkeypatch, name, splitter, space):
+    text = space.join(random.Random(1).choices(["the", "mill", "is", "open.", "1987\n", "水車", ""], k=6000))
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = SPLITTERS[splitter]()
+    tokenizer.train_from_iterator([text[:2000]], trainers.BpeTrainer(vocab_size=70, special_tokens=["</s>"]))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / name).write_text(text if name == "a.txt" else json.dumps({"text": text}))
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 1500)
+    reading = documents.Reading(None, "text", tokenizer, 70)
+    assert max(len(piece.text) for piece in documents.read_pieces([tmp_path / name], reading)) < 5000
+    assert prepare(tmp_path / name, tmp_path).returncode == 0
+    assert read_tokens(tmp_path / "out/train").tolist() == [*tokenizer.encode(text).ids, 0]
