@@ -164,7 +164,10 @@ class ChatTemplate:
 
         copies = [{key: tagged(key, value, turn["role"]) for key, value in turn.items()} for turn in messages]
         tools = [tagged_function(tool, "definitions are under 'tools'") for tool in conversation.tools or []]
-        text = render(copies, tools=tools or None)
+        try:
+            text = render(copies, tools=tools or None)
+        except Exception:  # The template knows a value by its exact spelling.
+            return Counter(["conversations could not be checked for values that the chat template leaves out"])
         written = {int(number) for number in re.findall(rf"(?:{TAG}|\\ud802)(\d+)(?:{TAG}|\\ud802)", text)}
         lost.update(name for number, name in enumerate(names) if number not in written)
         lost.update(f"records set {name!r:.40}" for name in conversation.variables if name not in self.source)

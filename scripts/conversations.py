@@ -1,6 +1,7 @@
 """Brings a record in any of the common layouts of chat data into one form: the messages that chat templates take."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ PAIRS = (("prompt", "completion"), ("prompt", "chosen"), ("prompt", "response"),
 LOSS_FLAGS = ("weight", "train", "training", "loss", "loss_mask")
 FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+PYTHON_TURNS = re.compile(r"""\[(\{'|'\{")(role|content|from)\b""")  # As pandas writes a list of turns into CSV.
 TEMPLATE_VARIABLES = ("documents", "enable_thinking", "reasoning_effort")
 
 
@@ -144,7 +146,7 @@ def add_turn(conversation: Conversation, turn: Record, is_prompt: bool) -> None:
 
 def turns_of(value: Any, key: str, role: str) -> list[Record]:
     """One side of a prompt and its answer. It is the text of one turn, or a list of turns, perhaps as JSON text."""
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict) or (isinstance(value, str) and PYTHON_TURNS.match(value)):
         return objects_of(value, key)
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(InputError):  # An answer may look like JSON, or be JSON that holds no turns.

@@ -237,7 +237,7 @@ def prepare(args: argparse.Namespace) -> None:
         preparation.tokenize()
         preparation.publish()
     finally:
-        preparation.folder.remove_if_useless()
+        preparation.folder.close()
 
 
 def part_of(text: str) -> tuple[int, int]:

@@ -96,7 +96,7 @@ class JsonValues:
                 raise InputError(f"{place} {TOO_DEEP}") from error
         if not isinstance(value, dict):
             raise InputError(f"{place} is not a JSON object. Each one must be a record.")
-        if is_too_deep(value):
+        if end - self.position > 2 * MAX_DEPTH and is_too_deep(value):  # Each level takes two characters.
             raise InputError(f"{place} {TOO_DEEP}")
         self.move_to(end)
         return value
@@ -166,7 +166,7 @@ def csv_records(raw: IO[bytes], delimiter: str, only: str | None) -> Records:
                     raise InputError(f"{place} has {len(row)} fields, and the header {len(names)} (see --delimiter)")
                 yield place, dict(zip(names, row, strict=True))
         except csv.Error as error:
-            raise InputError(f"line {lines_above + reader.line_num} is not CSV: {error}") from error
+            raise InputError(f"line {lines_above + reader.line_num} is not CSV (see --delimiter): {error}") from error
 
 
 def from_arrow(value: Any, kind: Any, key: str) -> Any:

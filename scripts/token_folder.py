@@ -183,6 +183,8 @@ class TokenFolder:
                 (self.partial / name).rename(self.output / name)
         shutil.rmtree(self.partial, ignore_errors=True)
 
-    def remove_if_useless(self) -> None:
+    def close(self) -> None:
+        """Gives up the lock, and removes work that is not worth going on from."""
         if self.parts == 1 and not any(note["progress"][0]["train"]["tokens"] for note in self.notes().values()):
             shutil.rmtree(self.partial, ignore_errors=True)
+        self.lock.close()

@@ -300,6 +300,7 @@ def test_whatever_does_not_reach_the_text_is_named(chats):
         ({"messages": [ASK, turn("assistant", "", tool_calls=[call("tide", "{at")])]}, "'arguments' is text, but not"),
         ({"messages": [{"content": "Spider?"}]}, "needs a 'role'"),
         ({"messages": "[" * 5000}, "nested more than 100"),
+        ({"prompt": str([ASK]), "completion": "Eight."}, "'prompt' is text, but not JSON"),
         ({"dialogue": [ASK]}, "--text-key"),
         (SIMPLE | {"chat_template_kwargs": {"chat_template": "a"}}, "cannot set 'chat_template'"),
     ],
