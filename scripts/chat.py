@@ -29,6 +29,7 @@ class EncodedChat:
     ids: list[int] = field(default_factory=list)  # Empty if the conversation is left out.
     mask: bytes = b""  # It has 1 for each token that is trained on.
     stop_ids: set[int] = field(default_factory=set)  # The special tokens that close the answers.
+    inner_ids: set[int] = field(default_factory=set)  # Those after which an answer goes on.
 
 
 class ChatEncoder:
@@ -71,17 +72,18 @@ class ChatEncoder:
 
         ids, offsets = self.tokenize(text, [unshielded(shield) for shield in shields])
         starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
-        mask, stop_ids = bytearray(len(ids)), set()
+        mask, stop_ids, inner_ids = bytearray(len(ids)), set[int](), set[int]()
         for start, end in ((unshielded(start), unshielded(end)) for start, end in spans if start < end):
             first, last = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
             mask[first:last] = b"\1" * (last - first)
-            closing = next((token for token in reversed(range(first, last)) if ids[token] in self.closers), None)
             # A token that words follow, such as the end of a thought, does not close the turn.
-            if closing is not None and not any(map(str.isalnum, text[ends[closing] : end])):
-                stop_ids.add(ids[closing])
+            specials = [token for token in range(first, last) if ids[token] in self.closers]
+            if specials and not any(map(str.isalnum, text[ends[specials[-1]] : end])):
+                stop_ids.add(ids[specials.pop()])
+            inner_ids.update(ids[token] for token in specials)
         if not any(mask):
             return EncodedChat(Counter(["conversations have no answer that is to be trained on, and are left out"]))
-        return EncodedChat(conversation.remarks, ids, bytes(mask), stop_ids)
+        return EncodedChat(conversation.remarks, ids, bytes(mask), stop_ids, inner_ids)
 
     def shielded(self, conversation: Conversation) -> Conversation:
         remarks = conversation.remarks.copy()

@@ -90,6 +90,7 @@ class Split:
     def add_conversation(self, chat: EncodedChat) -> None:
         self.progress.count(chat.remarks)
         self.progress.stop_ids = sorted({*self.progress.stop_ids, *chat.stop_ids})
+        self.progress.inner_ids = sorted({*self.progress.inner_ids, *chat.inner_ids})
         if chat.ids:
             (self.val if self.owed() > 0 else self.train).write_conversation(chat.ids, chat.mask)
 
@@ -220,7 +221,11 @@ class Preparation:
         if train == 0:
             raise InputError("the inputs hold no answer to train on" if self.chat else "the inputs hold no text")
         if self.chat:
-            self.record["stop_token_ids"] = sorted({token for result in results for token in result["stop_ids"]})
+            # gpt-oss ends both its earlier answers and its thoughts with one token, so it must not stop there.
+            closing, inner = (
+                {token for result in results for token in result[key]} for key in ("stop_ids", "inner_ids")
+            )
+            self.record["stop_token_ids"] = sorted(closing - inner or closing)
             self.tokenizer_files.save_for_chat(output / COPY_NAME, self.chat.tokenizer)
         else:
             self.tokenizer_files.save(output / COPY_NAME, self.tokenizer, {"eos_token": self.end_token})

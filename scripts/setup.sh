@@ -114,10 +114,25 @@ install_torch() {
     die "nvcc is from CUDA $cuda, and the torch for it could not be installed. Run this, or install the CUDA 13 toolkit:"$'\n'"  $RHEA_ROOT/.venv/bin/pip install ${request[*]}"
   fi
   for wanted in "==$TORCH_VERSION" "==2.11.*" "==2.12.*" "==2.13.*" ">=$TORCH_VERSION"; do
-    "$RHEA_ROOT/.venv/bin/pip" install --quiet "torch$wanted" >&2 && return
+    if "$RHEA_ROOT/.venv/bin/pip" install --quiet "torch$wanted" >&2; then
+      # The NCCL that torch 2.11 brings hangs between aarch64 hosts.
+      [[ $(uname -m) != aarch64 ]] || "$RHEA_ROOT/.venv/bin/pip" install --quiet --no-deps 'nvidia-nccl-cu13>=2.29.3' >&2
+      return
+    fi
     say "torch$wanted could not be installed; trying the next nearest"
   done
   die "could not install torch. Set LIBTORCH to a LibTorch of $TORCH_VERSION or newer."
+}
+
+# A folder that was configured on a login node may be for the CPU, or for other GPUs than this node has.
+is_built_for_these_gpus() {
+  [[ -n $(wanted_cuda) ]] || return 0
+  local cache=$RHEA_BUILD_DIR/CMakeCache.txt capability
+  grep -qs '^RHEA_WITH_CUDA:INTERNAL=ON' "$cache" || return 1
+  [[ -z ${RHEA_CUDA_ARCH:-} ]] || return 0
+  for capability in $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | tr -d .); do
+    grep -qE "^RHEA_ARCHITECTURES:INTERNAL=(.*;)?$capability(;|$)" "$cache" || return 1
+  done
 }
 
 # Builds the named targets if they are stale. A lock keeps the nodes of one job from building in one folder at once.
@@ -136,7 +151,7 @@ build() (
   local extra arguments stamp=$RHEA_BUILD_DIR/.arguments
   read -ra extra <<<"${RHEA_CMAKE_ARGS:-}"
   arguments=("-DRHEA_TORCH_ROOT=$(find_torch)" "-DRHEA_CUDA=${RHEA_CUDA:-auto}" "-DRHEA_CUDA_ARCH=${RHEA_CUDA_ARCH:-}" "${extra[@]}")
-  if [[ ! -f $stamp || $(<"$stamp") != "${arguments[*]}" ]]; then
+  if [[ ! -f $stamp || $(<"$stamp") != "${arguments[*]}" ]] || ! is_built_for_these_gpus; then
     cmake -S "$RHEA_ROOT" -B "$RHEA_BUILD_DIR" -G Ninja --log-level=NOTICE "${arguments[@]}" >&2
     echo "${arguments[*]}" >"$stamp"
   fi

@@ -5,7 +5,6 @@ JSON file with its progress.
 """
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
@@ -17,8 +16,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
 from input_files import InputError
 
+LEASE_SECONDS = 10.0
 HEADER_BYTES = 1024
 HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # Token width: magic number and version.
 
@@ -46,6 +47,7 @@ class Progress:
     run: list[int] = field(default_factory=list)
     remarks: dict[str, int] = field(default_factory=dict)  # How often something was left out or changed.
     stop_ids: list[int] = field(default_factory=list)  # The special tokens that have closed an answer.
+    inner_ids: list[int] = field(default_factory=list)  # Those after which an answer went on.
 
     def count(self, remarks: dict[str, int]) -> None:
         for remark, count in remarks.items():
@@ -131,13 +133,13 @@ class TokenFolder:
             if (output / name).exists() and not (name == "val" and self.results()):
                 raise InputError(f"{output / name} exists. Remove it, or choose another --output.")
         self.partial.mkdir(parents=True, exist_ok=True)
-        self.lock = (self.partial / f"{part}.lock").open("w")
+        # Cluster file systems may have no flock, or one that other hosts do not see. A lease is a file that its holder
+        # keeps touching, and that of a killed process passes on.
+        self.lock = filelock.SoftFileLease(self.partial / f"{part}.lock", lease_duration=LEASE_SECONDS)
         try:
-            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
+            self.lock.acquire(timeout=1.2 * LEASE_SECONDS)
+        except filelock.Timeout as error:
             raise InputError(f"another process is writing the same files in {output}") from error
-        except OSError:
-            pass  # Some cluster file systems have no locks.
         self.require_same_settings()
 
     def notes(self) -> dict[int, dict[str, Any]]:
@@ -187,4 +189,4 @@ class TokenFolder:
         """Gives up the lock, and removes work that is not worth going on from."""
         if self.parts == 1 and not any(note["progress"][0]["train"]["tokens"] for note in self.notes().values()):
             shutil.rmtree(self.partial, ignore_errors=True)
-        self.lock.close()
+        self.lock.release()

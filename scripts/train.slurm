@@ -11,6 +11,6 @@
 set -euo pipefail
 
 arguments=(--checkpoint.enable "$@" "--job.dump_folder=${DUMP_FOLDER:?must name the folder of the run}")
-./run_train.sh --help "${arguments[@]}" >/dev/null # Builds, and checks the config, once and not on each node.
-srun ./run_train.sh "${arguments[@]}"              # An error ends the job here, and it is not queued again.
+./run_train.sh --help "${arguments[@]}" >/dev/null    # Builds, and checks the config, once and not on each node.
+RHEA_IS_BUILT=1 srun ./run_train.sh "${arguments[@]}" # An error ends the job here, and it is not queued again.
 [[ -e $DUMP_FOLDER/finished ]] || scontrol requeue "$SLURM_JOB_ID"

@@ -333,7 +333,13 @@ def test_text_that_is_spelled_out_gets_no_space_that_other_text_would_not(chats)
 
 
 @pytest.mark.parametrize(
-    ("template", "stops"), [(PLAIN, [END]), (LAST_ENDS, [EOS, END]), (template_of("<|start|>" + BODY), [])]
+    ("template", "stops"),
+    [
+        (PLAIN, [END]),
+        (LAST_ENDS, [EOS, END]),
+        (template_of("<|start|>" + BODY), []),
+        (template_of("{{ 'hm<|end|>' if loop.last }}" + BODY + "{{ eos_token if loop.last else '<|end|>' }}"), [EOS]),
+    ],
 )
 def test_the_record_has_the_tokens_that_closed_answers(chats, template, stops):
     chats.prepared([{"messages": [ASK, ANSWER] * 2}], template)

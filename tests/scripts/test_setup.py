@@ -27,7 +27,7 @@ def torch_for(cuda, folder):
 def call(root, nvcc, command, **variables):
     (root / "scripts").mkdir(exist_ok=True)
     shutil.copy(SETUP, root / "scripts")
-    program(root / "bin/nvidia-smi", "echo 'GPU 0: NVIDIA H100'")
+    program(root / "bin/nvidia-smi", "[ $1 = --list-gpus ] && echo 'GPU 0: NVIDIA H100' || echo 9.0")
     program(root / "bin/nvcc", f"echo 'Cuda compilation tools, release {nvcc}, V{nvcc}.1'")
     program(root / "bin/python3", "true")
     program(root / ".venv/bin/pip", 'echo "pip $*"; exit "${PIP_STATUS:-0}"')
@@ -65,13 +65,23 @@ def test_a_toolkit_that_is_too_old_stops_the_set_up(tmp_path):
     assert "no nvcc of CUDA 12 or newer (found: 11.8)" in done.stderr
 
 
+@pytest.mark.parametrize(("cuda", "gpus", "fits"), [("OFF", "", False), ("ON", "80;900", False), ("ON", "80;90", True)])
+def test_a_build_from_a_login_node_serves_only_if_it_is_for_this_nodes_gpus(tmp_path, cuda, gpus, fits):
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build/CMakeCache.txt").write_text(
+        f"RHEA_ARCHITECTURES:INTERNAL={gpus}\nRHEA_WITH_CUDA:INTERNAL={cuda}\n"
+    )
+    assert (call(tmp_path, "13.0", "is_built_for_these_gpus").returncode == 0) == fits
+    assert call(tmp_path, "13.0", "is_built_for_these_gpus", RHEA_CUDA="OFF").returncode == 0
+
+
 @pytest.mark.parametrize(
     ("run", "status", "requeued"),
     [("true", 0, True), ('touch "$DUMP_FOLDER/finished"', 0, False), ("exit 2", 2, False)],
 )
 def test_the_slurm_script_queues_only_a_stopped_run_again(tmp_path, run, status, requeued):
     program(tmp_path / "run_train.sh", 'printf "%s\\n" "$@" >arguments')
-    program(tmp_path / "bin/srun", f'"$@" && {run}')
+    program(tmp_path / "bin/srun", f'[ "$RHEA_IS_BUILT" ] && "$@" && {run}')
     program(tmp_path / "bin/scontrol", 'echo "$@" >requeued')
     (tmp_path / "my run").mkdir()
     variables = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "DUMP_FOLDER": "my run", "SLURM_JOB_ID": "7"}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import token_folder
 from running import SCRIPTS, prepare, read_documents, read_tokens
 
 
@@ -99,6 +100,15 @@ def test_a_bad_line_loses_only_its_own_files_work(tmp_path, tokenizer_file):
     assert "Going on after" in prepare_until(0, tmp_path / "in", tmp_path / "out", tokenizer_file).stderr
     assert prepare_until(0, tmp_path / "in", tmp_path / "whole", tokenizer_file).returncode == 0
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_a_second_process_is_kept_out(tmp_path, tokenizer_file, monkeypatch):
+    (tmp_path / "a.txt").write_text("last")
+    monkeypatch.setattr(token_folder, "LEASE_SECONDS", 1.0)
+    first = token_folder.TokenFolder(tmp_path / "out", 0, 1, {})
+    assert "another process is writing" in prepare(tmp_path / "a.txt", tokenizer_file).stderr
+    first.close()
+    assert prepare(tmp_path / "a.txt", tokenizer_file).returncode == 0
 
 
 def test_earlier_output_is_never_overwritten(tmp_path, tokenizer_file):
