@@ -22,7 +22,7 @@ def step_ms(config: Path, plugin: Path, rule: str, steps: int) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
         settings: dict[str, object] = {"job.plugins": plugin, "job.dump_folder": folder, "optimizer.name": rule}
-        settings |= {"training.steps": 8 + steps, "metrics.log_freq": 4}
+        settings |= {"training.steps": 8 + steps, "metrics.log_freq": 4, "checkpoint.enable": False}
         with rhea.Trainer(config, settings, callbacks=[Timer()], quiet=True) as trainer:
             trainer.train()
     return statistics.median(times)

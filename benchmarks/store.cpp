@@ -28,7 +28,8 @@ void time_job(int ranks) {
     all.arrive_and_wait();
     const auto count = [](const Strings& texts) { return str(texts.size()); };
     for (int i = 0; i < kDecisions; ++i) {
-      if (decide(*store, str(i), rank, ranks, "a rank's report", count, false) != str(ranks)) std::abort();
+      if (decide(*store, str(i), rank, ranks, "a rank's report", count, [] { return false; }) != str(ranks))
+        std::abort();
     }
     all.arrive_and_wait();
   };

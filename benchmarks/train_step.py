@@ -48,7 +48,7 @@ def time_rhea(program: Path, workload: str, overrides: list[str]) -> Timing:
     )
     with tempfile.TemporaryDirectory() as folder:
         command = [str(program), "train", f"--job.config_file={config_of(workload)}", f"--job.dump_folder={folder}"]
-        command += [f"--training.steps={total}", *overrides]
+        command += [f"--training.steps={total}", "--checkpoint.enable=false", *overrides]
         started, first_step = time.perf_counter(), 0.0
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             for line in process.stdout or []:

@@ -26,6 +26,7 @@ def read_steps(folder: Path) -> list[dict[str, float]]:
 
 def final_loss(config: Path, lr: float, folder: Path, overrides: list[str]) -> float:
     command = [str(PROGRAM), "train", f"--job.config_file={config}", f"--job.dump_folder={folder}"]
+    command.append("--checkpoint.enable=false")
     result = subprocess.run([*command, f"--optimizer.lr={lr}", *overrides], capture_output=True, text=True, check=False)
     if "not finite" in result.stderr:
         return math.inf

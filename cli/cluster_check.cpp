@@ -24,9 +24,45 @@ lr_scheduler: {warmup_steps: 1}
 parallelism: {tensor_parallel_chunks: 2}
 )";
 
+/// Real jobs use other kernels, larger messages and many replays. This one has two layers of a 1B Llama's size. Its
+/// rate is so low that rounding does not take two runs apart, and a race or a bad link shows in a step's loss or norm.
+const Strings kRealSize{"model.dim=2048",
+                        "model.n_layers=2",
+                        "model.ffn_dim=8192",
+                        "model.vocab_size=32768",
+                        "training.seq_len=2048",
+                        "training.mixed_precision_param=bfloat16",
+                        "parallelism.tensor_parallel_chunks=0",
+                        "optimizer.lr=1e-6"};
+
 struct Trial {
   std::string title;
   Strings mesh, model;  // Overrides. Those of the model hold for the run on one rank too.
+};
+
+/// All data-parallel ranks read the same samples. The mean gradient is then that of one rank alone, so the reference
+/// costs the same for any number of ranks.
+class RepeatedSamples final : public DataSource {
+ public:
+  RepeatedSamples(int64_t per_step, int64_t per_rank, int64_t vocab_size)
+      : per_step_(per_step),
+        per_rank_(per_rank),
+        random_(open_data({.kind = DataOptions::Kind::kRandom}, 0, vocab_size, 0)) {}
+
+  void read(int64_t sample, std::span<int64_t> tokens, std::span<int64_t> labels) const override {
+    random_->read(sample / per_step_ * per_rank_ + sample % per_rank_, tokens, labels);
+  }
+
+ private:
+  int64_t per_step_, per_rank_;
+  std::shared_ptr<DataSource> random_;
+};
+
+struct MetricsRecorder final : Callback {
+  void on_metrics(const StepMetrics& metrics) override {
+    values.insert(values.end(), {metrics.loss, metrics.grad_norm});
+  }
+  std::vector<double> values;
 };
 
 std::vector<Trial> trials_for(int ranks) {
@@ -71,6 +107,7 @@ class ClusterCheck {
             << '\n';
     bool passed = true;
     for (const Trial& trial : trials_for(launch_.world_size)) passed = judge(trial) && passed;
+    passed = judge_real_size() && passed;
     world_->on_rank_0([&] { fs::remove_all(scratch_); });
     measure_links();
     return passed;
@@ -100,6 +137,7 @@ class ClusterCheck {
   Config config_of(const Strings& overrides, const fs::path& folder) const {
     Config config = Config::from_yaml(std::string(kSmallJob));
     config.set("job.device", device_.is_cuda() ? "cuda" : "cpu").set("job.dump_folder", folder);
+    config.set("checkpoint.enable", false);
     config.set("compile.cuda_graph", device_.is_cuda()).set("training.global_batch_size", 4 * launch_.world_size);
     config.set("comm.init_timeout_seconds", options_.comm.init_timeout_seconds);
     config.set("comm.train_timeout_seconds", options_.comm.train_timeout_seconds);
@@ -150,11 +188,67 @@ class ClusterCheck {
                 name.empty() ? "the loss or the gradient's norm" : "the update of " + name, " differs by ", error);
       }
     }
-    problem =
-        world_->decide(problem, [](const Strings& all) { return std::ranges::max(all); });  // Any that is not empty.
+    return conclude(problem);
+  }
+
+  bool conclude(const std::string& own_problem) {
+    const std::string problem = world_->decide(
+        own_problem, [](const Strings& all) { return std::ranges::max(all); });  // Any that is not empty.
     report_ << (problem.empty() ? "ok" : "FAILED: " + problem) << '\n';
     return problem.empty();
   }
+
+  /// Each step's loss and gradient norm, [steps, 2].
+  Tensor train_real_size(Strings overrides, const std::shared_ptr<World>& world, int data_ranks) const {
+    constexpr int64_t kPerRank = 2;
+    overrides.insert(overrides.begin(), kRealSize.begin(), kRealSize.end());
+    overrides.push_back(str("training.global_batch_size=", kPerRank * data_ranks));
+    const bool is_alone = world != world_;
+    const fs::path folder = scratch_ / (is_alone ? str("alone-", launch_.rank) : "mesh");
+    const auto recorder = std::make_shared<MetricsRecorder>();
+    {
+      Trainer trainer(config_of(overrides, folder),
+                      {.logger = quiet_,
+                       .data = std::make_shared<RepeatedSamples>(kPerRank * data_ranks, kPerRank, 32'768),
+                       .world = world,
+                       .on_stall = [](const std::string& why) { fail(why, 1); }});
+      trainer.add(recorder);
+      reporting_errors([&] { trainer.train(); });
+    }
+    if (is_alone) fs::remove_all(folder);
+    return at::tensor(recorder->values).view({-1, 2});
+  }
+
+  bool judge_real_size() {
+    constexpr double kTolerance = 0.01;
+    if (!device_.is_cuda()) return true;
+    report_ << "\nThe same at a real size, with each step's loss and gradient norm, for " << real_steps() << " steps\n";
+    const int ranks = launch_.world_size;
+    const int tp = std::gcd(per_node_, std::gcd(ranks, 8));
+    bool passed = true;
+    for (const bool is_float8 : {false, true}) {
+      if (is_float8 && !device_info(device_).has_float8) continue;
+      const Strings model{str("training.float8=", is_float8), str("training.steps=", real_steps())};
+      const Tensor expected =
+          train_real_size(model, std::make_shared<World>(Launch{.local_rank = launch_.local_rank}), 1);
+      for (const int degree : std::set{1, tp}) {
+        report_ << "  " << std::left << std::setw(32)
+                << str(is_float8 ? "FP8" : "bf16", ", shard ", ranks / degree, degree > 1 ? str(" x TP ", degree) : "");
+        Strings overrides = model;
+        overrides.push_back(str("parallelism.tensor_parallel_degree=", degree));
+        const Tensor errors = (train_real_size(overrides, world_, ranks / degree) / expected - 1).abs().amax(1);
+        const int64_t worst = errors.nan_to_num(INFINITY).argmax().item<int64_t>();
+        const auto error = errors[worst].item<double>();
+        passed &= conclude(error <= kTolerance ? ""
+                                               : str("on rank ", launch_.rank, " (", host_name(), "), step ", worst + 1,
+                                                     " differs by ", error));
+      }
+    }
+    return passed;
+  }
+
+  /// Ranks that share a GPU take turns, and talk through sockets.
+  int real_steps() const { return world_->ranks_per_gpu() > 1 ? 10 : 300; }
 
   /// Of the slowest rank.
   double seconds_for(const std::function<void()>& collective, const Tensor& result) {

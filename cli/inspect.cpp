@@ -4,7 +4,6 @@
 #include <iostream>
 
 #include "commands.h"
-#include "rhea/framework/checkpoint/options.h"
 #include "rhea/framework/checkpoint/reader.h"
 
 namespace rhea::cli {
@@ -45,15 +44,14 @@ void print_summary(const CheckpointReader& checkpoint) {
 }  // namespace
 
 void inspect(const Config& config) {
-  CheckpointOptions where;
+  std::string path;
   std::string shown = "summary";
   Schema::read(config.root(), [&](Schema& s) {
-    s.path("path", where.initial_load_path, "A step's folder, or a checkpoint or dump folder for its newest");
+    s.path("path", path, "A step's folder, or a checkpoint or dump folder for its newest");
     s.choice("show", shown, {"summary", "tensors", "config"}, "What to print");
-    s.require(!where.initial_load_path.empty(), "path",
-              "must name a checkpoint, as in rhea inspect --path=outputs/run");
+    s.require(!path.empty(), "path", "must name a checkpoint, as in rhea inspect --path=outputs/run");
   });
-  const CheckpointReader checkpoint(where.initial_checkpoint("--path"));
+  const CheckpointReader checkpoint = open_checkpoint_at(path, "--path");
   if (shown == "summary") return print_summary(checkpoint);
   if (shown == "config") {
     std::cout << checkpoint.manifest().config << '\n';

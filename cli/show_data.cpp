@@ -6,7 +6,7 @@
 #include "rhea/framework/data/tokenizer_record.h"
 #include "rhea/framework/train/corpus_text.h"
 #include "rhea/framework/train/data_progress.h"
-#include "rhea/framework/train/options.h"
+#include "rhea/framework/train/starting_point.h"
 
 namespace rhea::cli {
 namespace {
@@ -56,9 +56,11 @@ class DocumentPrinter {
 /// The first checkpoint that has taken the step, since it knows the options and the mesh of that time. Else the last.
 std::optional<CheckpointReader> checkpoint_near(int64_t step, const Options& options) {
   const CheckpointFolder folder(options.checkpoint_folder());
-  const Shape saved = folder.steps();
-  if (saved.empty()) return std::nullopt;
-  return CheckpointReader(folder.of_step(*std::lower_bound(saved.begin(), saved.end() - 1, step)));
+  if (folder.steps().empty()) return std::nullopt;
+  return open_despite_pruning([&] {
+    const Shape saved = folder.steps_up_to_current(options.checkpoint.load_step);
+    return folder.of_step(*std::lower_bound(saved.begin(), saved.end() - 1, step));
+  });
 }
 
 }  // namespace
@@ -70,7 +72,7 @@ void show_data(Config config) {
   take_arguments(config, [&](Schema& s) {
     s.field("step", step, "Counted from 1, as in the log").between(0, INT32_MAX);
     s.field("characters", characters, "About how much of each document to show; 0 is all").at_least(0);
-    s.field("world_size", world_size, "The run's ranks; by default those of its checkpoint").between(1, 1 << 24);
+    s.field("world_size", world_size, "The run's ranks, if it has no checkpoint").between(1, 1 << 24);
   });
   if (step == 0)
     throw InputError("--step must name a step, as in rhea data --job.config_file=outputs/run/config.yaml --step=120");
@@ -84,15 +86,18 @@ void show_data(Config config) {
     options.debug = Schema::read_known<DebugOptions>(checkpoint->config().at("debug"));
   }
   if (options.training.data.kind == DataOptions::Kind::kRandom) throw InputError("this run's tokens are random");
-  if (checkpoint && !world_size) world_size = std::ssize(checkpoint->manifest().shards);
-  if (!world_size && options.training.global_batch_size < 0)
+  int64_t& batch = options.training.global_batch_size;
+  if (batch < 0 && checkpoint) batch = batch_size_of(*checkpoint);
+  if (batch < 0 && !world_size)
     throw InputError(
         "the run has no checkpoint, and its batch follows its ranks. Give their number with --world_size.");
-  if (!world_size) options.parallelism = {};  // Any mesh has the same samples.
+  if (batch < 0)
+    batch = options.samples_at(INT64_MAX, ParallelDims(options.parallelism, static_cast<int>(*world_size), 0));
 
-  const ParallelDims dims(options.parallelism, static_cast<int>(world_size.value_or(1)), 0);
+  const ParallelDims dims;  // Any mesh has the same samples.
+  options.training.local_batch_size = 1;
   const auto data = open_data(options.training.data, options.training.seq_len, INT64_MAX, options.data_seed());
-  if (checkpoint) DataProgress(*data, 0).resume(*checkpoint, *console_logger());
+  if (checkpoint) DataProgress(*data).resume(*checkpoint, *console_logger());
   const auto used_by = [&](int64_t any) {
     return options.samples_skipped_at(any, dims) + options.samples_at(any, dims);
   };

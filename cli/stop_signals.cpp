@@ -1,51 +1,64 @@
 #include "stop_signals.h"
 
-#include <semaphore.h>
+#include <unistd.h>
 
-#include <atomic>
-#include <csignal>
 #include <ctime>
 
 namespace rhea::cli {
 namespace {
 
-sem_t wake;
-std::atomic<bool> signalled = false;
-std::atomic<time_t> first_interrupt = 0;
-
-void handle(int number) {
-  // One Ctrl-C can arrive twice: from the terminal, and again from the launcher.
-  time_t earlier = 0;
-  if (number == SIGINT && !first_interrupt.compare_exchange_strong(earlier, time(nullptr)) &&
-      time(nullptr) - earlier > 1) {
-    std::_Exit(128 + SIGINT);
-  }
-  signalled = true;
-  sem_post(&wake);
-}
+std::atomic<StopSignals*> innermost = nullptr;
+std::atomic<bool> was_warned_early = false;
 
 }  // namespace
 
-StopSignals::StopSignals(std::function<void()> stop) {
-  sem_init(&wake, 0, 0);
+void StopSignals::keep_early_warning() {
+  std::signal(SIGUSR1, [](int /*number*/) { was_warned_early = true; });
+}
+
+void StopSignals::handle(int number) {
+  StopSignals* self = innermost;
+  if (self == nullptr) return;
+  // One Ctrl-C can arrive twice: from the terminal, and again from the launcher.
+  time_t earlier = 0;
+  const bool is_second_interrupt = number == SIGINT &&
+                                   !self->first_interrupt_.compare_exchange_strong(earlier, time(nullptr)) &&
+                                   time(nullptr) - earlier > 1;
+  if (is_second_interrupt || getpid() != self->process_) {
+    while (self->outer_ != nullptr) self = self->outer_;
+    sigaction(number, &self->before_.find(number)->second, nullptr);
+    raise(number);
+    return;
+  }
+  for (; self != nullptr; self = self->outer_) {
+    self->received_ = number;
+    sem_post(&self->wake_);
+  }
+}
+
+StopSignals::StopSignals(std::function<void()> stop) : process_(getpid()), outer_(innermost) {
+  sem_init(&wake_, 0, 0);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) sigaction(number, nullptr, &before_[number]);
+  innermost = this;
   struct sigaction action{};
   action.sa_handler = handle;
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) {
-    struct sigaction before{};
-    sigaction(number, nullptr, &before);
+  for (const auto& [number, before] : before_) {
     if (number != SIGHUP || before.sa_handler != SIG_IGN) sigaction(number, &action, nullptr);  // nohup holds.
   }
-  thread_ = std::thread([stop = std::move(stop)] {
-    while (sem_wait(&wake) != 0) continue;
-    if (signalled) stop();
+  if (was_warned_early.exchange(false)) handle(SIGUSR1);
+  thread_ = std::thread([this, stop = std::move(stop)] {
+    while (sem_wait(&wake_) != 0) continue;
+    if (received_ != 0) stop();
   });
 }
 
-// The handlers stay: a job that has saved and is leaving should not be reported as killed.
 StopSignals::~StopSignals() {
-  sem_post(&wake);
+  for (const auto& [number, before] : before_) sigaction(number, &before, nullptr);
+  innermost = outer_;
+  sem_post(&wake_);
   thread_.join();
+  sem_destroy(&wake_);
 }
 
 }  // namespace rhea::cli

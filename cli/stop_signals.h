@@ -1,11 +1,17 @@
 #pragma once
 
+#include <semaphore.h>
+
+#include <atomic>
+#include <csignal>
 #include <functional>
+#include <map>
 #include <thread>
 
 namespace rhea::cli {
 
-/// While it lives, SIGTERM, SIGINT and SIGHUP call `stop`, on a thread of its own. A second Ctrl-C ends the process.
+/// While it lives, SIGTERM, SIGINT, SIGHUP and SIGUSR1 call `stop`, on a thread of its own. A second Ctrl-C goes to the
+/// handler from before, and so does any signal in a forked child. The command and the Python package both use it.
 class StopSignals {
  public:
   explicit StopSignals(std::function<void()> stop);
@@ -13,7 +19,21 @@ class StopSignals {
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
 
+  /// The last signal that has come, or 0. Ctrl-C outranks the others.
+  int received() const { return first_interrupt_ != 0 ? SIGINT : received_.load(); }
+
+  /// Until a StopSignals is made, keeps a scheduler's SIGUSR1 for it. Other signals still end a job that is starting.
+  static void keep_early_warning();
+
  private:
+  static void handle(int number);
+
+  sem_t wake_{};
+  std::atomic<int> received_ = 0;
+  std::atomic<time_t> first_interrupt_ = 0;
+  int process_;
+  StopSignals* outer_;
+  std::map<int, struct sigaction> before_;
   std::thread thread_;
 };
 

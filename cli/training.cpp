@@ -32,15 +32,22 @@ std::shared_ptr<Logger> logger_for(const Launch& launch) {
 
 void train(const Config& config) {
   const Launch launch = Launch::detect();
-  Trainer trainer(config, {.logger = logger_for(launch),
-                           .world = std::make_shared<World>(launch),
-                           .on_stall = [](const std::string& message) { fail(message, 1); }});
-  std::optional<StopSignals> signals;
-  if (trainer.options().checkpoint.enable) {
+  StopSignals::keep_early_warning();
+  int lost_to = 0;
+  {
+    Trainer trainer(config, {.logger = logger_for(launch),
+                             .world = std::make_shared<World>(launch),
+                             .on_stall = [](const std::string& message) { fail(message, 1); }});
     std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee` that reads the log.
-    signals.emplace([&] { trainer.request_stop(); });
+    {
+      const StopSignals signals([&] { trainer.request_stop(); });
+      reporting_errors([&] { trainer.train(); });
+      if (!trainer.options().checkpoint.saves()) lost_to = signals.received();
+    }
+    // A job that has saved and is leaving should not be reported as killed.
+    for (const int number : {SIGTERM, SIGHUP, SIGUSR1}) std::signal(number, SIG_IGN);
   }
-  reporting_errors([&] { trainer.train(); });
+  if (lost_to != 0) fail("stopped with nothing saved, as checkpoint.enable is false", 128 + lost_to);
 }
 
 void plan(Config config) {

@@ -58,7 +58,8 @@ class Scion final : public MatrixRule {
     if (unconstrained_ == Toggle::kAuto) return;
     s.require(!s.is_set("weight_decay"), "unconstrained", "and weight_decay both set the decay. Keep one of them.");
     step.weight_decay = unconstrained_ == Toggle::kOn ? 0 : 1;
-    s.restate("weight_decay", str(step.weight_decay));  // Other groups inherit the number, which they can override.
+    s.restate("weight_decay",
+              fixed(step.weight_decay, 1));  // Other groups inherit the number, which they can override.
     s.restate("unconstrained", "auto");
   }
 

@@ -38,6 +38,8 @@ class GradScaler {
   /// What checkpoints keep.
   std::map<std::string, Tensor> state() const;
 
+  bool is_enabled() const { return enabled_; }
+
  private:
   GradScalerOptions options_;
   bool enabled_;

@@ -5,7 +5,7 @@
 
 namespace rhea {
 
-/// The Castagnoli CRC, which TensorBoard's records need and which x86 computes at the speed of memory.
+/// The Castagnoli CRC, which TensorBoard's records need and which x86 and ARM compute at the speed of memory.
 uint32_t crc32c(std::string_view bytes);
 
 }  // namespace rhea

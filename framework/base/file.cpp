@@ -1,7 +1,6 @@
 #include "rhea/framework/base/file.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -34,18 +33,6 @@ File File::create(const fs::path& path) {
   const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kPermissions);
   if (descriptor < 0) fail<Error>("write", path);
   return {path, descriptor};
-}
-
-File File::lock(const fs::path& folder) {
-  std::error_code problem;
-  fs::create_directories(folder, problem);
-  if (problem) throw InputError("cannot create ", quote(folder.string()), ": ", problem.message());
-  const fs::path path = folder / ".lock";
-  File file(path, ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kPermissions));
-  if (file.descriptor_ < 0) fail<InputError>("write to", folder);
-  if (flock(file.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    throw InputError("another job is running in ", quote(folder.string()));
-  return file;
 }
 
 File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}

@@ -17,10 +17,6 @@ class File {
   /// Never overwrites.
   static File create(const fs::path& path);
 
-  /// Holds `folder`, which it creates if need be, against other processes for as long as it lives. Throws InputError if
-  /// another has it. A file system without locks grants it to all.
-  static File lock(const fs::path& folder);
-
   File(File&& other) noexcept;
   File& operator=(File&& other) = delete;
   ~File();

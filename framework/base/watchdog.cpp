@@ -3,75 +3,57 @@
 #include "rhea/framework/base/error.h"
 
 namespace rhea {
-namespace {
 
-using Clock = std::chrono::steady_clock;
+Watchdog::Watchdog(Handler handler, std::function<bool()> has_progressed)
+    : handler_(std::move(handler)),
+      has_progressed_(std::move(has_progressed)),
+      thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
-Clock::time_point after(double seconds) {
-  return Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-}
-
-}  // namespace
-
-Watchdog::Watchdog(Handler handler) : handler_(std::move(handler)), thread_([this] { watch(); }) {}
-
-Watchdog::~Watchdog() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_one();
-  thread_.join();
-}
-
-void Watchdog::arm(double seconds, std::string message, bool may_hurry) {
+void Watchdog::arm(Limit limit, bool may_hurry) {
   const std::scoped_lock lock(mutex_);
-  if (expired_) return;
+  limit_ = std::move(limit);
   may_hurry_ = may_hurry;
-  deadline_ = after(seconds);
-  message_ = std::move(message);
-  shorten();
+  since_ = Clock::now();
 }
 
-void Watchdog::hurry(double seconds, std::string message) {
+void Watchdog::hurry(Limit limit) {
   const std::scoped_lock lock(mutex_);
-  if (expired_) return;
-  hurried_seconds_ = seconds;
-  hurried_message_ = std::move(message);
-  shorten();
-}
-
-void Watchdog::shorten() {
-  if (deadline_ && may_hurry_ && hurried_seconds_ && after(*hurried_seconds_) < *deadline_) {
-    deadline_ = after(*hurried_seconds_);
-    message_ = hurried_message_;
-  }
-  changed_.notify_one();
+  hurried_limit_ = std::move(limit);
+  hurried_since_ = Clock::now();
 }
 
 void Watchdog::disarm() {
   const std::scoped_lock lock(mutex_);
-  deadline_.reset();
+  limit_.reset();
+  if (expired_) disarmed_.notify_all();
 }
 
 void Watchdog::check() {
   const std::scoped_lock lock(mutex_);
-  if (expired_) throw Error(message_);
+  if (expired_) throw Error(*expired_);
 }
 
-void Watchdog::watch() {
+bool Watchdog::is_disarmed_within(double seconds) {
   std::unique_lock lock(mutex_);
-  while (!stopping_ && !expired_) {
-    if (const auto deadline = deadline_; !deadline) {
-      changed_.wait(lock);
-    } else if (Clock::now() < *deadline) {
-      changed_.wait_until(lock, *deadline);
-    } else {
-      expired_ = true;
-    }
+  return disarmed_.wait_for(lock, std::chrono::duration<double>(seconds), [&] { return !limit_; });
+}
+
+void Watchdog::watch(const std::stop_token& stop) {
+  constexpr std::chrono::milliseconds kPause(200);
+  std::unique_lock lock(mutex_);
+  const auto expire = [&](const Limit& limit, Clock::time_point since) {
+    if (Clock::now() - since > std::chrono::duration<double>(limit.seconds)) expired_ = limit.message;
+  };
+  while (!expired_) {
+    disarmed_.wait_for(lock, stop, kPause, [] { return false; });
+    if (stop.stop_requested()) return;
+    if (has_progressed_()) since_ = Clock::now();
+    if (limit_) expire(*limit_, since_);
+    if (limit_ && may_hurry_ && hurried_limit_) expire(*hurried_limit_, std::max(since_, hurried_since_));
   }
+  const std::string message = *expired_;
   lock.unlock();
-  if (expired_) handler_(message_);
+  handler_(message);
 }
 
 }  // namespace rhea

@@ -15,33 +15,41 @@ class Watchdog {
  public:
   using Handler = std::function<void(const std::string& message)>;
 
-  explicit Watchdog(Handler handler);
-  ~Watchdog();
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
+  struct Limit {
+    double seconds;
+    std::string message;
+  };
 
-  /// Calls the handler with `message`, once, unless arm() or disarm() is called again in time.
-  void arm(double seconds, std::string message, bool may_hurry = true);
+  /// `has_progressed` is asked a few times a second. Each time that it says yes, the limit starts again.
+  Watchdog(Handler handler, std::function<bool()> has_progressed);
+
+  /// Calls the handler with the limit's message, once, unless there is progress or another call in time.
+  void arm(Limit limit, bool may_hurry);
   void disarm();
 
-  /// From now on no wait that may be hurried takes longer than this, the current one included. Any thread may call it.
-  void hurry(double seconds, std::string message);
+  /// From now on this limit holds too, for the waits that may be hurried. Any thread may call it.
+  void hurry(Limit limit);
 
   /// Throws the message if the time has run out.
   void check();
 
+  /// For the handler: whether the wait is disarmed within that time.
+  bool is_disarmed_within(double seconds);
+
  private:
-  void watch();
-  void shorten();
+  using Clock = std::chrono::steady_clock;
+
+  void watch(const std::stop_token& stop);
 
   Handler handler_;
+  std::function<bool()> has_progressed_;
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::optional<std::chrono::steady_clock::time_point> deadline_;
-  std::string message_, hurried_message_;
-  std::optional<double> hurried_seconds_;
-  bool may_hurry_ = false, expired_ = false, stopping_ = false;
-  std::thread thread_;
+  std::condition_variable_any disarmed_;
+  std::optional<Limit> limit_, hurried_limit_;
+  Clock::time_point since_, hurried_since_;
+  bool may_hurry_ = false;
+  std::optional<std::string> expired_;
+  std::jthread thread_;
 };
 
 }  // namespace rhea

@@ -32,10 +32,17 @@ fs::path CheckpointFolder::unfinished(int64_t step) const { return path_ / str(k
 fs::path CheckpointFolder::wound_back_to(int64_t step) const { return path_ / str("wound-back-to-", step); }
 std::vector<int64_t> CheckpointFolder::steps() const { return steps_named(path_, ""); }
 
-std::optional<fs::path> CheckpointFolder::find(int64_t step) const {
+std::vector<int64_t> CheckpointFolder::steps_up_to_current(int64_t load_step) const {
+  std::vector<int64_t> all = steps();
+  if (load_step < 0 || (!all.empty() && fs::exists(wound_back_to(load_step)))) return all;
+  require_step(load_step);
+  std::erase_if(all, [&](int64_t step) { return step > load_step; });
+  return all;
+}
+
+void CheckpointFolder::require_step(int64_t step) const {
   const std::vector<int64_t> all = steps();
-  if (step < 0) return all.empty() ? std::nullopt : std::optional(of_step(all.back()));
-  if (std::ranges::count(all, step) > 0) return of_step(step);
+  if (std::ranges::count(all, step) > 0) return;
   Strings names;
   for (const int64_t other : all) names.push_back(std::to_string(other));
   throw InputError("checkpoint.load_step is ", step, ", but there is no ", of_step(step).string(), ". ",
@@ -47,13 +54,14 @@ void CheckpointFolder::remove_unfinished() const {
   for (const int64_t step : steps_named(path_, kUnfinished)) fs::remove_all(unfinished(step), ignored);
 }
 
-void CheckpointFolder::supersede_after(int64_t step) const {
-  const fs::path archive = next_numbered(path_ / "superseded");
+fs::path CheckpointFolder::supersede_after(int64_t step) const {
+  fs::path archive = next_numbered(path_ / "superseded");
   for (const int64_t other : steps()) {
     if (other <= step) continue;
     fs::create_directories(archive);
     rename_durably(of_step(other), archive / of_step(other).filename());
   }
+  return archive;
 }
 
 void CheckpointFolder::publish(int64_t step) const {
@@ -61,9 +69,18 @@ void CheckpointFolder::publish(int64_t step) const {
   rename_durably(unfinished(step), of_step(step));
 }
 
+bool CheckpointFolder::is_kept_for_good(int64_t step) const { return fs::exists(of_step(step) / "keep"); }
+
+void CheckpointFolder::keep_for_good(int64_t step) const {
+  if (!is_kept_for_good(step)) write_durably(of_step(step) / "keep", "");
+}
+
 void CheckpointFolder::keep_latest(int64_t count) const {
   std::vector<int64_t> all = steps();
-  std::erase_if(all, [&](int64_t step) { return keep_every_ > 0 && step % keep_every_ == 0; });
+  for (const int64_t step : all) {
+    if (keep_every_ > 0 && step % keep_every_ == 0) keep_for_good(step);
+  }
+  std::erase_if(all, [&](int64_t step) { return is_kept_for_good(step); });
   for (int64_t i = 0; count > 0 && i < std::ssize(all) - count; ++i)
     rename_durably(of_step(all[i]), unfinished(all[i]));
   remove_unfinished();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "rhea/framework/base/file.h"
@@ -11,7 +10,7 @@ namespace rhea {
 /// is written, and loses it first when it is removed.
 class CheckpointFolder {
  public:
-  /// keep_latest() neither counts nor removes the multiples of `keep_every`.
+  /// The multiples of `keep_every` are milestones, which are kept for good.
   explicit CheckpointFolder(fs::path path, int64_t keep_every = 0) : path_(std::move(path)), keep_every_(keep_every) {}
 
   const fs::path& path() const { return path_; }
@@ -21,21 +20,30 @@ class CheckpointFolder {
   /// In rising order.
   std::vector<int64_t> steps() const;
 
-  /// The newest if `step` is negative, and then nothing if there is none. Throws InputError for a step that is missing.
-  std::optional<fs::path> find(int64_t step) const;
+  /// The steps that a run with this checkpoint.load_step may go on from, in rising order. The last is its current one:
+  /// the newest, unless `load_step` names one that the run has not been wound back to yet. Throws InputError if that
+  /// one is missing.
+  std::vector<int64_t> steps_up_to_current(int64_t load_step) const;
+
+  /// Throws InputError, with the steps that there are, unless it has this one.
+  void require_step(int64_t step) const;
 
   /// Removes what a killed job or a failed save has left.
   void remove_unfinished() const;
 
   /// For a run that was wound back: moves the checkpoints after `step` to superseded/<n>/, so that they are neither
-  /// resumed nor lost.
-  void supersede_after(int64_t step) const;
+  /// resumed nor lost. Returns that folder.
+  fs::path supersede_after(int64_t step) const;
 
   /// A file whose presence says that the run has been wound back to this step, and has saved since.
   fs::path wound_back_to(int64_t step) const;
 
   /// Names a written checkpoint. Any of that step or later are superseded.
   void publish(int64_t step) const;
+
+  /// Puts the empty file `keep` into a step's folder. keep_latest() neither counts nor removes such a step.
+  void keep_for_good(int64_t step) const;
+  bool is_kept_for_good(int64_t step) const;
 
   /// 0 keeps all.
   void keep_latest(int64_t count) const;

@@ -2,6 +2,10 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/checkpoint/folder.h"
+#include "rhea/framework/data/documents.h"
+#include "rhea/framework/data/source.h"
+
 namespace rhea {
 namespace {
 
@@ -45,15 +49,15 @@ CheckpointReader::CheckpointReader(fs::path folder, Shards checked) : folder_(st
   } catch (const InputError& error) {
     throw InputError(folder_.string(), "/", error.what());
   }
-  for (int64_t rank = 0; checked == Shards::kAll && rank < std::ssize(manifest_.shards); ++rank) require_whole(rank);
+  for (int64_t rank = 0; checked == Shards::kAll && rank < std::ssize(manifest_.shards); ++rank)
+    unread_.emplace(rank, open_shard(rank));
 }
 
-void CheckpointReader::require_whole(int64_t rank) const {
+File CheckpointReader::open_shard(int64_t rank) const {
   const fs::path path = folder_ / Manifest::shard_name(rank);
-  std::error_code problem;
-  const auto size = static_cast<int64_t>(fs::file_size(path, problem));
-  if (problem) throw InputError("cannot read ", quote(path.string()), ": ", problem.message());
-  if (size == manifest_.shards.at(rank).bytes) return;
+  File file = File::open(path);
+  const int64_t size = file.size();
+  if (size == manifest_.shards.at(rank).bytes) return file;
   throw InputError(path.string(), " is cut short or damaged: it has ", with_commas(size), " bytes, and was saved with ",
                    with_commas(manifest_.shards[rank].bytes));
 }
@@ -63,14 +67,37 @@ const Value& CheckpointReader::config() const {
   return *config_;
 }
 
+// An older checkpoint does not say, so its config leads to the data's first folder.
+DataTokenizer CheckpointReader::data_tokenizer() const {
+  if (manifest_.tokenizer) return *manifest_.tokenizer;
+  DataTokenizer tokenizer;
+  const Value& training = config().at("training");
+  if (const auto parts = Schema::read_known<DataOptions>(training).parts; !parts.empty()) {
+    const fs::path first = parts[0].paths.at(0);
+    const auto record =
+        TokenizerRecord::read(fs::is_directory(first) ? (first / "").parent_path() : first.parent_path());
+    if (record) tokenizer.add(*record);
+  }
+  if (const auto separator = Schema::read_known<DocumentOptions>(training).separator) tokenizer.end_ids = {*separator};
+  return tokenizer;
+}
+
 bool CheckpointReader::holds(const std::string& prefix) const {
   const auto first = manifest_.tensors.lower_bound(prefix);
   return first != manifest_.tensors.end() && first->first.starts_with(prefix);
 }
 
 const ShardReader& CheckpointReader::shard(int64_t rank) {
-  if (!shards_.contains(rank)) require_whole(rank);
-  return shards_.try_emplace(rank, folder_ / Manifest::shard_name(rank), manifest_.shards.at(rank)).first->second;
+  if (const auto found = shards_.find(rank); found != shards_.end()) return found->second;
+  auto held = unread_.extract(rank);
+  return shards_.try_emplace(rank, held ? std::move(held.mapped()) : open_shard(rank), manifest_.shards.at(rank))
+      .first->second;
+}
+
+void CheckpointReader::verify() {
+  for (int64_t rank = 0; rank < std::ssize(manifest_.shards); ++rank) {
+    for (const auto& entry : shard(rank).entries()) shard(rank).read(entry.first);
+  }
 }
 
 void CheckpointReader::read(const std::string& name, const Box& box, const Tensor& target) {
@@ -79,7 +106,7 @@ void CheckpointReader::read(const std::string& name, const Box& box, const Tenso
     const Box common = piece.intersection(box);
     if (shard(rank).entry(name).type.shape != piece.sizes)
       throw InputError(shard(rank).path().string(), " does not hold the part of ", name, " that the manifest says");
-    common.relative_to(box).of(target).copy_(shard(rank).read(name, common.relative_to(piece)));
+    shard(rank).read_into(common.relative_to(box).of(target), name, common.relative_to(piece));
     filled += common.numel();
   }
   if (filled != box.numel()) throw InputError("the shards in ", folder_.string(), " do not cover ", name);
@@ -123,6 +150,30 @@ void CheckpointReader::load_evaluated_model(const Module& model) {
     read(name, parameter->layout().box(), parameter->master.local());
     parameter->refresh();
   }
+}
+
+CheckpointReader open_despite_pruning(const std::function<fs::path()>& find) {
+  for (fs::path path = find();;) {
+    try {
+      return CheckpointReader(path);
+    } catch (const InputError&) {
+      if (fs::exists(path) || std::exchange(path, find()) == path) throw;
+    }
+  }
+}
+
+CheckpointReader open_checkpoint_at(const fs::path& path, std::string_view key, const std::string& subfolder) {
+  return open_despite_pruning([&] {
+    if (fs::exists(path / Manifest::kFileName)) return path;
+    for (const CheckpointFolder& folder : {CheckpointFolder(path), CheckpointFolder(path / subfolder)}) {
+      if (const Shape steps = folder.steps(); !steps.empty()) return folder.of_step(steps.back());
+    }
+    const std::string_view advice = key.starts_with("checkpoint.")
+                                        ? ". For a Hugging Face folder, set checkpoint.initial_load_in_hf."
+                                        : ". It is a Hugging Face folder.";
+    throw InputError(key, " ", quote(path.string()), " holds no rhea checkpoint",
+                     fs::exists(path / "config.json") ? advice : "");
+  });
 }
 
 }  // namespace rhea

@@ -18,7 +18,8 @@ inline std::string_view bytes_in(const Tensor& tensor) {
 class SafetensorsReader {
  public:
   /// Throws InputError, naming the file.
-  explicit SafetensorsReader(const fs::path& path);
+  explicit SafetensorsReader(File file);
+  explicit SafetensorsReader(const fs::path& path) : SafetensorsReader(File::open(path)) {}
   virtual ~SafetensorsReader() = default;
 
   const fs::path& path() const { return file_.path(); }
@@ -29,12 +30,15 @@ class SafetensorsReader {
   Tensor read(const std::string& name, const Box& box) const;
   Tensor read(const std::string& name) const;
 
+  /// The same into a tensor of the box's shape, on any device. Where the layouts agree, the bytes are never copied.
+  void read_into(const Tensor& target, const std::string& name, const Box& box) const;
+
   /// Throws InputError if there is no such tensor.
   const TensorEntry& entry(const std::string& name) const;
 
  protected:
-  /// The bytes [begin, end) of a tensor.
-  virtual Tensor read_bytes(const std::string& name, int64_t begin, int64_t end) const;
+  /// Fills `bytes` with those of a tensor from `begin` on.
+  virtual void read_bytes(const std::string& name, int64_t begin, std::span<char> bytes) const;
 
  private:
   File file_;

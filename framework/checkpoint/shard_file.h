@@ -20,12 +20,12 @@ Manifest::Shard write_shard(const fs::path& path, const std::vector<ShardPiece>&
 /// Throws InputError, naming the file, when anything that it reads is damaged.
 class ShardReader final : public SafetensorsReader {
  public:
-  ShardReader(const fs::path& path, const Manifest::Shard& expected);
+  ShardReader(File file, const Manifest::Shard& expected);
 
  private:
-  Tensor read_bytes(const std::string& name, int64_t begin, int64_t end) const override;
+  void read_bytes(const std::string& name, int64_t begin, std::span<char> bytes) const override;
 
-  std::map<std::string, Tensor> checksums_;
+  std::map<std::string, std::string> checksums_;
 };
 
 }  // namespace rhea

@@ -103,6 +103,17 @@ Config& Config::set(std::string_view key, std::string text) {
   return *this;
 }
 
+Config& Config::set_yaml(std::string_view key, const std::string& yaml) {
+  const auto name_origin = [](const auto& self, Value& value) -> void {
+    value.origin = "override";
+    for (Value& item : value.items) self(self, item);
+  };
+  Value value = parse_yaml(yaml, str("the override of ", key));
+  name_origin(name_origin, value);
+  put(key, std::move(value));
+  return *this;
+}
+
 Value Config::take(std::string_view key) {
   Value taken{.kind = Kind::kMap};
   if (const Value* found = root_.find(key)) taken.items.push_back(*found);

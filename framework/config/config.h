@@ -23,6 +23,9 @@ class Config {
   /// the key names one of its items: "optimizer.groups.0.lr".
   Config& set(std::string_view key, std::string text);
 
+  /// The same for a value that is written in YAML or JSON, where text in quotes is never taken for null or a list.
+  Config& set_yaml(std::string_view key, const std::string& yaml);
+
   template <class Number>
     requires std::is_arithmetic_v<Number>
   Config& set(std::string_view key, Number value) {

@@ -23,8 +23,16 @@ void fill_in(Value& given, const Value& inherited) {
   }
 }
 
+/// A real number that happens to be whole is written 1.0, so that it keeps its type for other readers.
+Value with_points(Value value) {
+  if (value.kind == Kind::kScalar && value.text.find_first_of(".en") == std::string::npos) value.text += ".0";
+  for (Value& item : value.items) item = with_points(std::move(item));
+  return value;
+}
+
 template <class T>
 struct Traits {
+  static constexpr bool kIsReal = std::is_floating_point_v<T>;
   static std::string name() {
     if constexpr (std::is_same_v<T, bool>) return "true or false";
     if constexpr (std::is_same_v<T, std::string>) return "text";
@@ -38,6 +46,7 @@ struct Traits {
 
 template <class T>
 struct Traits<std::optional<T>> {
+  static constexpr bool kIsReal = Traits<T>::kIsReal;
   static std::string name() { return Traits<T>::name() + " or null"; }
   static void numbers(const std::optional<T>& value, std::vector<double>& out) {
     if (value) Traits<T>::numbers(*value, out);
@@ -46,6 +55,7 @@ struct Traits<std::optional<T>> {
 
 template <class T>
 struct Traits<std::vector<T>> {
+  static constexpr bool kIsReal = Traits<T>::kIsReal;
   static std::string name() { return Traits<T>::name() + " or a list"; }
   static void numbers(const std::vector<T>& values, std::vector<double>& out) {
     for (const T& value : values) Traits<T>::numbers(value, out);
@@ -142,7 +152,7 @@ Schema::Field Schema::field(std::string_view name, T& value, std::string_view he
                                                               : "")
                                                     : str("must be ", Traits<T>::name(), ", but is ", shown(*given)));
   }
-  record(name, detail::to_value(value));
+  record(name, Traits<T>::kIsReal ? with_points(detail::to_value(value)) : detail::to_value(value));
   std::vector<double> numbers;
   Traits<T>::numbers(value, numbers);
   return {*this, std::move(numbers)};
@@ -245,7 +255,12 @@ void Schema::choice(std::string_view name, std::string& value, const Strings& na
     if (given->is_template) docs_.back().default_value = value;
   }
   value = match(name, value, names);
-  record(name, {.kind = Kind::kScalar, .text = value});
+  // Bare, a word such as `off` or `2` would be another type to other readers. Only a toggle means that.
+  Value word{.kind = Kind::kScalar, .text = value};
+  bool flag = false;
+  double number = 0;
+  word.is_text = value != "true" && value != "false" && (detail::convert(word, flag) || detail::convert(word, number));
+  record(name, std::move(word));
 }
 
 void Schema::choices(std::string_view name, Strings& values, const Strings& names, std::string_view help) {

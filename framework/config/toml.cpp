@@ -3,7 +3,11 @@
 
 // A project that builds rhea itself, and reads no TOML, need not install the library.
 #if __has_include(<toml++/toml.h>)
+#include <pthread.h>
 #include <toml++/toml.h>
+
+#include <algorithm>
+#include <future>
 
 namespace rhea {
 namespace {
@@ -34,12 +38,33 @@ Value from_toml(const toml::node& node, const std::string& source, size_t depth)
   return value;
 }
 
+void run_with_stack(size_t bytes, std::packaged_task<Value()>& task) {
+  const auto run = [](void* given) -> void* {
+    (*static_cast<std::packaged_task<Value()>*>(given))();
+    return nullptr;
+  };
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, bytes);
+  pthread_t thread{};
+  const int error = pthread_create(&thread, &attributes, run, &task);
+  pthread_attr_destroy(&attributes);
+  if (error != 0) throw Error("cannot start a thread: ", std::generic_category().message(error));
+  pthread_join(thread, nullptr);
+}
+
 }  // namespace
 
+// toml++ limits the nesting of brackets, but not the parts of a dotted key, and it recurses once for each of those. So
+// it gets a stack with room for every dot, and from_toml() then refuses what is too deep.
 Value parse_toml(const std::string& text, const std::string& source) {
+  constexpr size_t kUsualStack = 8 << 20;
+  constexpr size_t kBytesPerLevel = 512;
   check_config_size(text, source);
+  std::packaged_task<Value()> parse([&] { return from_toml(toml::parse(text), source, 0); });
+  run_with_stack(kUsualStack + kBytesPerLevel * std::ranges::count(text, '.'), parse);
   try {
-    return from_toml(toml::parse(text), source, 0);
+    return parse.get_future().get();
   } catch (const toml::parse_error& error) {
     throw InputError(source, ":", error.source().begin.line, ": not valid TOML: ", error.description());
   }

@@ -45,7 +45,17 @@ Value parse_toml(const std::string& text, const std::string& source);
 
 std::string to_yaml(const Value& value);
 
-/// A line "key: old -> new" for each key that both maps have, with different values.
-Strings differences(const Value& before, const Value& after);
+struct Difference {
+  std::string key;  ///< With dots.
+  std::string before, after;
+
+  std::string to_string() const { return str(key, ": ", before, " -> ", after); }
+
+  /// Whether it is that key, or one in that section.
+  bool is_under(std::string_view name) const { return (key + '.').starts_with(str(name, '.')); }
+};
+
+/// The keys that both maps have, with different values.
+std::vector<Difference> differences(const Value& before, const Value& after);
 
 }  // namespace rhea

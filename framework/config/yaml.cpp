@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/config/value.h"
+#include "rhea/framework/config/convert.h"
 
 namespace rhea {
 namespace {
@@ -161,13 +161,24 @@ std::string tidied(std::string text) {
   return text.erase(text.find_last_not_of(" \t\r\n") + 1);
 }
 
+/// To readers of YAML 1.1, such as PyYAML, 8e-4 is text. They need a point and a signed exponent: 8.0e-4.
+std::string in_both_dialects(std::string word) {
+  const size_t exponent = word.find_first_of("eE");
+  if (double number = 0;
+      exponent == std::string::npos || !detail::convert({.kind = Kind::kScalar, .text = word}, number))
+    return word;
+  if (std::isdigit(word.at(exponent + 1)) != 0) word.insert(exponent + 1, "+");
+  return word.find('.') == std::string::npos ? word.insert(exponent, ".0") : word;
+}
+
 void emit(YAML::Emitter& out, const Value& value) {
   switch (value.kind) {
     case Kind::kNull:
       out << YAML::Null;
       break;
     case Kind::kScalar:
-      out << (value.is_text ? YAML::DoubleQuoted : YAML::Auto) << value.text;
+      if (value.is_text) out << YAML::DoubleQuoted;
+      out << (value.is_text ? value.text : in_both_dialects(value.text));
       break;
     case Kind::kList:
       out << (value.items.empty() || value.items[0].kind != Kind::kMap ? YAML::Flow : YAML::Block) << YAML::BeginSeq;

@@ -75,4 +75,18 @@ void CorpusSource::seek(int64_t sample, std::span<const DataBookmark> bookmarks)
   start_.next = bookmarks[0].next - sample;
 }
 
+std::vector<TokenizerRecord> records_of(const std::vector<const CorpusSource*>& corpora) {
+  std::set<std::string_view> folders;
+  for (const CorpusSource* corpus : corpora) {
+    for (const TokenFile& file : corpus->stream().files()) {
+      if (!file.is_text()) folders.insert(std::string_view(file.path()).substr(0, file.path().rfind('/')));
+    }
+  }
+  std::vector<TokenizerRecord> records;
+  for (const std::string_view folder : folders) {
+    if (auto record = TokenizerRecord::read(folder)) records.push_back(std::move(*record));
+  }
+  return records;
+}
+
 }  // namespace rhea

@@ -2,6 +2,7 @@
 
 #include "rhea/framework/data/source.h"
 #include "rhea/framework/data/token_stream.h"
+#include "rhea/framework/data/tokenizer_record.h"
 
 namespace rhea {
 
@@ -35,5 +36,8 @@ class CorpusSource final : public DataSource {
   std::optional<Packing> packing_;
   DataBookmark start_;  // Where sample 0 lies. After a resume that can be anywhere, even before the first window.
 };
+
+/// One for each folder of their token files that has one.
+std::vector<TokenizerRecord> records_of(const std::vector<const CorpusSource*>& corpora);
 
 }  // namespace rhea

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "rhea/framework/base/file.h"
 #include "rhea/framework/base/json.h"
@@ -29,6 +30,18 @@ struct TokenizerRecord {
 
   /// Those two, and the ordinary tokens whose ids are squares. They tell tokenizers apart, and show how they differ.
   std::map<int64_t, std::string> tokens;
+
+  /// Only for conversations: the ids that close the assistant's turns.
+  std::optional<std::vector<int64_t>> stop_token_ids;
+};
+
+/// What a model learns of its training data's tokenizer. Sampling and exports follow it.
+struct DataTokenizer {
+  std::string folder;         ///< With a copy of it. Empty if the data has none.
+  std::set<int64_t> end_ids;  ///< With which the documents or the answers end.
+  std::string chat_template;  ///< In which the conversations are written, if there are any.
+
+  void add(const TokenizerRecord& record);
 };
 
 }  // namespace rhea

@@ -81,6 +81,24 @@ class BackendCommunicator final : public Communicator {
 
 }  // namespace
 
+// Gloo has no abort. But when a receive times out, it fails all other work and closes its connections.
+void interrupt(c10d::Backend& backend) {
+  constexpr int kUnusedTag = 1;
+  const auto attempt = [](const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      return;  // The job is already failing, for a better reason.
+    }
+  };
+  if (backend.getBackendName() != "gloo") return attempt([&] { backend.abort(); });
+  Tensors never_sent{at::empty({1})};
+  for (int peer = 0; peer < backend.getSize(); ++peer) {
+    if (peer != backend.getRank())
+      attempt([&] { backend.recv(never_sent, peer, kUnusedTag)->wait(std::chrono::milliseconds(1)); });
+  }
+}
+
 std::shared_ptr<Communicator> communicator_on(c10::intrusive_ptr<c10d::Backend> backend) {
   return std::make_shared<BackendCommunicator>(std::move(backend));
 }

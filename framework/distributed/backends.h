@@ -18,6 +18,12 @@ struct GroupSpec {
 c10::intrusive_ptr<c10d::Backend> connect_gloo(const GroupSpec& group, bool one_host);
 c10::intrusive_ptr<c10d::Backend> connect_nccl(const GroupSpec& group, at::Device device);
 
+/// Throws InputError if NCCL would hang in a job on several hosts.
+void require_nccl_for_hosts();
+
+/// Makes the back end's collectives in flight fail, on this rank and on its peers.
+void interrupt(c10d::Backend& backend);
+
 std::shared_ptr<Communicator> communicator_on(c10::intrusive_ptr<c10d::Backend> backend);
 
 }  // namespace rhea

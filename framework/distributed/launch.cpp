@@ -77,12 +77,18 @@ void find_meeting_point(Launch& launch, const Launcher& launcher, const Variable
                   static_cast<int>((variables.number("SLURM_JOB_ID", 0, 0, UINT32_MAX) * 31 + step) % kSlurmPorts);
   }
   launch.port = static_cast<int>(variables.number("MASTER_PORT", launch.port, 1, UINT16_MAX));
-  const bool one_node = variables.number(launcher.local_size, 0, 1, INT32_MAX) == launch.world_size;
-  if (!variables.text("MASTER_ADDR").empty()) {
-    launch.address = variables.text("MASTER_ADDR");
-  } else if (!nodes.empty() && !one_node) {
+  const std::string master = variables.text("MASTER_ADDR");
+  const int64_t ranks_here = variables.number(launcher.local_size, 0, 1, INT32_MAX);
+  // Node 0 of several may call itself localhost, so that name decides only if the launcher does not say.
+  launch.is_one_node = ranks_here > 0 ? ranks_here == launch.world_size
+                       : in_step      ? variables.text("SLURM_STEP_NUM_NODES") == "1"
+                                      : master == launch.address || master == "localhost";
+  if (launch.is_one_node && !(launch.launcher_serves_store && !master.empty())) return;
+  if (!master.empty()) {
+    launch.address = master;
+  } else if (!nodes.empty()) {
     launch.address = first_host(nodes);
-  } else if (!one_node) {
+  } else {
     throw InputError(launcher.world_size, " is ", launch.world_size,
                      ", but MASTER_ADDR is not set. Set it to the host of rank 0.");
   }

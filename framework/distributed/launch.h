@@ -25,6 +25,7 @@ struct Launch {
   std::string address = "127.0.0.1";
   int port = 29500;
   bool launcher_serves_store = false;  ///< Otherwise rank 0 does.
+  bool is_one_node = false;            ///< If that is known. Rank 0 then serves the store on loopback alone.
 
   /// Reads the variables of torchrun, Open MPI, MPICH or srun; the first of these that is present wins.
   static Launch detect(const Environment& environment = process_environment());

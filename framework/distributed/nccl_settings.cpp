@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "rhea/framework/base/text.h"
+#include "rhea/framework/base/error.h"
 
 namespace rhea {
 
@@ -25,6 +25,16 @@ Environment nccl_settings(int version, const Environment& environment) {
   }
   std::erase_if(settings, [&](const auto& setting) { return environment.contains(setting.first); });
   return settings;
+}
+
+// A weak compare-and-swap in NCCL's proxy may fail spuriously on ARM. It then leaks slots, until a rank has none left
+// and waits for ever (release notes of NCCL 2.29.3).
+void require_sound_nccl(int version, std::string_view processor) {
+  constexpr int kFirstFixed = 22903;
+  if (processor != "aarch64" || version >= kFirstFixed) return;
+  throw InputError("NCCL ", version / 10'000, ".", version / 100 % 100, ".", version % 100,
+                   " hangs between aarch64 hosts, after minutes or hours. Install a newer one beside torch: ",
+                   "pip install --no-deps 'nvidia-nccl-cu13>=2.29.3' (or -cu12).");
 }
 
 }  // namespace rhea

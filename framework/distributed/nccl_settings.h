@@ -8,4 +8,10 @@ namespace rhea {
 /// chosen, in the environment or in one of NCCL's config files.
 Environment nccl_settings(int version, const Environment& environment);
 
+/// For a job on several hosts. Throws InputError if that version of NCCL is known to hang on this kind of processor.
+void require_sound_nccl(int version, std::string_view processor);
+
+/// About what NCCL allocates on a GPU for each communicator, outside LibTorch's allocator.
+constexpr double kCommunicatorBytes = 0.5e9;
+
 }  // namespace rhea

@@ -1,12 +1,16 @@
 #include "rhea/framework/distributed/rendezvous.h"
 
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <random>
 #include <set>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "rhea/framework/base/json.h"
+#include "rhea/framework/base/error.h"
 
 namespace rhea {
 namespace {
@@ -51,14 +55,31 @@ std::string greet(c10d::Store& store, int rank, int world_size) {
   return attempt;
 }
 
+/// LibTorch's store would listen on every interface. Nothing if the port is taken: the store then shares the server
+/// that the host program may have there, or reports it.
+std::optional<int> listen_on_loopback(int port) {
+  const int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int yes = 1;
+  setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
+  const sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  if (bind(descriptor, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
+      listen(descriptor, SOMAXCONN) == 0)
+    return descriptor;
+  if (descriptor >= 0) close(descriptor);
+  return std::nullopt;
+}
+
 }  // namespace
 
 StorePtr open_store(const Launch& launch, std::chrono::milliseconds timeout) {
-  const c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(launch.port),
-                                      .isServer = launch.rank == 0 && !launch.launcher_serves_store,
-                                      .waitWorkers = false,
-                                      .timeout = timeout,
-                                      .multiTenant = true};
+  const bool serves = launch.rank == 0 && !launch.launcher_serves_store;
+  const c10d::TCPStoreOptions options{
+      .port = static_cast<uint16_t>(launch.port),
+      .isServer = serves,
+      .waitWorkers = false,
+      .timeout = timeout,
+      .multiTenant = true,
+      .masterListenFd = serves && launch.is_one_node ? listen_on_loopback(launch.port) : std::nullopt};
   try {
     return c10::make_intrusive<c10d::TCPStore>(launch.address, options);
   } catch (const c10::Error& error) {
@@ -73,7 +94,7 @@ StorePtr isolate_attempt(const StorePtr& store, int rank, int world_size) {
 }
 
 std::string decide(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
-                   const std::function<std::string(const Strings&)>& judge, const std::atomic<bool>& cancelled) {
+                   const std::function<std::string(const Strings&)>& judge, const std::function<bool()>& is_cancelled) {
   // A wait in the store itself could not be cancelled, so the ranks poll. The more there are, the more seldom they do,
   // which keeps the requests of all together under 20,000 a second.
   const std::chrono::microseconds fair_pause(rank == 0 ? 0 : 50 * int64_t{world_size});
@@ -81,7 +102,7 @@ std::string decide(c10d::Store& store, const std::string& topic, int rank, int w
     const auto longest = std::max(fair_pause, std::chrono::microseconds(20'000));
     for (auto pause = std::max(fair_pause, std::chrono::microseconds(200)); !is_there();
          pause = std::min(2 * pause, longest)) {
-      if (cancelled) throw Error("the job was abandoned while this rank waited for the others");
+      if (is_cancelled()) throw Error("this rank gave up waiting for the others: one has died or stalled");
       std::this_thread::sleep_for(pause);
     }
   };
@@ -111,15 +132,6 @@ std::string decide(c10d::Store& store, const std::string& topic, int rank, int w
   store.deleteKey(answer_key);
   store.deleteKey(count_key);
   return answer;
-}
-
-Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
-                 const std::atomic<bool>& cancelled) {
-  const auto pack = [](const Strings& texts) {
-    const std::vector<uint8_t> bytes = Json::to_cbor(texts);  // Unlike JSON, it keeps any bytes as they are.
-    return std::string(bytes.begin(), bytes.end());
-  };
-  return Json::from_cbor(decide(store, topic, rank, world_size, text, pack, cancelled));
 }
 
 }  // namespace rhea

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "rhea/framework/base/text.h"
@@ -18,12 +17,8 @@ StorePtr open_store(const Launch& launch, std::chrono::milliseconds timeout);
 StorePtr isolate_attempt(const StorePtr& store, int rank, int world_size);
 
 /// Rank 0 runs `judge` on every rank's text, in rank order, and all return its answer. The store gets a few requests
-/// for each rank. Each `topic` serves once. It waits until `cancelled` is set.
+/// for each rank. Each `topic` serves once. It waits until `is_cancelled()`.
 std::string decide(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
-                   const std::function<std::string(const Strings&)>& judge, const std::atomic<bool>& cancelled);
-
-/// Returns every rank's text, in rank order.
-Strings exchange(c10d::Store& store, const std::string& topic, int rank, int world_size, const std::string& text,
-                 const std::atomic<bool>& cancelled);
+                   const std::function<std::string(const Strings&)>& judge, const std::function<bool()>& is_cancelled);
 
 }  // namespace rhea

@@ -40,13 +40,22 @@ std::string answer_in(const std::string& outcome) {
   return outcome.substr(1);
 }
 
+/// A barrier that serves once.
+void meet(c10d::Store& store, int rank, int size, const std::function<bool()>& is_cancelled) {
+  decide(store, "meet", rank, size, "", [](const Strings& /*texts*/) { return ""; }, is_cancelled);
+}
+
+constexpr const char* kGivenUp = "given up";  // The key by which a rank says that it has gone on to the next join().
+
 }  // namespace
 
 struct World::Connections {
-  StorePtr given_store, store;
+  StorePtr whole_store, store;  // The second is the part that belongs to the latest join().
   std::chrono::milliseconds timeout{}, farewell_timeout{};
   bool one_host = false;
   int decisions = 0, generation = 0, ranks_per_gpu = 1;
+  std::map<std::string, std::weak_ptr<LazyCommunicator>> communicators;
+  std::map<std::string, int> times_connected;
   std::mutex mutex;  // Guards the rest.
   std::map<std::string, Backend> backends;
   std::atomic<bool> abandoned = false;
@@ -59,7 +68,7 @@ void CommOptions::describe(Schema& s) {
       .above(0)
       .at_most(kYear);
   s.field("train_timeout_seconds", train_timeout_seconds,
-          "How long a later step may take before a multi-rank job is ended")
+          "How long a later step may go without finishing a pass before a multi-rank job is ended")
       .above(0)
       .at_most(kYear);
 }
@@ -68,7 +77,7 @@ World::World(Launch launch) : launch_(std::move(launch)), connections_(std::make
 
 World::World(const StorePtr& store, int rank, int world_size, int local_rank)
     : World(Launch{rank, world_size, local_rank}) {
-  connections_->given_store = store;
+  connections_->whole_store = store;
 }
 
 World::World(const c10d::ProcessGroup& group, int local_rank)
@@ -80,8 +89,7 @@ World::~World() {
   // On a thread of its own, because the store's client waits without limit for a server that has stalled.
   std::packaged_task<void()> leave([connections = connections_, launch = launch_] {
     for (const auto& entry : connections->backends) entry.second->shutdown();
-    const auto say_nothing = [](const Strings& /*texts*/) { return ""; };
-    rhea::decide(*connections->store, "done", launch.rank, launch.world_size, "", say_nothing, connections->abandoned);
+    meet(*connections->store, launch.rank, launch.world_size, [&] { return connections->abandoned.load(); });
   });
   const std::future<void> left = leave.get_future();
   std::thread thread(std::move(leave));
@@ -95,26 +103,38 @@ World::~World() {
 
 void World::join(const CommOptions& options, at::Device device, Logger& logger) {
   if (launch_.world_size == 1) return;
-  if (!connections_->store) {
-    // The trainer's watchdog speaks first; the back ends' own limit only catches what it cannot interrupt.
-    constexpr double kGrace = 10;
-    connections_->timeout = as_timeout(std::max(options.init_timeout_seconds, options.train_timeout_seconds) + kGrace);
-    connections_->farewell_timeout = as_timeout(options.train_timeout_seconds);
-    StorePtr whole = connections_->given_store;
-    if (!whole) whole = open_store(launch_, as_timeout(options.init_timeout_seconds));
-    connections_->store = isolate_attempt(whole, launch_.rank, launch_.world_size);
-    const auto count_hosts = [](const Strings& hosts) { return str(std::set(hosts.begin(), hosts.end()).size()); };
-    connections_->one_host = decide(host_name(), count_hosts) == "1";
-  }
+  Connections& connections = *connections_;
+  // The trainer's watchdog speaks first; the back ends' own limit only catches what it cannot interrupt.
+  constexpr double kGrace = 10;
+  connections.timeout = as_timeout(std::max(options.init_timeout_seconds, options.train_timeout_seconds) + kGrace);
+  connections.farewell_timeout = as_timeout(options.train_timeout_seconds);
+  if (!connections.whole_store) connections.whole_store = open_store(launch_, as_timeout(options.init_timeout_seconds));
+
+  // After a failure, the ranks may have come to different points. So each join starts with keys that none has used.
+  if (connections.abandoned && connections.store) connections.store->add(kGivenUp, 1);
+  if (const std::scoped_lock lock(connections.mutex); connections.abandoned.exchange(false))
+    connections.backends.clear();
+  connections.store = isolate_attempt(connections.whole_store, launch_.rank, launch_.world_size);
+  connections.decisions = 0;
+  connections.communicators.clear();
+  ++connections.generation;
   retire_communicators();
+
+  const auto count_hosts = [](const Strings& hosts) { return str(std::set(hosts.begin(), hosts.end()).size()); };
+  connections.one_host = decide(host_name(), count_hosts) == "1";
   require_same("devices", device.is_cuda() ? "cuda" : "cpu");
-  if (device.is_cuda()) share_gpus_if_needed(device, logger);
+  if (!device.is_cuda()) return;
+  if (launch_.is_one_node) setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // Its bootstrap would listen on the network.
+  if (!connections.one_host) agree(require_nccl_for_hosts);
+  share_gpus_if_needed(device, logger);
 }
 
-// A communicator is never used again once a graph that captured it is gone: NCCL 2.28 can then mix up the order of
-// the messages that follow.
+int World::communicators() const {
+  const std::scoped_lock lock(connections_->mutex);
+  return static_cast<int>(connections_->backends.size());
+}
+
 void World::retire_communicators() {
-  ++connections_->generation;
   std::vector<Backend> unused;
   {
     const std::scoped_lock lock(connections_->mutex);
@@ -146,7 +166,8 @@ std::string World::decide(const std::string& text, const std::function<std::stri
   const auto judge_safely = [&](const Strings& texts) { return outcome_of([&] { return judge(texts); }); };
   if (launch_.world_size == 1) return answer_in(judge_safely({text}));
   return answer_in(rhea::decide(*connections_->store, str("decision", connections_->decisions++), launch_.rank,
-                                launch_.world_size, text, judge_safely, connections_->abandoned));
+                                launch_.world_size, text, judge_safely,
+                                [&] { return connections_->abandoned.load(); }));
 }
 
 void World::agree(const std::function<void()>& action) {
@@ -164,12 +185,6 @@ void World::on_rank_0(const std::function<void()>& action) {
   agree([&] {
     if (launch_.rank == 0) action();
   });
-}
-
-Strings World::exchange(const std::string& text) {
-  if (launch_.world_size == 1) return {text};
-  return rhea::exchange(*connections_->store, str("decision", connections_->decisions++), launch_.rank,
-                        launch_.world_size, text, connections_->abandoned);
 }
 
 void World::require_same(std::string_view what, const std::string& text) {
@@ -192,16 +207,23 @@ void World::require_same(std::string_view what, const std::string& text) {
   });
 }
 
-std::shared_ptr<Communicator> World::communicator(const Mesh& mesh, at::Device device) {
-  const std::string name = str(connections_->generation, "/", device.type(), "/", mesh.communicator_name());
-  if (!connections_->backends.contains(name)) {
-    const GroupSpec group{c10::make_intrusive<c10d::PrefixStore>(name, connections_->store), mesh.rank(), mesh.size(),
-                          connections_->timeout, name};
-    Backend backend = device.is_cuda() ? connect_nccl(group, device) : connect_gloo(group, connections_->one_host);
-    const std::scoped_lock lock(connections_->mutex);
-    connections_->backends[name] = std::move(backend);
-  }
-  return communicator_on(connections_->backends.at(name));
+std::shared_ptr<LazyCommunicator> World::communicator(const Mesh& mesh, at::Device device) {
+  const std::string kind = str(device.type(), "/", mesh.communicator_name());
+  if (auto known = connections_->communicators[kind].lock()) return known;
+  const auto connect = [connections = connections_, store = connections_->store, generation = connections_->generation,
+                        rank = mesh.rank(), size = mesh.size(), kind, device] {
+    const std::string name = str(kind, "/", connections->times_connected[str(generation, kind)]++);
+    const GroupSpec group{c10::make_intrusive<c10d::PrefixStore>(name, store), rank, size, connections->timeout,
+                          str(generation, "/", name)};
+    // The back ends wait for a missing member in a way that nothing can interrupt.
+    meet(*group.store, rank, size, [&] { return connections->abandoned || store->check({kGivenUp}); });
+    const Backend backend = device.is_cuda() ? connect_nccl(group, device) : connect_gloo(group, connections->one_host);
+    const std::scoped_lock lock(connections->mutex);
+    return communicator_on(connections->backends[group.name] = backend);
+  };
+  const auto made = std::make_shared<LazyCommunicator>(connect);
+  connections_->communicators[kind] = made;
+  return made;
 }
 
 void World::abandon() {
@@ -209,13 +231,7 @@ void World::abandon() {
   if (connections_->abandoned.exchange(true)) return;
   // Aborting blocks while a graph holds the communicator, and so does destroying a group with work in flight.
   for (auto& entry : connections_->backends) {
-    std::thread([backend = entry.second] {
-      try {
-        backend->abort();
-      } catch (const std::exception&) {
-        return;  // The job is already failing, for a better reason.
-      }
-    }).detach();
+    std::thread([backend = entry.second] { interrupt(*backend); }).detach();
     c10::raw::intrusive_ptr::incref(entry.second.get());
   }
 }

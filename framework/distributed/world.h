@@ -3,6 +3,7 @@
 #include "rhea/framework/base/log.h"
 #include "rhea/framework/config/schema.h"
 #include "rhea/framework/distributed/launch.h"
+#include "rhea/framework/distributed/lazy_communicator.h"
 #include "rhea/framework/distributed/mesh.h"
 
 namespace c10d {
@@ -35,7 +36,7 @@ class World {
 
   const Launch& launch() const { return launch_; }
 
-  /// Meets the other ranks, unless it already has. Each trainer calls this, and gets new communicators from then on.
+  /// Meets the other ranks. Each trainer calls this, and gets new communicators from then on, also after abandon().
   void join(const CommOptions& options, at::Device device, Logger& logger);
 
   /// After join(): 1, unless ranks share GPUs.
@@ -46,7 +47,7 @@ class World {
 
   /// Rank 0 runs `judge` on every rank's text, in rank order, and all ranks get its answer or its error. That takes a
   /// few requests to the store for each rank. It does not use the device, and waits as long as the slowest rank takes
-  /// or until abandon(). One thread at a time may call this, require_same() or the three below.
+  /// or until abandon(). One thread at a time may call this, require_same() or the two below.
   std::string decide(const std::string& text, const std::function<std::string(const Strings&)>& judge);
 
   /// Runs `action`. If it throws on any rank, every rank throws that message.
@@ -55,19 +56,23 @@ class World {
   /// The same for an action that only rank 0 runs.
   void on_rank_0(const std::function<void()>& action);
 
-  /// Returns every rank's text, in rank order. The bytes grow with the square of the ranks, which decide() avoids.
-  Strings exchange(const std::string& text);
-
   /// NCCL on a GPU and Gloo on the CPU. Meshes with the same members and purpose share one.
-  std::shared_ptr<Communicator> communicator(const Mesh& mesh, at::Device device);
+  std::shared_ptr<LazyCommunicator> communicator(const Mesh& mesh, at::Device device);
 
-  /// After a failure: ends the collectives in flight, and never again waits for a peer. Any thread may call it.
+  /// How many are connected.
+  int communicators() const;
+
+  /// Shuts down those that are disconnected or gone. A communicator must never be used again once a graph that captured
+  /// it is gone: NCCL 2.28 can then mix up the order of the messages that follow.
+  void retire_communicators();
+
+  /// After a failure: ends the collectives in flight, and waits for no peer until the next join(). Any thread may call
+  /// it.
   void abandon();
 
  private:
   struct Connections;
 
-  void retire_communicators();
   void share_gpus_if_needed(at::Device device, Logger& logger);
 
   Launch launch_;

@@ -6,23 +6,31 @@
 namespace rhea {
 namespace {
 
-constexpr std::array kAssets{"tokenizer.json",     "tokenizer_config.json",
-                             "tokenizer.model",    "vocab.json",
-                             "vocab.txt",          "merges.txt",
-                             "spiece.model",       "special_tokens_map.json",
-                             "added_tokens.json",  "chat_template.jinja",
-                             "chat_template.json", "generation_config.json"};
 constexpr const char* kMoreTemplates = "additional_chat_templates";
 constexpr std::array kRoles{"bos_token", "eos_token", "pad_token"};
 
+/// Tokenizers name their files in many ways, so this goes by the start or the end of a name.
+bool is_asset(const std::string& name) {
+  const auto starts = [&](const char* word) { return name.starts_with(word); };
+  const auto ends = [&](const char* word) { return name.ends_with(word); };
+  return std::ranges::any_of(std::array{"tokenizer", "tokenization_", "vocab.", "merges.", "special_tokens_map.",
+                                        "added_tokens.", "chat_template.", "generation_config.", "tekken."},
+                             starts) ||
+         std::ranges::any_of(std::array{".model", ".tiktoken", ".spm"}, ends);
+}
+
+void rewrite(const fs::path& path, std::string_view text) {
+  fs::remove(path);
+  write_durably(path, text);
+}
+
 void copy_assets(const fs::path& assets, const fs::path& folder) {
-  std::vector<fs::path> names(kAssets.begin(), kAssets.end());
+  std::vector<fs::path> names;
   std::error_code missing;
   for (const auto& entry : fs::directory_iterator(assets / kMoreTemplates, missing))
     names.push_back(kMoreTemplates / entry.path().filename());
-  for (const auto& entry : fs::directory_iterator(assets, missing)) {  // What an auto_map may name.
-    const fs::path name = entry.path().filename();
-    if (name.string().starts_with("tokenization_") && name.extension() == ".py") names.push_back(name);
+  for (const auto& entry : fs::directory_iterator(assets, missing)) {
+    if (is_asset(entry.path().filename())) names.push_back(entry.path().filename());
   }
   for (const fs::path& name : names) {
     if (!fs::is_regular_file(assets / name)) continue;
@@ -51,13 +59,11 @@ void pin_tokenizer(const HfTokenizer& tokenizer, const fs::path& folder, const J
     // For qwen2, transformers 5 heeds tokenizer_class only beside a class that the folder defines. It runs that code
     // only under trust_remote_code, and the result is the same either way.
     settings["auto_map"] = {{"AutoTokenizer", {nullptr, "tokenization_plain.PlainTokenizer"}}};
-    fs::remove(folder / "tokenization_plain.py");
-    write_durably(folder / "tokenization_plain.py",
-                  "from transformers import PreTrainedTokenizerFast\n\n\n"
-                  "class PlainTokenizer(PreTrainedTokenizerFast):\n    pass\n");
+    rewrite(folder / "tokenization_plain.py",
+            "from transformers import PreTrainedTokenizerFast\n\n\n"
+            "class PlainTokenizer(PreTrainedTokenizerFast):\n    pass\n");
   }
-  fs::remove(path);
-  write_durably(path, settings.dump(2) + '\n');
+  rewrite(path, settings.dump(2) + '\n');
 }
 
 /// A key of the RoPE scaling of the layers without a window.
@@ -87,6 +93,33 @@ void adopt_tokenizer(const fs::path& assets, const Json& original, const fs::pat
   } else if (fs::exists(assets / "tokenizer.json")) {
     pin_tokenizer(tokenizer, folder, config);
   }
+}
+
+void follow_training_data(const DataTokenizer& data, bool is_datas_tokenizer, const fs::path& folder, Json& config) {
+  if (!data.chat_template.empty()) rewrite(folder / "chat_template.jinja", data.chat_template);
+
+  const auto add_end_ids = [&](Json& settings) {
+    Json ids = settings.value("eos_token_id", config.value("eos_token_id", Json()));
+    if (!ids.is_array()) ids = ids.is_null() ? Json::array() : Json::array({ids});
+    const size_t before = ids.size();
+    for (const int64_t id : data.end_ids) {
+      if (std::count(ids.begin(), ids.end(), id) == 0) ids.push_back(id);
+    }
+    if (ids.size() > before) settings["eos_token_id"] = ids.size() == 1 ? ids[0] : ids;
+    return ids.size() > before;
+  };
+  // Where this file exists, transformers takes the end ids from it alone.
+  if (const fs::path path = folder / "generation_config.json"; fs::exists(path)) {
+    if (Json generation = read_json_object(path); add_end_ids(generation)) rewrite(path, generation.dump(2) + '\n');
+  }
+  add_end_ids(config);
+
+  // A batch of prompts needs a token to pad with. A published tokenizer stays as its users know it.
+  const fs::path path = folder / "tokenizer_config.json";
+  Json settings = read_json_object(path);
+  if (!is_datas_tokenizer || !settings.contains("eos_token") || !settings.value("pad_token", Json()).is_null()) return;
+  settings["pad_token"] = settings["eos_token"];
+  rewrite(path, settings.dump(2) + '\n');
 }
 
 void adopt_context_length(const Json& original, int64_t trained, Json& config) {

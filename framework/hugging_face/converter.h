@@ -41,8 +41,8 @@ class HfConverter {
   /// Whether the folder may hold this tensor though the model lacks it, or the reverse. The log says so.
   virtual bool is_optional(const std::string& /*their_name*/, const Json& /*config*/) const { return false; }
 
-  /// The keys of config.json that change training in transformers, and that read_config() passes over. The log names
-  /// them.
+  /// The keys of config.json that change training in transformers, and that read_config() passes over. Training is
+  /// refused unless checkpoint.allow_changes names them.
   virtual Strings ignored_keys(const Json& /*config*/) const { return {}; }
 
   /// The language model's keys, with transformers' defaults for its context length and special ids.

@@ -1,12 +1,14 @@
 #include "rhea/framework/hugging_face/export.h"
 
 #include <ATen/ATen.h>
-#include <unistd.h>
+#include <c10/util/ScopeExit.h>
 
 #include <deque>
 #include <iomanip>
+#include <random>
 
 #include "rhea/framework/base/crc32c.h"
+#include "rhea/framework/base/folder_lock.h"
 #include "rhea/framework/config/config.h"
 #include "rhea/framework/hugging_face/assets.h"
 #include "rhea/framework/hugging_face/import.h"
@@ -164,7 +166,7 @@ void remove_unfinished_exports(const fs::path& folder) {
     const std::string name = path.filename();
     if (!name.starts_with(prefix) || name.find_first_not_of("0123456789", prefix.size()) != std::string::npos) continue;
     try {
-      const File unused = File::lock(path);
+      const FolderLock unused(path);
       fs::remove_all(path, ignored);
     } catch (const InputError&) {
       continue;  // Another process is still writing it.
@@ -176,38 +178,42 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
                       const std::function<void()>& make_way) {
   const Value& run = checkpoint.config();
   const auto converter = hf_converter_for(run.at("model").at("name").text);
-  const fs::path assets = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
+  const fs::path named = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
+  const DataTokenizer data = checkpoint.data_tokenizer();
+  const bool takes_datas =
+      !HfTokenizer::is_in(named) && (named.empty() ? !data.folder.empty() : HfTokenizer::is_in(data.folder));
+  const fs::path assets = takes_datas ? fs::path(data.folder) : named;
   require_assets(options.assets);
   Json config{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
   config.update(converter->write_config(run.at("model")));
   const Value& start = run.at("checkpoint");
   const fs::path imported = start.at("initial_load_in_hf").text == "true" ? start.at("initial_load_path").text : "";
-  adopt_context_length(config_in(fs::is_directory(imported) ? imported : assets, *converter),
+  adopt_context_length(config_in(fs::is_directory(imported) ? imported : named, *converter),
                        std::stoll(run.at("training").at("seq_len").text), config);
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
   ExportedWeights weights(checkpoint, options);
   const std::vector<Volume> volumes = plan_volumes(weights, *converter, config, options);
 
   remove_unfinished_exports(folder);
-  const fs::path unfinished = str(folder.string(), kUnfinished, getpid());
-  try {
-    const File in_use = File::lock(unfinished);
-    if (!assets.empty()) adopt_tokenizer(assets, config_in(assets, *converter), unfinished, config);
-    write_durably(unfinished / "config.json", config.dump(2) + '\n');
-    write_weights(weights, volumes, unfinished);
-    Strings lines{source_of(checkpoint, options)};
-    for (const fs::directory_entry& entry : fs::directory_iterator(unfinished)) {
-      if (entry.path() != in_use.path()) lines.push_back(entry.path().filename());
-    }
-    write_durably(unfinished / kSourceFile, join(lines, "\n"));
-    make_way();
-    rename_durably(unfinished, folder);
-    fs::remove(folder / in_use.path().filename());
-  } catch (...) {
+  const fs::path workplace = str(folder.string(), kUnfinished, std::random_device()());
+  const auto clear = c10::make_scope_exit([&] {
     std::error_code ignored;
-    fs::remove_all(unfinished, ignored);
-    throw;
-  }
+    fs::remove_all(workplace, ignored);
+  });
+  const FolderLock in_use(workplace);
+  const fs::path unfinished = workplace / "files";
+  fs::create_directory(unfinished);
+  if (!assets.empty())
+    adopt_tokenizer(assets, config_in(fs::is_directory(named) ? named : assets, *converter), unfinished, config);
+  follow_training_data(data, takes_datas, unfinished, config);
+  write_durably(unfinished / "config.json", config.dump(2) + '\n');
+  write_weights(weights, volumes, unfinished);
+  Strings lines{source_of(checkpoint, options)};
+  for (const fs::directory_entry& entry : fs::directory_iterator(unfinished)) lines.push_back(entry.path().filename());
+  write_durably(unfinished / kSourceFile, join(lines, "\n"));
+  make_way();
+  rename_durably(unfinished, folder);
+
   const std::string done =
       str("Exported ", options.takes_evaluated && checkpoint.holds(kEvaluatedPrefix) ? "the evaluated weights of " : "",
           checkpoint.folder().string(),

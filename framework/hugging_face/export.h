@@ -7,7 +7,7 @@ namespace rhea {
 
 struct ExportOptions {
   at::ScalarType dtype = at::kFloat;
-  fs::path assets;  ///< The folder with the tokenizer. By default, the one that the checkpoint's run named.
+  fs::path assets;  ///< The folder with the tokenizer. By default, the run's, or else that of its data.
   int64_t most_bytes_per_file = 5'000'000'000;
   bool takes_evaluated = true;          ///< The weights that validation sees, where they are not training's.
   std::vector<fs::path> averaged_with;  ///< Other checkpoints of the model. Each tensor is then the mean of all.

@@ -57,11 +57,18 @@ void load_rearranged(const Source& source, const HfConverter::Storage& storage, 
 }
 
 /// Adds to `missing` the optional tensors that the folder lacks.
-void load(HfWeights& weights, const HfConverter& converter, const Parameter& parameter, Strings& missing) {
+void load(HfWeights& weights, const HfConverter& converter, const Parameter& parameter, uint64_t seed,
+          Strings& missing) {
   const ShardedTensor& target = parameter.master;
   const Box& box = target.layout().box();
-  for (const auto& [theirs, index] : converter.counterparts(parameter.name, target.global_shape()[0])) {
-    if (weights.find(theirs) == nullptr && converter.is_optional(theirs, weights.config())) {
+  const auto counterparts = converter.counterparts(parameter.name, target.global_shape()[0]);
+  const auto is_missing = [&](const std::string& theirs) {
+    return weights.find(theirs) == nullptr && converter.is_optional(theirs, weights.config());
+  };
+  if (parameter.init.is_random() && std::ranges::any_of(counterparts, is_missing, &HfConverter::Counterpart::name))
+    parameter.initialise(seed);
+  for (const auto& [theirs, index] : counterparts) {
+    if (is_missing(theirs)) {
       missing.push_back(theirs);
       continue;
     }
@@ -109,7 +116,7 @@ bool stores_another_head(const HfWeights& weights) {
 
 }  // namespace
 
-Value hf_model_options(const fs::path& folder) {
+Value hf_model_options(const fs::path& folder, const std::string& asked) {
   const fs::path path = folder / "config.json";
   if (!fs::is_directory(folder)) {
     throw InputError("checkpoint.initial_load_path ", quote(folder.string()),
@@ -124,10 +131,15 @@ Value hf_model_options(const fs::path& folder) {
     std::ranges::stable_partition(names, [](const std::string& name) {
       return hf_converters().is_users(name) || hf_converters().is_reserved(name);
     });
+    std::ranges::stable_partition(names, [&](const std::string& name) { return name == lowercase(asked); });
     for (const std::string& name : names) {
       const auto converter = hf_converters().make(name);
       std::ranges::copy(converter->model_types(), std::back_inserter(known));
       if (std::ranges::count(known, type) == 0) continue;
+      if (!asked.empty() && lowercase(asked) != lowercase(name) && lowercase(asked) != type) {
+        throw InputError("it holds a model of the type ", type, ", but model.name is ", asked, ". Set that to ", name,
+                         ", or leave it out.");
+      }
       Json options = converter->read_config(config);
       options["name"] = name;
       if (HfWeights::are_in(folder, config)) {
@@ -144,7 +156,7 @@ Value hf_model_options(const fs::path& folder) {
   });
 }
 
-Strings load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
+ImportNotes load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
   const auto converter = hf_converter_for(model_name);
   HfWeights weights(folder, *converter);
   const Parameters parameters = model.parameters();
@@ -154,7 +166,7 @@ Strings load_hf_weights(const fs::path& folder, const std::string& model_name, c
     if (parameter->role == Role::kEmbedding && !has_own_head && weights.find(HfWeights::kHead) != nullptr) {
       load_tied_table(weights, *converter, *parameter);
     } else {
-      load(weights, *converter, *parameter, missing);
+      load(weights, *converter, *parameter, model.context().seed, missing);
     }
     parameter->refresh();
   }
@@ -167,15 +179,13 @@ Strings load_hf_weights(const fs::path& folder, const std::string& model_name, c
       target.copy_(source.read(Box::whole(source.shape)));
     }
   }
-  Strings warnings;
-  const auto warn_of = [&](const Strings& names, const char* fate) {
-    if (!names.empty()) warnings.push_back(str(names.size(), " tensors, such as ", names[0], ", ", fate));
+  ImportNotes notes{.ignored_keys = converter->ignored_keys(weights.config())};
+  const auto note = [&](const Strings& names, const char* fate) {
+    if (!names.empty()) notes.tensors.push_back(str(names.size(), " tensors, such as ", names[0], ", ", fate));
   };
-  warn_of(weights.left_over(), "are in the folder but not in the model, and are left out");
-  warn_of(missing, "are in the model but not in the folder, and keep their initial values");
-  for (const std::string& key : converter->ignored_keys(weights.config()))
-    warnings.push_back(str("rhea trains without the ", key, " of ", (folder / "config.json").string()));
-  return warnings;
+  note(weights.left_over(), "are in the folder but not in the model, and are left out");
+  note(missing, "are in the model but not in the folder, and keep their initial values");
+  return notes;
 }
 
 }  // namespace rhea

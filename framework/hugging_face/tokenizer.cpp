@@ -45,6 +45,16 @@ std::string from_sentence_piece(const std::string& token) {
   return std::regex_replace(token, space, " ");
 }
 
+/// For a step of the tokenizer, or a sequence of them.
+bool puts_space_first(const Json& step) {
+  if (!step.is_object()) return step.is_array() && std::any_of(step.begin(), step.end(), puts_space_first);
+  const Json type = step.value("type", Json());
+  if (type == "Metaspace")
+    return step.value("prepend_scheme", "always") != "never" && step.value("add_prefix_space", true);
+  if (type == "ByteLevel") return step.value("add_prefix_space", false);
+  return type == "Prepend" || std::any_of(step.begin(), step.end(), puts_space_first);
+}
+
 }  // namespace
 
 HfTokenizer::HfTokenizer(const fs::path& folder)
@@ -62,10 +72,12 @@ HfTokenizer::HfTokenizer(const fs::path& folder)
       vocabulary_[static_cast<int64_t>(id)] = words[id].at(0);
     for (auto word = words.begin(); words.is_object() && word != words.end(); ++word) vocabulary_[*word] = word.key();
     for (const Json& token : whole["added_tokens"]) {
-      vocabulary_[token.at("id")] = token.at("content");
-      added_[token.at("id")] = token.value("special", false);
+      const int64_t id = token.at("id");
+      if (vocabulary_.insert_or_assign(id, token.at("content")).second) only_added_.insert(id);
+      if (token.value("special", false)) special_.insert(id);
     }
     decoder_ = whole["decoder"].dump();
+    adds_space_ = puts_space_first(whole["normalizer"]) || puts_space_first(whole["pre_tokenizer"]);
     for (const auto& [id, token] : settings_["added_tokens_decoder"].items())
       vocabulary_.emplace(to_count(parse_json(id), "a key of added_tokens_decoder"), token.at("content"));
   });
@@ -95,10 +107,10 @@ std::vector<HfTokenizer::Spelling> HfTokenizer::spellings() const {
   for (const auto& [id, token] : vocabulary_) {
     if (id < 0 || id > kMostIds) continue;
     all.resize(id);
-    const auto added = added_.find(id);
-    all.push_back(added != added_.end()
-                      ? Spelling{token, added->second}
-                      : Spelling{is_byte_level ? from_byte_level(token) : from_sentence_piece(token)});
+    // Byte-level BPE finds an added token by its own text. SentencePiece writes a space as U+2581 in those too.
+    const bool is_own_text = special_.contains(id) || (is_byte_level && only_added_.contains(id));
+    const std::string bytes = is_own_text ? token : is_byte_level ? from_byte_level(token) : from_sentence_piece(token);
+    all.push_back({bytes, special_.contains(id), adds_space_ && bytes.starts_with(' ')});
   }
   return all;
 }

@@ -29,7 +29,8 @@ class HfTokenizer {
 
   struct Spelling {
     std::string bytes;
-    bool is_special = false;  ///< Such as the end token, which stands for no text.
+    bool is_special = false;   ///< Such as the end token, which stands for no text.
+    bool loses_space = false;  ///< At a text's start, its first byte is a space that the tokenizer has put there.
   };
 
   /// What each id decodes to. It is empty unless the tokenizer is byte-level BPE or of SentencePiece's kind.
@@ -38,8 +39,9 @@ class HfTokenizer {
  private:
   std::map<int64_t, std::string> vocabulary_;
   Json settings_, config_, generation_;
-  std::string decoder_;            // As JSON.
-  std::map<int64_t, bool> added_;  // Tokens that are their own text, and whether each is special.
+  std::string decoder_;  // As JSON.
+  bool adds_space_ = false;
+  std::set<int64_t> special_, only_added_;  // The second are not in the model's own vocabulary.
 };
 
 }  // namespace rhea

@@ -11,7 +11,7 @@ Meter::Meter(c10::Device device, double flops_per_token)
 
 void Meter::count(const StepMetrics& metrics) {
   counted_ = metrics;
-  step_seconds_ = metrics.step_ms / 1000;
+  slowest_step_seconds_ = std::fmax(slowest_step_seconds_, metrics.step_ms / 1000);
   unlogged_ms_ += metrics.step_ms;
   unlogged_drops_ += metrics.dropped_choices;
 }

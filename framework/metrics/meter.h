@@ -14,10 +14,8 @@ class Meter {
   /// `flops_per_token` is one rank's share.
   Meter(c10::Device device, double flops_per_token);
 
-  void resume_at(int64_t step, int64_t tokens) {
-    logged_.step = step;
-    logged_.tokens = tokens;
-  }
+  /// `last` is the step before the first one, as far as it is known.
+  void resume_after(StepMetrics last) { logged_ = std::move(last); }
 
   /// Takes every step, with its own step_ms.
   void count(const StepMetrics& metrics);
@@ -28,7 +26,7 @@ class Meter {
   const StepMetrics& logged() const { return logged_; }
 
   /// NaN before the first step. Any thread may call it.
-  double step_seconds() const { return step_seconds_; }
+  double slowest_step_seconds() const { return slowest_step_seconds_; }
 
  private:
   c10::Device device_;
@@ -36,7 +34,7 @@ class Meter {
   StepMetrics counted_, logged_;
   double unlogged_ms_ = 0;
   int64_t unlogged_drops_ = 0;
-  std::atomic<double> step_seconds_ = NAN;
+  std::atomic<double> slowest_step_seconds_ = NAN;
 };
 
 }  // namespace rhea

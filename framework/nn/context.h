@@ -20,7 +20,8 @@ struct Context {
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;  ///< Of activations and of the weights' compute copies.
   uint64_t seed = 0;
-  int64_t max_length = 0;  ///< Of a sequence.
+  bool draws_weights = true;  ///< False if they will be loaded. Random ones then stay zero until that.
+  int64_t max_length = 0;     ///< Of a sequence.
   ExpertDispatchOptions expert_dispatch;
   at::ScalarType matrix_gradient_dtype = at::kFloat;  ///< For the roles matrix and expert; other gradients are fp32.
   Float8Scales* float8 = nullptr;                     ///< Set while Linears multiply in FP8.
@@ -104,6 +105,9 @@ struct Batch {
   Mesh cp;  ///< The ranks that share these sequences. See own_tokens().
 
   Tensor labels;  ///< What each token should predict, shaped like them; negative if nothing. Undefined in sampling.
+
+  /// If whole conversations are packed: true for the tokens that only fill up a sequence. Shaped like the tokens.
+  OptionalTensor padding;
 
   /// In an evaluation that wants them, the head writes two numbers for each label that this rank works on: the
   /// log-probability, and 1 if another id is likelier. fp32 [batch, length, 2].

@@ -111,7 +111,10 @@ Experts::Rows Experts::fill_rows(const Tensor& x, const Choices& choices, int64_
   const int64_t alignment = products().row_alignment(x);
   const auto [row_of_choice, choice_of_row, ends] = kernels::sort_by_expert(ids, local_count_, first, count, alignment);
   Rows rows{row_of_choice, choice_of_row.div(ids.size(1), "floor"), ends};
-  if (gate_up_bias_ != nullptr) rows.expert_of_row = ids.flatten().gather(0, choice_of_row.clamp_min(0));
+  // Padding rows may have any expert. With exact messages, a rank may have got no choice at all.
+  if (gate_up_bias_ != nullptr)
+    rows.expert_of_row =
+        ids.numel() > 0 ? ids.flatten().gather(0, choice_of_row.clamp_min(0)) : at::zeros_like(choice_of_row);
   rows.inputs = products().sorted(x, rows.token_of_row);
   rows.weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
   rows.units = products().units(rows.inputs, routing_of(rows));

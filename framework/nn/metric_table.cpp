@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/metrics/json_line.h"
 
 namespace rhea {
 
@@ -12,10 +13,7 @@ using Reduction = ModelMetric::Reduction;
 
 MetricTable::MetricTable(const Module& model, const std::vector<ModelMetric*>& of_optimizer)
     : world_(model.context().dims.world) {
-  const Strings taken = split(
-      "step loss val_loss grad_norm lr loss_scale skipped tokens step_ms tokens_per_s mfu peak_gib expert_imbalance "
-      "dropped_choices expert_load",
-      ' ');
+  const Strings& taken = fixed_metric_names();
   std::vector<ModelMetric*> metrics = model.metrics();
   metrics.insert(metrics.end(), of_optimizer.begin(), of_optimizer.end());
   std::ranges::stable_partition(metrics, [](const ModelMetric* m) { return m->reduction() == Reduction::kMax; });
@@ -32,6 +30,12 @@ MetricTable::MetricTable(const Module& model, const std::vector<ModelMetric*>& o
   }
   slots_ = at::zeros({std::ssize(entries_), 2}, model.context().options().dtype(at::kDouble));
   for (ModelMetric* metric : metrics) metric->slot_ = slots_[rows.at(metric->name())];
+}
+
+Strings MetricTable::names() const {
+  Strings all;
+  for (const ModelMetric* metric : entries_) all.push_back(metric->name());
+  return all;
 }
 
 void MetricTable::start_step() const {

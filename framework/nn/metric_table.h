@@ -18,6 +18,8 @@ class MetricTable final : public StepHook {
   int64_t statistics_size() const override { return slots_.numel(); }
   void add_to_metrics(std::span<const double> statistics, StepMetrics& metrics) const override;
 
+  Strings names() const;
+
  private:
   const Mesh& world_;
   std::vector<const ModelMetric*> entries_;  // One for each name. Those with a maximum come first.

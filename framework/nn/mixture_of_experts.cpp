@@ -105,6 +105,10 @@ Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices, const s
   return on_backward({y}, [this, dropped = trips[0].exchange.dropped()] { dropped_.add_(dropped); })[0];
 }
 
+bool MixtureOfExperts::has_exact_dispatch() const {
+  return TokenExchange::is_exact_for(context(), options_.router.top_k, experts_.local_count());
+}
+
 Tensor MixtureOfExperts::end_step(const Tensor& skip) const {
   if (context().expert_dispatch.capacity_factor) context().dims.world.all_reduce(dropped_);
   Tensor statistics = at::cat({at::full_like(dropped_, options_.router.num_experts), dropped_, router_.end_step(skip)});

@@ -28,6 +28,7 @@ class MixtureOfExperts : public Module, public StepHook {
   int64_t statistics_size() const override { return 2 + options_.router.num_experts; }
   void add_to_metrics(std::span<const double> statistics, StepMetrics& metrics) const override;
 
+  bool has_exact_dispatch() const;
   const Router& router() const { return router_; }
   double flops_per_token(int64_t length) const override;
 

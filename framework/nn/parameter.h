@@ -14,6 +14,8 @@ struct Init {
   float cutoff = 0;
   bool is_uniform = false;
 
+  bool is_random() const { return deviation != 0; }
+
   static Init normal(double deviation) { return {0, static_cast<float>(deviation)}; }
   static Init constant(float value) { return {value, 0}; }
 
@@ -37,7 +39,7 @@ struct Parameter {
   ShardedTensor compute;  ///< The master in the compute dtype, or the master itself.
   bool has_grad = false;  ///< Whether this step's backward pass has reached it.
 
-  /// If its norms are tracked: fp32, where a step leaves its update when they are due. It may be `grad`'s memory.
+  /// If its norms are tracked: fp32, where a step leaves its update when they are due.
   std::optional<ShardedTensor> update;
 
   /// If each expert has several matrices, which take turns along axis 0: their names, for the last part of `name`.
@@ -50,6 +52,9 @@ struct Parameter {
 
   const Layout& layout() const { return master.layout(); }
   bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
+
+  /// Fills this rank's shard from `init`. The values depend only on the seed, the name and the place in the whole.
+  void initialise(uint64_t seed) const;
 
   /// Call after changing the master from outside the optimizer.
   void refresh() const {

@@ -11,6 +11,11 @@ namespace {
 
 Tensor normalised(const Tensor& scores) { return scores / (scores.sum(1, true) + kernels::ChoiceRule::kTiny); }
 
+/// Shaped like the scores: 1 for each token's chosen experts.
+Tensor chosen_mask(const Tensor& ids, const Tensor& scores) {
+  return scores.new_zeros(scores.sizes()).scatter_(1, ids, 1);
+}
+
 Tensor z_loss(const Tensor& logits) {
   const Tensor log_sum_exp = (logits - logits.log_softmax(1)).select(1, 0);
   return log_sum_exp * log_sum_exp;
@@ -82,20 +87,22 @@ Tensor Router::logits_of(const Tensor& x) {
 }
 
 /// Each token's probabilities, weighted by its sequence's loads. It is 1 for each token when the loads are even.
-Tensor Router::balance_loss(const Tensor& scores, const Tensor& ids, const Batch& batch) const {
-  const Tensor chosen = bias_.new_zeros(scores.sizes()).scatter_(1, ids, 1);
+Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, const Batch& batch) const {
   const Tensor counts = tp().all_gather(chosen).view({batch.size(), batch.local_length(), -1}).sum(1, true);
   batch.cp.all_reduce(counts);
-  const Tensor own_counts = counts.expand({-1, batch.local_length(), -1})
-                                .flatten(0, 1)
-                                .narrow(0, tp().rank() * scores.size(0), scores.size(0));
-  const double even_count =
-      static_cast<double>(batch.tokens.size(1) * options_.top_k) / static_cast<double>(options_.num_experts);
-  return ((options_.sigmoid ? normalised(scores) : scores) * own_counts).sum(1) / even_count;
+  const Tensor loads = (counts / counts.mean(2, true))
+                           .expand({-1, batch.local_length(), -1})
+                           .flatten(0, 1)
+                           .narrow(0, tp().rank() * scores.size(0), scores.size(0));
+  return ((options_.sigmoid ? normalised(scores) : scores) * loads).sum(1);
 }
 
 Choices Router::operator()(const Tensor& x, const Batch& batch) {
   const Tensor logits = logits_of(x);
+  const Tensor padding =  // [tokens, 1], for this rank's.
+      batch.padding
+          ? own_tokens(*batch.padding, batch.cp).reshape({-1, 1}).narrow(0, tp().rank() * x.size(0), x.size(0))
+          : Tensor();
   const kernels::ChoiceRule rule{options_.top_k,       options_.sigmoid,           options_.route_norm,
                                  options_.route_scale, options_.num_expert_groups, options_.num_limited_groups};
   Tensor ids;
@@ -105,16 +112,24 @@ Choices Router::operator()(const Tensor& x, const Batch& batch) {
     return Forward{{top.weights, top.scores}, {top.scores, ids}};
   };
   // Counting in the backward pass counts each training token once, whatever is recomputed or merely evaluated.
-  const auto backward = [this, rule](const Tensors& grads, const Tensors& saved) {
+  const auto backward = [this, rule, padding](const Tensors& grads, const Tensors& saved) {
     const Tensor grad = grads[0].defined() ? grads[0] : saved[0].new_zeros(saved[1].sizes());
+    if (padding.defined())
+      load_.sub_((chosen_mask(saved[1], saved[0]) * padding).sum(0));  // The kernel counts all tokens.
     return Tensors{kernels::top_experts_backward(grad, if_defined(grads[1]), saved[0], saved[1], rule, load_)};
   };
   const Tensors weights_and_scores = differentiable({logits}, forward, backward);
-  if (!at::GradMode::is_enabled()) return {ids, weights_and_scores[0]};
+  const Tensor &weights = weights_and_scores[0], &scores = weights_and_scores[1];
+  const Tensor routed_ids = padding.defined() ? ids.masked_fill(padding, -1) : ids;
+  if (!at::GradMode::is_enabled()) return {routed_ids, weights};
 
-  if (balance_loss_) balance_loss_->add(balance_loss(weights_and_scores[1], ids, batch), batch);
+  if (balance_loss_) {
+    const Tensor chosen = chosen_mask(ids, scores);
+    balance_loss_->add(balance_loss(scores, padding.defined() ? chosen.masked_fill_(padding, 0) : chosen, batch),
+                       batch);
+  }
   if (z_loss_) z_loss_->add(z_loss(logits), batch);
-  return {ids, carry_losses(context(), {weights_and_scores[0]})[0]};  // A program may run a router outside any pass.
+  return {routed_ids, carry_losses(context(), {weights})[0]};  // A program may run a router outside any pass.
 }
 
 Tensor Router::end_step(const Tensor& skip) const {

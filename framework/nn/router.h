@@ -17,7 +17,7 @@ struct RouterOptions {
 
 /// Each token's experts, and the weights of their outputs.
 struct Choices {
-  Tensor ids;      ///< int64 [tokens, top_k].
+  Tensor ids;      ///< int64 [tokens, top_k]. Padding has -1, and goes to no expert.
   Tensor weights;  ///< fp32, likewise.
 };
 
@@ -41,7 +41,7 @@ class Router : public Module {
 
  private:
   Tensor logits_of(const Tensor& x);
-  Tensor balance_loss(const Tensor& scores, const Tensor& ids, const Batch& batch) const;
+  Tensor balance_loss(const Tensor& scores, const Tensor& chosen, const Batch& batch) const;
 
   RouterOptions options_;
   Weight& weight_;

@@ -26,14 +26,20 @@ Shape on_host(const Tensor& counts) {
 
 }  // namespace
 
+bool TokenExchange::is_exact_for(const Context& context, int64_t top_k, int64_t experts_per_rank) {
+  const auto& [mode, capacity_factor] = context.expert_dispatch;
+  const bool is_mostly_padding = expected_share(top_k, experts_per_rank, context.dims.ep.size()) < 0.5;
+  return mode == Dispatch::kExact || (mode == Dispatch::kAuto && !capacity_factor && is_mostly_padding);
+}
+
 TokenExchange::TokenExchange(const Context& context, const Tensor& ids, int64_t experts_per_rank)
     : ep_(context.dims.ep) {
-  const auto& [mode, capacity_factor] = context.expert_dispatch;
+  const std::optional<double>& capacity_factor = context.expert_dispatch.capacity_factor;
   const double share = expected_share(ids.size(1), experts_per_rank, ep_.size());
   const auto tokens_for = [&](double fraction) {
     return std::llround(std::ceil(std::min(fraction, 1.0) * static_cast<double>(ids.size(0))));
   };
-  is_exact_ = mode == Dispatch::kExact || (mode == Dispatch::kAuto && !capacity_factor && share < 0.5);
+  is_exact_ = is_exact_for(context, ids.size(1), experts_per_rank);
   const int64_t capacity = tokens_for(capacity_factor ? *capacity_factor * share : 1);
   slots_ = kernels::assign_slots(ids, experts_per_rank, ep_.size(), capacity, is_exact_);
   sent_ = received_ = Shape(ep_.size(), is_exact_ ? tokens_for(share) : capacity);

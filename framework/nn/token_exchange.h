@@ -25,6 +25,8 @@ class TokenExchange {
   /// The result is, for each of this rank's tokens, the sum of the rows that the ranks return for it.
   Arrival start_combine(const Tensor& results) const;
 
+  /// Whether messages have just the tokens that are sent, which the host must then count.
+  static bool is_exact_for(const Context& context, int64_t top_k, int64_t experts_per_rank);
   bool is_exact() const { return is_exact_; }
 
   /// The choices for which there was no slot.

@@ -27,14 +27,13 @@ Shape with_rows(Shape shape, int64_t rows) {
   return shape;
 }
 
-void initialise(const Parameter& parameter, const Init& init, uint64_t seed) {
-  const Layout& layout = parameter.layout();
-  kernels::fill_normal(parameter.master.local(), layout.box().offsets, layout.global_shape(),
-                       random_key(seed, parameter.name), init.mean, init.deviation, init.cutoff, init.is_uniform);
-  parameter.refresh();
-}
-
 }  // namespace
+
+void Parameter::initialise(uint64_t seed) const {
+  kernels::fill_normal(master.local(), layout().box().offsets, layout().global_shape(), random_key(seed, name),
+                       init.mean, init.deviation, init.cutoff, init.is_uniform);
+  refresh();
+}
 
 Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) : context_(context) {
   if (specs.empty()) throw Error("a weight needs at least one parameter");
@@ -62,7 +61,7 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
     parameters_.push_back({specs[i].name, specs[i].role, part(master), part(shard_grad_), part(shard_value_)});
     parameters_.back().interleaved = specs[i].interleaved;
     parameters_.back().init = specs[i].init;
-    initialise(parameters_.back(), specs[i].init, context.seed);
+    if (context.draws_weights || !specs[i].init.is_random()) parameters_.back().initialise(context.seed);
   }
 
   gathered_ = !is_sharded();

@@ -30,6 +30,11 @@ bool may_have_matrices(const GroupOptions& group) {
          std::ranges::count(group.roles, Role::kMatrix) + std::ranges::count(group.roles, Role::kExpert) > 0;
 }
 
+bool gives_new_weight(const Rule& rule) {
+  const auto* elementwise = dynamic_cast<const ElementwiseRule*>(&rule);
+  return elementwise != nullptr && elementwise->traits().gives_new_weight;
+}
+
 /// Refuses what this rule cannot be combined with.
 void check_rule(Schema& s, const GroupOptions& group) {
   const auto* elementwise = dynamic_cast<const ElementwiseRule*>(group.rule.get());
@@ -41,7 +46,7 @@ void check_rule(Schema& s, const GroupOptions& group) {
               "shows which can. In a plugin they have the type Tunable.");
   }
   s.require(!group.hyperball || may_have_matrices(group), "hyperball", "is only for the roles matrix and expert");
-  if (!traits.gives_new_weight) return;
+  if (!gives_new_weight(*group.rule)) return;
   s.require(!group.step.cautious_wd, "cautious_wd", "needs a direction, and ", group.name, " gives new weights");
   s.require(!group.hyperball, "hyperball", "needs a direction, and ", group.name, " gives new weights");
 }
@@ -70,11 +75,13 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
   }
   group.step = group.rule->defaults();
   if (main != nullptr) {
-    if (group.name == main->name) s.inherit(main_values);
+    Value inherited = main_values;
+    std::erase_if(inherited.items,
+                  [&](const Value& item) { return item.key == "hyperball" && !may_have_matrices(group); });
+    if (group.name == main->name) s.inherit(inherited);
     group.step.lr = main->step.lr;
     group.step.weight_decay = main->step.weight_decay;
     group.step.bf16_state = main->step.bf16_state;
-    group.hyperball = main->hyperball && may_have_matrices(group);
   }
   s.field("lr", group.step.lr, "Peak learning rate").in_fp32().between(0, 1e9);
   s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay")
@@ -85,6 +92,7 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
            "Dtype of the state that is kept for each weight; bfloat16 is rounded stochastically");
   group.ramps = s.with_ramps(1, [&](Schema& own) { group.rule->describe(own); });
   group.rule->settle(s, group.step);
+  if (main != nullptr) group.hyperball = main->hyperball && may_have_matrices(group) && !gives_new_weight(*group.rule);
   if (is_free(s, "hyperball")) {
     s.field("hyperball", group.hyperball,
             "Keep each of the blocks' matrices at its first norm, without weight decay; lr is then its relative step");

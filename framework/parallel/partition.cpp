@@ -94,6 +94,13 @@ void Partition::set_micro_batches(int64_t count) {
   shape_.micro_batches = static_cast<int>(count);
 }
 
+// A rank of 1F1B has at most one micro-batch in flight for each rank. The other schedules work on two groups of them.
+int Partition::micro_batches_to_steady_state() const {
+  const auto [ranks, stages_per_rank, count] = shape_;
+  const auto group = static_cast<int>(ceil_div(count, std::max(1, count / ranks)));
+  return std::min(count, order_ == one_f_one_b ? ranks + 2 : order_ == zero_bubble_v ? 2 * ranks + 2 : 2 * group);
+}
+
 void Partition::place_tensors(SequentialModel& model, const Mesh& pp) {
   std::map<std::string, std::set<int>> users;
   const auto use = [&](const Strings& names, int stage) {

@@ -24,6 +24,10 @@ class Partition {
   /// For later steps. Throws InputError if they are too few for the pipeline.
   void set_micro_batches(int64_t count);
 
+  /// The fewest micro-batches with which the schedule reaches its steady state. More of them only repeat that, and need
+  /// no more memory.
+  int micro_batches_to_steady_state() const;
+
   int stages() const { return static_cast<int>(ranges_.size()); }
   Range blocks_of(int stage) const { return ranges_.at(stage); }
   int rank_of(int stage) const { return ranks_.at(stage); }

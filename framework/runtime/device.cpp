@@ -6,6 +6,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <fstream>
+
 #if RHEA_WITH_CUDA
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAContextLight.h>
@@ -48,14 +50,18 @@ DeviceInfo gpu_info(c10::DeviceIndex index) {
   return info;
 }
 
-/// A machine whose driver is too old shows no GPU, and `auto` would then train on its CPU.
-void require_usable_driver() {
+/// Why CUDA shows no GPU.
+std::string why_no_gpu() {
   int driver = 0;  // Stays 0 if there is none.
   static_cast<void>(cudaDriverGetVersion(&driver));
-  if (driver == 0 || driver / 1000 >= CUDART_VERSION / 1000) return;
-  throw InputError("the GPU's driver supports CUDA ", driver / 1000, ", but rhea is built for CUDA ",
-                   CUDART_VERSION / 1000,
-                   ". Update the driver, build with an nvcc that matches it, or set job.device=cpu.");
+  if (driver > 0 && driver / 1000 < CUDART_VERSION / 1000) {
+    return str("the GPU's driver supports CUDA ", driver / 1000, ", but rhea is built for CUDA ", CUDART_VERSION / 1000,
+               ". Update the driver, or build with an nvcc that matches it");
+  }
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  static_cast<void>(cudaGetLastError());
+  return str("CUDA says: ", cudaGetErrorString(error), " (see nvidia-smi and CUDA_VISIBLE_DEVICES)");
 }
 
 }  // namespace
@@ -69,7 +75,7 @@ int visible_gpus() {
 #else
 namespace {
 
-void require_usable_driver() {}
+std::string why_no_gpu() { return "this rhea is built without CUDA. Build it again with RHEA_CUDA=ON"; }
 
 }  // namespace
 
@@ -85,11 +91,25 @@ c10::Device choose_device(DeviceChoice choice, int local_rank) {
     at::globalContext().lazyInitDevice(at::kCUDA);
     return device;
   }
-  if (choice != DeviceChoice::kCpu) require_usable_driver();
-  if (choice != DeviceChoice::kCuda) return at::kCPU;
-  throw InputError("job.device is cuda, but ", RHEA_WITH_CUDA != 0
-                                                   ? "no GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
-                                                   : "this rhea is built without CUDA");
+  if (choice == DeviceChoice::kCuda) throw InputError("job.device is cuda, but no GPU is visible: ", why_no_gpu(), ".");
+  if (choice == DeviceChoice::kAuto && is_given_a_gpu("/dev", std::getenv("CUDA_VISIBLE_DEVICES"))) {
+    throw InputError("this machine has a GPU that rhea cannot use: ", why_no_gpu(),
+                     ". To train on the CPU all the same, set job.device=cpu.");
+  }
+  return at::kCPU;
+}
+
+// A scheduler leaves the files of other jobs' GPUs in place, but they cannot be opened.
+bool is_given_a_gpu(const std::filesystem::path& devices, const char* visible_devices) {
+  if (visible_devices != nullptr && std::ranges::count(Strings{"", "-1", "NoDevFiles"}, visible_devices) > 0)
+    return false;
+  std::error_code missing;
+  return std::ranges::any_of(std::filesystem::directory_iterator(devices, missing), [](const auto& entry) {
+    const std::string name = entry.path().filename();
+    constexpr std::string_view kGpu = "nvidia";
+    if (!name.starts_with(kGpu) || std::isdigit(name[kGpu.size()]) == 0) return false;
+    return std::ifstream(entry.path()).is_open() || (errno != EPERM && errno != EACCES);
+  });
 }
 
 DeviceInfo device_info([[maybe_unused]] c10::Device device) {

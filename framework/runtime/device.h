@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -13,8 +14,12 @@ enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 int visible_gpus();
 
 /// Ranks of one node take the visible GPUs in turn, and that GPU becomes the thread's current one. Throws InputError,
-/// with the reason, if CUDA is demanded in vain.
+/// with the reason, if CUDA is demanded in vain, or if `auto` would leave a GPU idle that it cannot use.
 c10::Device choose_device(DeviceChoice choice, int local_rank);
+
+/// Whether the folder of device files has a GPU for this process, whatever CUDA makes of it. `visible_devices` is the
+/// variable CUDA_VISIBLE_DEVICES, or null.
+bool is_given_a_gpu(const std::filesystem::path& devices, const char* visible_devices);
 
 struct DeviceInfo {
   std::string name;

@@ -1,7 +1,8 @@
-// The two things that a step changes in LibTorch's global state.
+// The two things that a step changes in LibTorch's global state, each only for as long as it must.
 #pragma once
 
 #include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
 
 namespace rhea {
 
@@ -27,11 +28,29 @@ class DeterministicAlgorithms {
   bool filled_ = at::globalContext().deterministicFillUninitializedMemory();
 };
 
-/// With a seed for each step, what plugins draw from LibTorch needs no state to resume.
-inline void seed_generator(at::Device device, uint64_t key) {
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const std::scoped_lock lock(generator.mutex());
-  generator.set_current_seed(key);
-}
+/// With a seed for each step, what plugins draw from LibTorch needs no state to resume. The generator is the host
+/// program's too, which gets its own state back.
+class SeededGenerator {
+ public:
+  SeededGenerator(at::Device device, uint64_t key) : generator_(at::globalContext().defaultGenerator(device)) {
+    const std::scoped_lock lock(generator_.mutex());
+    hosts_state_ = generator_.get_state();
+    generator_.set_current_seed(key);
+  }
+  ~SeededGenerator() {
+    const std::scoped_lock lock(generator_.mutex());
+    try {
+      generator_.set_state(hosts_state_);
+    } catch (const c10::Error&) {
+      return;  // A capture has failed, and that is the error to report.
+    }
+  }
+  SeededGenerator(const SeededGenerator&) = delete;
+  SeededGenerator& operator=(const SeededGenerator&) = delete;
+
+ private:
+  at::Generator generator_;
+  at::Tensor hosts_state_;
+};
 
 }  // namespace rhea

@@ -15,6 +15,9 @@ class Callback {
 
   /// A logged step's metrics have reached the host, usually while the next step runs.
   virtual void on_metrics(const StepMetrics& /*metrics*/) {}
+
+  /// The run is about to end with an error.
+  virtual void on_failure() {}
 };
 
 }  // namespace rhea

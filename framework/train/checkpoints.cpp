@@ -9,16 +9,34 @@
 
 namespace rhea {
 
-Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress data, World& world, Logger& logger,
-                         DeferredError& errors)
+void RunLocks::acquire(const Options& options) {
+  const fs::path run = options.job.dump_folder;
+  try {
+    locks_.emplace_back(run);
+    std::error_code missing;
+    if (options.checkpoint.saves() && !fs::equivalent(run, options.checkpoint_folder(), missing))
+      locks_.emplace_back(options.checkpoint_folder());
+  } catch (const InputError& error) {
+    throw InputError(error.what(), ". Use another ", locks_.empty() ? "job.dump_folder." : "checkpoint.folder.");
+  }
+}
+
+void RunLocks::confirm() const {
+  for (const FolderLock& lock : locks_) lock.confirm();
+}
+
+Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress data, const RunLocks& locks,
+                         World& world, Logger& logger, DeferredError& errors)
     : options_(options),
       model_(step.model()),
       optimizer_(step.optimizer()),
       data_(std::move(data)),
+      locks_(locks),
       world_(world),
       logger_(logger),
       errors_(errors),
-      folder_(options.checkpoint_folder(), options.checkpoint.keep_every),
+      run_folder_(fs::absolute(options.job.dump_folder)),
+      folder_(fs::absolute(options.checkpoint_folder()), options.checkpoint.keep_every),
       state_(state_of(model_)) {
   for (const StateTensor& state : step.optimizer().state())
     state_.emplace(str(kOptimizerPrefix, state.rule, "/", state.name), state.value);
@@ -28,56 +46,37 @@ Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress d
     for (const auto& [name, tensor] : callback->start(model_))
       state_.emplace(str(kCallbackPrefix, callback_name, "/", name), tensor);
   }
-  if (!options.checkpoint.enable) return;
+  if (!options.checkpoint.saves()) return;
+  if (world.launch().rank == 0) tokenizer_ = data_.tokenizer(options.training.documents);
   for (const Parameter* parameter : optimizer_.evaluated_parameters()) {
     evaluated_.emplace(kEvaluatedPrefix + parameter->name,
                        ShardedTensor(at::empty_like(parameter->master.local()), parameter->layout()));
   }
   state_.insert(evaluated_.begin(), evaluated_.end());
-  writer_.emplace(state_, folder_, world, options.checkpoint.async);
+  writer_.emplace(state_, folder_, world, options.checkpoint.async && options.checkpoint.resumes());
   for (const auto& entry : evaluated_) free_storage(entry.second.local());
 }
 
-Progress Checkpoints::restore() {
+Progress Checkpoints::restore(const StartingPoint& start) {
   Progress progress;
-  if (const Shape candidates = own_candidates(); candidates.empty()) {
-    world_.agree([&] { progress = start_from_initial(); });
-  } else {
-    progress = resume_own(candidates);
+  if (!start.own_steps.empty()) {
+    progress = resume_own(start.own_steps);
     resumed_step_ = progress.step;
+  } else if (!start.initial.empty()) {
+    world_.agree([&] { progress = start_from(start.initial); });
   }
   if (resumed_step_ || progress.step >= options_.training.steps) saved_step_ = progress.step;
   optimizer_.start(has_optimizer_state_);
   return progress;
 }
 
-/// The run's saved steps, up to the one that it should resume from, which comes last. They are as rank 0 sees the
-/// folder, since another host's view of it may be stale.
-Shape Checkpoints::own_candidates() {
-  const CheckpointOptions& options = options_.checkpoint;
-  Shape steps;
+void Checkpoints::make_way_if_new() {
+  if (resumed_step_ || saved_step_ >= 0) return;
   world_.on_rank_0([&] {
-    remove_unfinished_exports(fs::path(options_.job.dump_folder) / "hf");
-    if (!options.enable) {
-      if (options.load_step >= 0) throw InputError("checkpoint.load_step needs checkpoint.enable");
-      if (!folder_.steps().empty())
-        logger_.warn(folder_.path().string(),
-                     " has checkpoints, which are not used because checkpoint.enable is false");
-      return;
-    }
-    folder_.remove_unfinished();
-    steps = folder_.steps();
-    if (options.load_step < 0) return;
-    if (const fs::path mark = folder_.wound_back_to(options.load_step); !steps.empty() && fs::exists(mark)) {
-      logger_.warn("the run has already been wound back to checkpoint.load_step ", options.load_step,
-                   ", so it goes on from its newest checkpoint, of step ", steps.back(),
-                   ". To wind it back once more, remove ", mark.string(), ".");
-      return;
-    }
-    folder_.find(options.load_step);  // Throws if there is none.
-    std::erase_if(steps, [&](int64_t step) { return step > options.load_step; });
+    if (folder_.steps().empty()) return;
+    logger_.info("This run starts afresh. What the one before has left is now in ",
+                 folder_.supersede_after(-1).string());
   });
-  return Json::parse(world_.decide("", [&](const Strings& /*texts*/) { return Json(steps).dump(); }));
 }
 
 /// A rank reads only its own part, so any one of them may be alone in finding damage.
@@ -89,7 +88,7 @@ Progress Checkpoints::resume_own(const Shape& candidates) {
     std::string damage;
     world_.agree([&] {
       try {
-        progress = resume(path);
+        progress = resume(path, /*is_own=*/true);
       } catch (const CheckpointMisfit&) {
         throw;
       } catch (const InputError& error) {
@@ -110,24 +109,19 @@ Progress Checkpoints::resume_own(const Shape& candidates) {
   }
 }
 
-Strings Checkpoints::changes_since(const CheckpointReader& checkpoint) const {
-  return differences(checkpoint.config(), parse_resolved(options_.resolved, "config"));
-}
-
 /// A part that the job which wrote the checkpoint had excluded too has already started afresh. It does so again only if
 /// what it belongs to has been replaced since.
-Strings Checkpoints::parts_to_exclude(const CheckpointReader& checkpoint) const {
+Strings Checkpoints::parts_to_exclude(const CheckpointReader& checkpoint, const ConfigChanges& changes) const {
   const Value& saved = checkpoint.config();
-  const Strings changes = changes_since(checkpoint);
   const auto is_spent = [&](const std::string& part) {
-    const auto replaces_it = [&](const std::string& change) {
-      const std::string key = split(change, ':')[0];
+    const auto replaces_it = [&](const Difference& change) {
+      const std::string& key = change.key;
       if (part == "dataloader") return key.starts_with("training.dataset");
       if (part == "grad_scaler") return key.starts_with("grad_scaler.") || key == "training.mixed_precision_param";
       return key.starts_with("optimizer.") && (key.ends_with(".name") || key.ends_with(".groups"));
     };
     return std::ranges::count(saved.at("checkpoint").at("exclude_from_loading").items, part, &Value::text) > 0 &&
-           std::ranges::none_of(changes, replaces_it);
+           std::ranges::none_of(changes.all(), replaces_it);
   };
   Strings parts = options_.checkpoint.exclude_from_loading;
   std::erase_if(parts, is_spent);
@@ -139,10 +133,13 @@ CheckpointReader Checkpoints::open(const fs::path& path) const {
   return CheckpointReader(path, world_.launch().rank == 0 ? Shards::kAll : Shards::kThoseRead);
 }
 
-Progress Checkpoints::resume(const fs::path& path) {
+Progress Checkpoints::resume(const fs::path& path, bool is_own) {
   CheckpointReader reader = open(path);
+  const ConfigChanges changes(reader, options_);
+  changes.require_meant(is_own);
+  if (is_own) training_changes_ = changes.of_training();
   Progress progress = reader.manifest().progress;
-  const Strings excluded = parts_to_exclude(reader);
+  const Strings excluded = parts_to_exclude(reader, changes);
   const auto loads = [&](const char* part) { return std::ranges::count(excluded, part) == 0; };
   reader.load_model(model_);
   constexpr std::string_view kAdvice = "With checkpoint.exclude_from_loading=optimizer, the optimizer starts afresh.";
@@ -165,11 +162,7 @@ Progress Checkpoints::resume(const fs::path& path) {
 
   logger_.info("Resumed from ", path.string(), ", after step ", progress.step,
                excluded.empty() ? "" : "; starting afresh: " + join(excluded));
-  for (const std::string& change : changes_since(reader)) {
-    logger_.write(change.starts_with("model.") ? Logger::Level::kWarning : Logger::Level::kInfo,
-                  "Changed since the checkpoint: " + change);
-  }
-  data_.compare_batch_size(reader, logger_);
+  for (const Difference& change : changes.all()) logger_.info("Changed since the checkpoint: ", change.to_string());
   const auto earlier_skips = Schema::read_known<TrainingOptions>(reader.config().at("training")).data_skips;
   for (const TrainingOptions::DataSkip& skip : options_.training.data_skips) {
     if (skip.first > progress.step || std::ranges::count(earlier_skips, skip) > 0) continue;
@@ -188,22 +181,24 @@ void Checkpoints::load_if_saved(CheckpointReader& reader, const std::string& pre
   reader.load(state_, prefix, str("Give ", what, " the options that it had, or resume once without it."));
 }
 
-Progress Checkpoints::start_from_initial() {
+Progress Checkpoints::start_from(const fs::path& initial) {
   const CheckpointOptions& options = options_.checkpoint;
-  if (options.initial_load_path.empty()) return {};
   if (options.initial_load_in_hf) {
-    for (const std::string& warning : load_hf_weights(options.initial_load_path, options_.model.name, model_))
-      logger_.warn(warning);
-  } else if (options.initial_load_model_only) {
-    CheckpointReader reader = open(options.initial_checkpoint());
-    reader.load_model(model_);
-    for (const std::string& change : changes_since(reader)) {
-      if (change.starts_with("model.")) logger_.warn("Changed since the checkpoint: ", change);
+    const ImportNotes notes = load_hf_weights(initial, options_.model.name, model_);
+    for (const std::string& note : notes.tensors) logger_.info(note);
+    for (const std::string& key : notes.ignored_keys) {
+      if (options.allows_change_of(key)) continue;
+      throw InputError("rhea cannot train with the ", key, " of ", (initial / "config.json").string(),
+                       ". To train without it, set checkpoint.allow_changes: [", key, "].");
     }
+  } else if (options.initial_load_model_only) {
+    CheckpointReader reader = open(initial);
+    ConfigChanges(reader, options_).require_meant(/*is_own=*/false);
+    reader.load_model(model_);
   } else {
-    return resume(options.initial_checkpoint());
+    return resume(initial, /*is_own=*/false);
   }
-  logger_.info("Weights: from ", options.initial_load_path);
+  logger_.info("Weights: from ", initial.string());
   return {};
 }
 
@@ -228,19 +223,33 @@ void Checkpoints::require_finite_state(int64_t step) const {
   }
 }
 
-/// At a resumed run's first save, it parts from what had come after that step.
+/// A resumed run's first save moves the checkpoints after the resumed one to superseded/. It also protects from this
+/// config's pruning the milestones of earlier configs, and the checkpoint from which a changed run has gone on.
 void Checkpoints::leave_resumed_step() {
   const std::optional<int64_t> resumed = std::exchange(resumed_step_, std::nullopt);
   if (!resumed) return;
+  const auto is_milestone = [&](int64_t step) {
+    try {
+      const CheckpointReader saved(folder_.of_step(step), CheckpointReader::Shards::kThoseRead);
+      const int64_t every = Schema::read_known<CheckpointOptions>(saved.config().at("checkpoint")).keep_every;
+      return every > 0 && step % every == 0;
+    } catch (const InputError&) {
+      return true;  // It may have been one.
+    }
+  };
   world_.on_rank_0([&] {
     folder_.supersede_after(*resumed);
+    if (!training_changes_.empty()) folder_.keep_for_good(*resumed);
+    for (const int64_t step : folder_.steps()) {
+      if (!folder_.is_kept_for_good(step) && is_milestone(step)) folder_.keep_for_good(step);
+    }
     const int64_t load_step = options_.checkpoint.load_step;
     if (load_step >= 0 && !fs::exists(folder_.wound_back_to(load_step)))
       write_durably(folder_.wound_back_to(load_step), "");
   });
 }
 
-void Checkpoints::save(const Progress& progress, bool was_skipped) {
+void Checkpoints::save(const Progress& progress, Occasion occasion) {
   if (!writer_ || progress.step == saved_step_) return;
   CheckpointWriter& writer = *writer_;
   const auto started = std::chrono::steady_clock::now();
@@ -253,21 +262,26 @@ void Checkpoints::save(const Progress& progress, bool was_skipped) {
     allocate_storage(saved);
     saved.copy_(optimizer_.evaluated(*parameter).local());
   }
-  world_.agree([&] { require_finite_state(progress.step); });
+  world_.agree([&] {
+    locks_.confirm();
+    require_finite_state(progress.step);
+  });
   leave_resumed_step();
   Manifest run{progress, options_.resolved};
   data_.record(run);
-  if (progress.step == options_.training.steps && options_.checkpoint.last_save_model_only && !was_skipped) {
+  run.tokenizer = tokenizer_;
+  const CheckpointOptions& options = options_.checkpoint;
+  if (occasion.ends_run && !occasion.was_skipped && (options.last_save_model_only || !options.resumes())) {
     // No run can go on from it, so it takes no other checkpoint's place.
     State model = state_of(model_);
     model.insert(evaluated_.begin(), evaluated_.end());
     CheckpointWriter(model, folder_, world_, /*in_background=*/false).save(run, 0);
   } else {
-    writer.save(run, was_skipped ? 0 : options_.checkpoint.keep_latest_k);
+    writer.save(run, occasion.was_skipped ? 0 : options.keep_latest_k);
   }
   saved_step_ = progress.step;
   const std::chrono::duration<double> stall = std::chrono::steady_clock::now() - started;
-  logger_.info(options_.checkpoint.async ? "Saving " : "Saved ", folder_.of_step(progress.step).string(),
+  logger_.info(options.async && options.resumes() ? "Saving " : "Saved ", folder_.of_step(progress.step).string(),
                "; training waited ", fixed(stall.count(), 2), " s");
 }
 
@@ -284,8 +298,8 @@ void Checkpoints::export_step(int64_t step) {
   world_.on_rank_0([&] {
     CheckpointReader reader(folder_.of_step(step));
     const ExportOptions how{options_.checkpoint.export_dtype, options_.model.hf_assets_path};
-    if (is_export_of(fs::path(options_.job.dump_folder) / "hf", reader, how)) return;
-    logger_.info(export_to_run_folder(reader, options_.job.dump_folder, how));
+    if (is_export_of(run_folder_ / "hf", reader, how)) return;
+    logger_.info(export_to_run_folder(reader, run_folder_, how));
   });
 }
 

@@ -1,26 +1,55 @@
 #pragma once
 
+#include <list>
+
+#include "rhea/framework/base/folder_lock.h"
 #include "rhea/framework/checkpoint/writer.h"
 #include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/train/data_progress.h"
 #include "rhea/framework/train/deferred_error.h"
+#include "rhea/framework/train/starting_point.h"
 #include "rhea/framework/train/step.h"
 
 namespace rhea {
 
-/// A run's checkpoints: where it starts from, and what it saves. Every rank makes the same calls.
+/// Keeps other jobs out of a run's dump and checkpoint folders while it lives. Only rank 0 has them.
+class RunLocks {
+ public:
+  /// Throws InputError, with the option to change, if another job has one of them.
+  void acquire(const Options& options);
+
+  /// The same if one has been lost since.
+  void confirm() const;
+
+ private:
+  std::list<FolderLock> locks_;
+};
+
+/// A run's checkpoints: what it loads, and what it saves. Every rank makes the same calls.
 class Checkpoints {
  public:
   /// The failure of a save in the background goes to `errors`, so that the run tries once more before it ends.
-  Checkpoints(const Options& options, TrainStep& step, DataProgress data, World& world, Logger& logger,
-              DeferredError& errors);
+  Checkpoints(const Options& options, TrainStep& step, DataProgress data, const RunLocks& locks, World& world,
+              Logger& logger, DeferredError& errors);
 
   /// Loads the run's own checkpoint, or else the initial one, or nothing. Then it starts the optimizer.
-  Progress restore();
+  Progress restore(const StartingPoint& start);
 
-  /// Does nothing if this step is already saved. Throws, and saves nothing, if the state is not finite.
-  /// After a skipped step the run may have diverged, so such a save takes no other checkpoint's place.
-  void save(const Progress& progress, bool was_skipped);
+  /// How the config differs from that of the run's own checkpoint, in what is learnt.
+  const std::vector<Difference>& training_changes() const { return training_changes_; }
+
+  /// Before a new run's first step: moves what a run without checkpoints has left behind to superseded/<n>/.
+  void make_way_if_new();
+
+  /// What is special about a step that is saved.
+  struct Occasion {
+    bool was_skipped = false;  ///< The run may have diverged, so this save takes no other checkpoint's place.
+    bool ends_run = false;     ///< Nothing is left to do, so the weights alone may be enough.
+  };
+
+  /// Does nothing if this step is already saved, or under checkpoint.enable false. Throws, and saves nothing, if the
+  /// state is not finite.
+  void save(const Progress& progress, Occasion occasion);
 
   /// Notices the failure of a save in the background; wait() first lets it end.
   void poll();
@@ -33,30 +62,32 @@ class Checkpoints {
   int64_t saved_step() const { return std::max<int64_t>(saved_step_, 0); }
 
  private:
-  Shape own_candidates();
   void leave_resumed_step();
   Progress resume_own(const Shape& candidates);
-  Strings changes_since(const CheckpointReader& checkpoint) const;
-  Strings parts_to_exclude(const CheckpointReader& checkpoint) const;
+  Strings parts_to_exclude(const CheckpointReader& checkpoint, const ConfigChanges& changes) const;
   void require_finite_state(int64_t step) const;
   CheckpointReader open(const fs::path& path) const;
-  Progress resume(const fs::path& path);
-  Progress start_from_initial();
+  Progress resume(const fs::path& path, bool is_own);
+  Progress start_from(const fs::path& initial);
   void load_if_saved(CheckpointReader& reader, const std::string& prefix, const std::string& what);
 
   const Options& options_;
   Model& model_;
   Optimizer& optimizer_;
   DataProgress data_;
+  const RunLocks& locks_;
   World& world_;
   Logger& logger_;
   DeferredError& errors_;
+  fs::path run_folder_;  // Both are absolute, since a host program may change its working directory.
   CheckpointFolder folder_;
+  DataTokenizer tokenizer_;  // On rank 0, which writes the manifest.
   State state_;
   State evaluated_;  // Part of state_. Its tensors have memory only during a save.
   bool has_optimizer_state_ = false;
   int64_t saved_step_ = -1;
   std::optional<int64_t> resumed_step_;  // From the run's own checkpoint, until the first save.
+  std::vector<Difference> training_changes_;
   std::optional<CheckpointWriter> writer_;
 };
 

@@ -3,7 +3,6 @@
 #include <unordered_set>
 
 #include "rhea/framework/base/python_hooks.h"
-#include "rhea/framework/checkpoint/folder.h"
 #include "rhea/framework/data/corpus.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
 
@@ -12,18 +11,36 @@ namespace {
 
 using Corpora = std::vector<const CorpusSource*>;
 
-void warn_of_skipped_folders(const CorpusSource& corpus, Logger& logger) {
+Corpora all_corpora(Corpora training, const Evaluation* evaluation) {
+  if (evaluation != nullptr) std::ranges::copy(evaluation->corpora(), std::back_inserter(training));
+  return training;
+}
+
+void report_skipped_folders(const CorpusSource& corpus, Logger& logger) {
   if (corpus.skipped_folders().empty()) return;
   logger.warn("these folders are not read: ", entry_name(corpus.skipped_folders()),
               ". To include them, end the path in /** or in /**/*.EXTENSION.");
 }
 
-void warn_of_long_documents(const CorpusSource& corpus, Logger& logger) {
+/// A few long documents are outliers. If most are long, what is left is not the data that the user meant.
+void check_long_documents(const CorpusSource& corpus, Logger& logger) {
   const std::optional<Packing>& packing = corpus.packing();
   if (!packing || packing->left_out() == 0) return;
-  logger.warn(with_commas(packing->left_out()), " of the ", with_commas(packing->left_out() + packing->documents()),
-              " documents in ", entry_name(corpus.part().paths), " are left out, because they are longer than seq_len ",
-              "and may not be cut. The longest has ", with_commas(packing->longest()), " tokens.");
+  const std::string count =
+      str(with_commas(packing->left_out()), " of the ", with_commas(packing->left_out() + packing->documents()),
+          " documents in ", entry_name(corpus.part().paths), " are longer than seq_len, and may not be cut");
+  const std::string longest = str("The longest has ", with_commas(packing->longest()), " tokens.");
+  if (packing->left_out() > packing->documents())
+    throw InputError(count, ". Raise seq_len, or prepare only the shorter ones. ", longest);
+  logger.warn(count, ", so they are left out. ", longest);
+}
+
+void check_long_items(const Task& task, Logger& logger) {
+  if (task.truncated() == 0) return;
+  const std::string count = str(task.truncated(), " of the ", task.size(), " items of the task ", task.name(),
+                                " are longer than validation.seq_len");
+  if (2 * task.truncated() > task.size()) throw InputError(count, ". Raise it, or prepare the task with fewer shots.");
+  logger.warn(count, ", and lose their start");
 }
 
 void report_files(const Corpora& corpora, Logger& logger) {
@@ -40,34 +57,51 @@ void report_files(const Corpora& corpora, Logger& logger) {
     }
   }
   if (masked > 0) logger.info("Loss masks: for ", with_commas(masked), " of ", with_commas(std::ssize(seen)), " files");
-  if (!repeated.empty())
-    logger.warn("more than one path of the training and validation data leads to ", entry_name(repeated));
+  if (!repeated.empty()) logger.warn("more than one path of the data leads to ", entry_name(repeated));
 }
 
-void check_text(const CorpusSource& corpus, const Options& options, Logger& logger) {
-  if (!corpus.stream().files()[0].is_text() || corpus.part().format == TokenFormat::kText) return;
-  const std::string complaint =
-      str(entry_name(corpus.part().paths), " is text, which is read byte by byte, but the model has the tokenizer in ",
-          options.model.hf_assets_path, ". Tokenize it with ", prepare_command(),
-          " --tokenizer, or set dataset_format to ", "text if you mean bytes.");
-  // To pretrained weights bytes are noise. A run that is under way already has learnt them.
-  if (options.checkpoint.initial_load_in_hf && CheckpointFolder(options.checkpoint_folder()).steps().empty())
-    throw InputError(complaint);
-  logger.warn(complaint);
+/// By the tokens, so that links and copies count too.
+bool has_same_tokens(const TokenFile& a, const TokenFile& b) {
+  constexpr int64_t kStretches = 16;
+  const int64_t count = std::min<int64_t>(a.size(), 4096);
+  for (int64_t i = 0; i < kStretches; ++i) {
+    const int64_t first = (a.size() - count) * i / (kStretches - 1);
+    if (a.checksum(first, count) != b.checksum(first, count)) return false;
+  }
+  return true;
 }
 
-std::vector<TokenizerRecord> records_of(const Corpora& corpora) {
-  std::set<std::string_view> folders;
-  for (const CorpusSource* corpus : corpora) {
+/// Naming the very paths of training is how one asks for the loss on them. Any other overlap is an accident.
+void require_held_out(const Corpora& training, const Corpora& validation, Logger& logger) {
+  std::multimap<std::pair<int64_t, uint32_t>, const TokenFile*> held_out;
+  for (const CorpusSource* corpus : validation) {
+    const auto is_it = [&](const CorpusSource* trained) { return trained->part().paths == corpus->part().paths; };
+    if (std::ranges::any_of(training, is_it)) {
+      logger.info("Validation on ", entry_name(corpus->part().paths), " gives a training loss: nothing is held out");
+      continue;
+    }
     for (const TokenFile& file : corpus->stream().files()) {
-      if (!file.is_text()) folders.insert(std::string_view(file.path()).substr(0, file.path().rfind('/')));
+      if (file.size() > 0) held_out.emplace(std::pair(file.size(), file.checksum_of_start()), &file);
     }
   }
-  std::vector<TokenizerRecord> records;
-  for (const std::string_view folder : folders) {
-    if (auto record = TokenizerRecord::read(folder)) records.push_back(std::move(*record));
+  for (const CorpusSource* corpus : training) {
+    for (const TokenFile& file : corpus->stream().files()) {
+      for (auto [twin, end] = held_out.equal_range({file.size(), file.checksum_of_start()}); twin != end; ++twin) {
+        if (!has_same_tokens(file, *twin->second)) continue;
+        throw InputError("the validation file ", twin->second->path(), " is also trained on",
+                         file.path() == twin->second->path() ? "" : ", as " + file.path(),
+                         ", so val_loss would mislead. Leave it out of training.dataset_path.");
+      }
+    }
   }
-  return records;
+}
+
+void refuse_bytes(const CorpusSource& corpus, const std::string& assets) {
+  if (!corpus.stream().files()[0].is_text() || corpus.part().format == TokenFormat::kText) return;
+  throw InputError(entry_name(corpus.part().paths),
+                   " is text, which is read byte by byte, but the model has the tokenizer in ", assets,
+                   ". Tokenize it with ", prepare_command(),
+                   " --tokenizer, or set dataset_format to text if you mean bytes.");
 }
 
 /// Only ids that both know are compared, since a tokenizer may have been extended.
@@ -84,45 +118,47 @@ void require_same_tokens(const TokenizerRecord& record, const std::map<int64_t, 
   }
 }
 
-void check_special_ids(const TokenizerRecord& record, const std::set<int64_t>& end_ids, const Options& options,
-                       std::set<std::string>& warnings) {
-  const std::string data = str("data that was tokenized with ", record.tokenizer);
+/// For documents. Conversations end where their template says, and no separator applies to them.
+void require_same_special_ids(const TokenizerRecord& record, const std::set<int64_t>& end_ids,
+                              const DocumentOptions& documents) {
+  const std::string data = record.path.parent_path().string();
   if (!end_ids.empty() && !end_ids.contains(record.eos_token_id)) {
-    warnings.insert(str(data, " ends its documents with id ", record.eos_token_id, ", but the model stops at id ",
-                        *end_ids.begin(), " (see --end-token of scripts/prepare_data.py)"));
+    throw InputError(data, " ends its documents with id ", record.eos_token_id, ", but the model stops at id ",
+                     *end_ids.begin(), ". Prepare it with the model's --end-token, or give the model the data's: ",
+                     "model.hf_assets_path=", record.tokenizer_folder().string());
   }
-  const DocumentOptions& documents = options.training.documents;
   const std::optional<int64_t> edge = documents.separator_opens ? record.bos_token_id : record.eos_token_id;
   if (documents.separator && documents.separator != edge) {
-    warnings.insert(str("training.document_separator is ", *documents.separator, ", but ", data,
-                        documents.separator_opens ? " starts" : " ends", " its documents with ",
-                        edge ? str("id ", *edge) : "no special token"));
+    throw InputError("training.document_separator is ", *documents.separator, ", but ", data,
+                     documents.separator_opens ? " starts" : " ends", " its documents with ",
+                     edge ? str("id ", *edge) : "no special token", ". Use id ", record.eos_token_id,
+                     ", with document_separator_position `end`.");
   }
 }
 
 }  // namespace
 
-void check_data(const Corpora& corpora, const Options& options, int64_t vocab_size, Logger& logger,
-                std::span<const Task> tasks) {
+void check_data(const Corpora& training, const Evaluation* evaluation, const Options& options, int64_t vocab_size,
+                Logger& logger) {
+  const Corpora corpora = all_corpora(training, evaluation);
+  const std::span<const Task> tasks = evaluation != nullptr ? evaluation->tasks() : std::span<const Task>();
   const std::string& assets = options.model.hf_assets_path;
   const bool has_tokenizer = HfTokenizer::is_in(assets);
   for (const CorpusSource* corpus : corpora) {
-    warn_of_skipped_folders(*corpus, logger);
-    warn_of_long_documents(*corpus, logger);
-    if (has_tokenizer) check_text(*corpus, options, logger);
+    report_skipped_folders(*corpus, logger);
+    check_long_documents(*corpus, logger);
+    if (has_tokenizer) refuse_bytes(*corpus, assets);
   }
-
-  report_files(corpora, logger);
+  report_files(training, logger);
+  if (evaluation != nullptr) require_held_out(training, evaluation->corpora(), logger);
 
   const std::vector<TokenizerRecord> records = records_of(corpora);
   if (records.empty() && has_tokenizer && !corpora.empty() && !corpora[0]->stream().files()[0].is_text()) {
-    logger.info("The data has no ", TokenizerRecord::kFileName,
-                " from scripts/prepare_data.py, so nothing shows that it was made with the model's tokenizer");
+    logger.info("The data has no ", TokenizerRecord::kFileName, " from ", prepare_command(),
+                ", so nothing shows that it was made with the model's tokenizer");
   }
   if (records.empty() && tasks.empty()) return;
   const std::optional<HfTokenizer> tokenizer = has_tokenizer ? std::optional(HfTokenizer(assets)) : std::nullopt;
-  const std::set<int64_t> end_ids = tokenizer ? tokenizer->end_ids() : std::set<int64_t>();
-  std::set<std::string> warnings;  // A thousand folders may have the same one.
   const auto require_the_runs_tokenizer = [&](const TokenizerRecord& record) {
     if (tokenizer) require_same_tokens(record, tokenizer->vocabulary(), str("the model's tokenizer (", assets, ")"));
     if (!records.empty())
@@ -130,24 +166,26 @@ void check_data(const Corpora& corpora, const Options& options, int64_t vocab_si
   };
   for (const Task& task : tasks) {
     require_the_runs_tokenizer(task.record());
-    if (task.truncated() == 0) continue;
-    logger.warn(task.truncated(), " items of the task ", task.name(),
-                " are longer than validation.seq_len, and lose their start");
+    check_long_items(task, logger);
   }
-  for (const TokenizerRecord& record : records) {
-    require_the_runs_tokenizer(record);
-    check_special_ids(record, end_ids, options, warnings);
-    if (record.vocab_size > vocab_size) {
-      warnings.insert(str(record.tokenizer, " has ", with_commas(record.vocab_size), " ids, but model.vocab_size is ",
-                          with_commas(vocab_size), ". The run will end if the data has one of the others."));
-    }
-  }
-  for (const std::string& warning : warnings) logger.warn(warning);
+  std::ranges::for_each(records, require_the_runs_tokenizer);
+
+  Corpora unpacked = corpora;
+  std::erase_if(unpacked, [](const CorpusSource* corpus) { return corpus->packing().has_value(); });
+  const std::set<int64_t> end_ids = tokenizer ? tokenizer->end_ids() : std::set<int64_t>();
+  for (const TokenizerRecord& record : records_of(unpacked))
+    require_same_special_ids(record, end_ids, options.training.documents);
+
+  // Some published models are smaller than their tokenizer, whose last ids no text has. So this is no error yet.
+  const auto largest = std::ranges::max_element(records, {}, &TokenizerRecord::vocab_size);
+  if (largest == records.end() || largest->vocab_size <= vocab_size) return;
+  logger.warn(largest->tokenizer, " has ", with_commas(largest->vocab_size), " ids, but model.vocab_size is ",
+              with_commas(vocab_size), ". The run will save and end if the data has one of the others.");
 }
 
-std::string describe_contents(const Corpora& corpora) {
+std::string describe_contents(const Corpora& training, const Evaluation* evaluation) {
   std::string lines;
-  for (const CorpusSource* corpus : corpora) {
+  for (const CorpusSource* corpus : all_corpora(training, evaluation)) {
     const DataBookmark bookmark = corpus->bookmarks(0)[0];
     lines += str("\nthe fingerprint ", bookmark.fingerprint.value_or(0), " for ", entry_name(bookmark.paths));
   }

@@ -1,16 +1,16 @@
 #pragma once
 
-#include "rhea/framework/train/evaluation/task.h"
+#include "rhea/framework/train/evaluation/evaluation.h"
 #include "rhea/framework/train/options.h"
 
 namespace rhea {
 
-/// Holds the training and validation data against each other and against the model's tokenizer. It throws InputError
-/// where ids would mean something else to the model, and warns of what is only likely to be a mistake.
-void check_data(const std::vector<const CorpusSource*>& corpora, const Options& options, int64_t vocab_size,
-                Logger& logger, std::span<const Task> tasks = {});
+/// Holds the training data, the validation data and the model's tokenizer against each other. It throws InputError for
+/// a set-up that must mislead, and logs what is left out. `evaluation` may be null.
+void check_data(const std::vector<const CorpusSource*>& training, const Evaluation* evaluation, const Options& options,
+                int64_t vocab_size, Logger& logger);
 
 /// A line for each corpus, for the ranks to compare: nodes may have copies of their own.
-std::string describe_contents(const std::vector<const CorpusSource*>& corpora);
+std::string describe_contents(const std::vector<const CorpusSource*>& training, const Evaluation* evaluation);
 
 }  // namespace rhea

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "rhea/framework/data/corpus.h"
 #include "rhea/framework/data/turns.h"
 #include "rhea/framework/train/options.h"
 
@@ -59,6 +60,13 @@ void DataProgress::record(Manifest& manifest) const {
   std::ranges::copy(unused_, std::back_inserter(*manifest.bookmarks));
 }
 
+DataTokenizer DataProgress::tokenizer(const DocumentOptions& documents) const {
+  DataTokenizer tokenizer;
+  for (const TokenizerRecord& record : records_of(data_.corpora())) tokenizer.add(record);
+  if (tokenizer.end_ids.empty() && documents.separator) tokenizer.end_ids = {*documents.separator};
+  return tokenizer;
+}
+
 void DataProgress::resume(const CheckpointReader& checkpoint, Logger& logger) {
   const Manifest& manifest = checkpoint.manifest();
   const auto saved = manifest.bookmarks ? manifest.bookmarks : bookmarks_of_format_1(checkpoint);
@@ -69,17 +77,6 @@ void DataProgress::resume(const CheckpointReader& checkpoint, Logger& logger) {
   CarriedOver carried = carry_over(*saved, present, logger);
   data_.seek(manifest.progress.samples, carried.bookmarks);
   unused_ = std::move(carried.unused);
-}
-
-void DataProgress::compare_batch_size(const CheckpointReader& checkpoint, Logger& logger) const {
-  const auto count = [&](const char* key) { return std::stoll(checkpoint.config().at("training").at(key).text); };
-  const ParallelDims dims(Schema::read_known<ParallelismOptions>(checkpoint.config().at("parallelism")),
-                          static_cast<int>(checkpoint.manifest().shards.size()), 0);
-  const int64_t global = count("global_batch_size");
-  const int64_t before = global > 0 ? global : count("local_batch_size") * dims.batch.size();
-  if (before == samples_per_step_) return;
-  logger.warn("a step had ", before, " sequences before the checkpoint, and now has ", samples_per_step_,
-              ". training.global_batch_size=", before, " would keep the run the same on any mesh.");
 }
 
 }  // namespace rhea

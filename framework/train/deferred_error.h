@@ -13,12 +13,26 @@ class DeferredError {
  public:
   explicit DeferredError(StopVote& vote) : vote_(vote) {}
 
-  void catch_from(const std::function<void()>& action) {
+  /// Returns whether `action` has thrown.
+  bool catch_from(const std::function<void()>& action) {
     try {
       action();
+      return false;
     } catch (const std::exception&) {
       if (!error_) error_ = std::current_exception();
       vote_.request();
+      return true;
+    }
+  }
+
+  bool is_pending() const { return error_ != nullptr; }
+
+  /// Of the pending error.
+  std::string message() const {
+    try {
+      std::rethrow_exception(error_);
+    } catch (const std::exception& error) {
+      return error.what();
     }
   }
 

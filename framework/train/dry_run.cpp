@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <deque>
 #include <future>
-#include <set>
 
 #include "rhea/framework/train/meta_kernels.h"
 
@@ -60,10 +59,12 @@ struct CountingAllocator final : c10::Allocator {
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*count*/) const override {}
 };
 
-class TrafficCounter final : public Communicator {
+}  // namespace
+
+class DryRank::TrafficCounter final : public Communicator {
  public:
-  TrafficCounter(Mesh mesh, std::vector<Plan::Traffic>& traffic, Mailboxes& mailboxes)
-      : mesh_(std::move(mesh)), traffic_(traffic), mailboxes_(mailboxes) {}
+  TrafficCounter(Mesh mesh, DryRank& rank, Mailboxes& mailboxes)
+      : mesh_(std::move(mesh)), rank_(rank), mailboxes_(mailboxes) {}
 
   Pending all_gather(Tensors wholes, Tensors /*pieces*/) override { return count("all-gather", wholes, ring()); }
   Pending reduce_scatter(Tensors /*pieces*/, Tensors wholes) override {
@@ -79,6 +80,7 @@ class TrafficCounter final : public Communicator {
     return count("send", tensors, 1);
   }
   Pending receive(const Tensors& tensors, int member) override {
+    rank_.communicators_.insert(mesh_.communicator_name());
     const Tensor message = tensors[0].is_meta() ? Tensor() : mailboxes_.take(member, mesh_.rank());
     if (message.defined()) tensors[0].copy_(message);
     mailboxes_.received[mesh_.rank()][member].push_back(message);
@@ -90,24 +92,27 @@ class TrafficCounter final : public Communicator {
   double ring() const { return (mesh_.size() - 1.0) / mesh_.size(); }
 
   Pending count(const std::string& collective, const Tensors& wholes, double share) {
+    rank_.communicators_.insert(mesh_.communicator_name());
     if (!wholes[0].is_meta()) return {};  // What the ranks settle once, in the first step.
+    std::vector<Plan::Traffic>& traffic = rank_.traffic_;
     auto entry = std::ranges::find_if(
-        traffic_, [&](const auto& other) { return other.mesh == mesh_.name() && other.collective == collective; });
-    if (entry == traffic_.end()) entry = traffic_.insert(entry, {mesh_.name(), collective, mesh_.size()});
-    entry->launches += 1;
-    for (const Tensor& whole : wholes) entry->bytes += static_cast<double>(whole.nbytes()) * share;
+        traffic, [&](const auto& other) { return other.mesh == mesh_.name() && other.collective == collective; });
+    if (rank_.repeats_ > 0) {
+      if (entry == traffic.end()) entry = traffic.insert(entry, {mesh_.name(), collective, mesh_.size()});
+      entry->launches += rank_.repeats_;
+      for (const Tensor& whole : wholes) entry->bytes += static_cast<double>(rank_.repeats_ * whole.nbytes()) * share;
+    }
     return Pending([wholes] {});  // As on a real link, the tensors keep their memory until the wait.
   }
 
   Mesh mesh_;
-  std::vector<Plan::Traffic>& traffic_;
+  DryRank& rank_;
   Mailboxes& mailboxes_;
 };
 
-}  // namespace
-
 DryRank::DryRank(ParallelDims dims, Mailboxes& mailboxes) : dims_(std::move(dims)) {
-  dims_.connect([&](const Mesh& mesh) { return std::make_shared<TrafficCounter>(mesh, traffic_, mailboxes); });
+  dims_.connect([&](const Mesh& mesh) { return std::make_shared<TrafficCounter>(mesh, *this, mailboxes); });
+  if (dims_.world.size() > 1) communicators_.insert(dims_.world.communicator_name());
   live_bytes = most_bytes = 0;
 }
 

@@ -1,6 +1,8 @@
 // Runs a job's ranks on meta tensors, which have shapes and no values, and counts what they would allocate and send.
 #pragma once
 
+#include <set>
+
 #include "rhea/framework/distributed/modelled_links.h"
 #include "rhea/framework/train/plan.h"
 
@@ -19,13 +21,23 @@ class DryRank {
   const ParallelDims& dims() const { return dims_; }
   const std::vector<Plan::Traffic>& traffic() const { return traffic_; }
 
+  /// From now on each collective counts as this many.
+  void repeat_traffic(int64_t times) { repeats_ = times; }
+
+  /// How many communicators the collectives so far would have connected, with that of all ranks.
+  int communicators() const { return static_cast<int>(communicators_.size()); }
+
   /// The most bytes that the rank's meta tensors have taken since reset_peak().
   double peak_bytes() const;
   void reset_peak();
 
  private:
+  class TrafficCounter;
+
   ParallelDims dims_;
   std::vector<Plan::Traffic> traffic_;
+  int64_t repeats_ = 1;
+  std::set<std::string> communicators_;
 };
 
 /// Thrown on a rank that waits for a message from one that has ended.

@@ -14,42 +14,50 @@ size_t count_blocks(const Options& options) {
                                [](const Module* module) { return dynamic_cast<const Block*>(module) != nullptr; });
 }
 
-/// A fourth pass would need no more memory than the third.
-Options with_few_passes(Options options, int world_size) {
-  if (const ParallelDims dims(options.parallelism, world_size, 0); dims.pp.size() == 1) {
-    const BatchPlan passes = options.batch_plan(dims);
-    options.training.global_batch_size = std::min<int64_t>(passes.micro_batches, 3) * passes.size * dims.batch.size();
-  }
-  return options;
-}
+/// Plans a job, and holds that against the memory limit.
+struct Budget {
+  int world_size;
+  at::ScalarType dtype;
+  double device_bytes;
+  double limit = 0;  // For the last plan, whose communicators take a part of the device.
+  std::string obstacle;
 
-std::optional<MemoryChoice> fit_expert_dispatch(Options& options, int world_size, at::ScalarType dtype, double limit) {
+  double peak_of(const Options& options) {
+    const Plan plan = make_plan(options, world_size, dtype);
+    limit = options.training.memory_limit(device_bytes, plan.nccl_bytes());
+    obstacle = plan.obstacle;
+    return plan.tensor_bytes();
+  }
+};
+
+std::optional<MemoryChoice> fit_expert_dispatch(Options& options, Budget& budget) {
+  const double& limit = budget.limit;
   using Dispatch = ExpertDispatchOptions::Mode;
   ExpertDispatchOptions& chosen = options.parallelism.dispatch;
   const bool wants_fixed = chosen.capacity_factor || options.compile.cuda_graph == Toggle::kOn;
-  if (chosen.mode != Dispatch::kAuto || wants_fixed || ParallelDims(options.parallelism, world_size, 0).ep.size() == 1)
+  if (chosen.mode != Dispatch::kAuto || wants_fixed ||
+      ParallelDims(options.parallelism, budget.world_size, 0).ep.size() == 1)
     return {};
-  Options trial = with_few_passes(options, world_size);
+  if (make_plan(options, budget.world_size, budget.dtype, /*with_passes=*/false).has_exact_dispatch) return {};
+  Options trial = options;
   if (trial.activation_checkpoint.mode == Mode::kAuto) trial.activation_checkpoint = {};
-  const double usual = make_plan(trial, world_size, dtype).peak_bytes;
+  const double usual = budget.peak_of(trial);
   if (usual <= limit) return {};
   trial.parallelism.dispatch.mode = Dispatch::kExact;
-  const double exact = make_plan(trial, world_size, dtype).peak_bytes;
+  const double exact = budget.peak_of(trial);
   if (exact >= usual) return {};
   chosen.mode = Dispatch::kExact;
   return MemoryChoice{"Expert dispatch: exact, without a graph, as fixed messages would not fit", exact, limit};
 }
 
-std::optional<MemoryChoice> fit_recomputation(Options& options, int world_size, at::ScalarType dtype, double limit) {
+std::optional<MemoryChoice> fit_recomputation(Options& options, Budget& budget) {
+  const double& limit = budget.limit;
   RecomputeOptions& chosen = options.activation_checkpoint;
   if (chosen.mode != Mode::kAuto) return {};
-  Options trial = with_few_passes(options, world_size);
-  std::string obstacle;
+  Options trial = options;
   const auto peak_with = [&](const RecomputeOptions& recompute) {
     trial.activation_checkpoint = recompute;
-    const Plan plan = make_plan(trial, world_size, dtype);
-    obstacle = plan.obstacle;
-    return plan.peak_bytes;
+    return budget.peak_of(trial);
   };
   const auto choose = [&](const RecomputeOptions& recompute, const std::string& what, double peak) {
     chosen = recompute;
@@ -57,10 +65,10 @@ std::optional<MemoryChoice> fit_recomputation(Options& options, int world_size, 
   };
 
   const double plain = peak_with({});
-  if (!obstacle.empty()) {
+  if (!budget.obstacle.empty()) {
     throw InputError(
-        "activation_checkpoint.mode `auto` plans the passes without data, which this model does not allow: ", obstacle,
-        ". Choose another mode.");
+        "activation_checkpoint.mode `auto` plans the passes without data, which this model does not allow: ",
+        budget.obstacle, ". Choose another mode.");
   }
   if (plain <= limit) return choose({}, "none", plain);
 
@@ -91,10 +99,10 @@ std::string MemoryChoice::to_string() const {
 }
 
 std::vector<MemoryChoice> fit_to_memory(Options& options, int world_size, at::ScalarType dtype, double device_bytes) {
-  const double limit = options.training.memory_limit(device_bytes);
+  Budget budget{world_size, dtype, device_bytes};
   std::vector<MemoryChoice> choices;
   for (const auto fit : {fit_expert_dispatch, fit_recomputation}) {
-    if (const std::optional<MemoryChoice> choice = fit(options, world_size, dtype, limit)) choices.push_back(*choice);
+    if (const std::optional<MemoryChoice> choice = fit(options, budget)) choices.push_back(*choice);
   }
   return choices;
 }

@@ -62,14 +62,18 @@ bool is_a_plugins(const Value& root, const std::string& key) {
          (key == "compile.backend" && compile_backends().is_users(text_of("compile", "backend")));
 }
 
-/// If the run starts from Hugging Face: that model's options, which also displace any other model's name and flavor.
+/// If the run starts from Hugging Face: that model's options, which also displace any flavor.
 Value imported_model(Value& root, const JobOptions& job, const CheckpointOptions& checkpoint) {
   if (!checkpoint.initial_load_in_hf) return {};
-  if (Value* model = root.find("model"))
+  std::string asked;
+  if (Value* model = root.find("model")) {
+    if (const Value* name = model->find("name")) asked = name->text;
     std::erase_if(model->items, [](const Value& item) { return item.key == "name" || item.key == "flavor"; });
-  const auto own = CheckpointFolder(fs::path(job.dump_folder) / checkpoint.folder).find(-1);
-  if (!own || fs::is_directory(checkpoint.initial_load_path)) return hf_model_options(checkpoint.initial_load_path);
-  Value model = CheckpointReader(*own).config().at("model");  // The folder has gone since.
+  }
+  const fs::path own = fs::path(job.dump_folder) / checkpoint.folder;
+  if (fs::is_directory(checkpoint.initial_load_path) || CheckpointFolder(own).steps().empty())
+    return hf_model_options(checkpoint.initial_load_path, asked);
+  Value model = open_checkpoint_at(own, "checkpoint.folder").config().at("model");  // The source has gone since.
   std::erase_if(model.items, [](const Value& item) { return item.key == "hf_assets_path"; });
   return model;
 }
@@ -144,15 +148,16 @@ void TrainingOptions::describe(Schema& s) {
   s.field("z_loss", z_loss, "Weight of the squared log-sum-exp of the logits, which is logged as `z_loss`")
       .in_fp32()
       .at_least(0);
-  s.field("memory_limit_gib", memory_limit_gib,
-          "What a rank's tensors may take, for the options that are `auto`; null is 85% of the GPU")
+  s.field(
+       "memory_limit_gib", memory_limit_gib,
+       "What a rank's tensors may take, for the options that are `auto`; null is 85% of the GPU, less NCCL's buffers")
       .above(0);
 }
 
-// The rest is for the CUDA context, NCCL's buffers and the allocator's slack.
-double TrainingOptions::memory_limit(double device_bytes) const {
+// The rest is for the CUDA context and the allocator's slack.
+double TrainingOptions::memory_limit(double device_bytes, double nccl_bytes) const {
   constexpr double kUsable = 0.85;
-  return memory_limit_gib ? *memory_limit_gib * 0x1p30 : kUsable * device_bytes;
+  return memory_limit_gib ? *memory_limit_gib * 0x1p30 : kUsable * device_bytes - nccl_bytes;
 }
 
 BatchPlan TrainingOptions::batch_plan(const ParallelDims& dims) const {
@@ -244,8 +249,10 @@ void Options::read(Value root, const fs::path& folder) {
   };
   const Schema schema = Schema::read(root, describe, "", folder);
   optimizer.derive_schedules(lr_scheduler, training.steps);
-  if (job.time_limit_minutes && !checkpoint.enable)
-    throw InputError("job.time_limit_minutes needs checkpoint.enable, or the run would be lost when it stops");
+  if (const Value* section = root.find("checkpoint"); section != nullptr && section->find("load_step") != nullptr)
+    checkpoint.is_load_step_an_override = section->at("load_step").is_override;
+  if (job.time_limit_minutes && !checkpoint.resumes())
+    throw InputError("job.time_limit_minutes needs checkpoint.enable, or the next launch would start afresh");
   if (optimizer.ema.horizon && training.steps >= 1 << 24)
     throw InputError("optimizer.ema needs fewer than 16,777,216 training.steps, since the device counts them in fp32");
   docs = schema.docs();

@@ -58,8 +58,8 @@ struct TrainingOptions {
 
   at::ScalarType compute_dtype(bool on_gpu) const { return precision.value_or(on_gpu ? at::kBFloat16 : at::kFloat); }
 
-  /// The bytes that a rank's tensors may take on a device with this many.
-  double memory_limit(double device_bytes) const;
+  /// The bytes that a rank's tensors may take on a device with this many, of which NCCL takes some.
+  double memory_limit(double device_bytes, double nccl_bytes) const;
 
   /// Throws InputError if the batch does not fit the mesh.
   BatchPlan batch_plan(const ParallelDims& dims) const;

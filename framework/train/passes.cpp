@@ -33,7 +33,11 @@ Batch make_batch(const Tensor& tokens, const Tensor& labels, const DocumentOptio
     const Tensor before = at::cat({numbers.slice(1, 0, 1), numbers.slice(1, 0, -1)}, 1);
     batch.attention_mask = kernels::lazy_document_mask(DocumentBounds(numbers != before), context.dtype);
   }
-  if (documents.are_marked) batch.labels = labels.clamp_min(kIgnoredLabel);  // A model's loss may know only that one.
+  if (!documents.are_marked) return batch;
+  batch.labels = labels.clamp_min(kIgnoredLabel);  // A model's loss may know only that one.
+  const Tensor ends = (labels == kEndOfDocument).to(at::kInt);
+  const Tensor all_ends = ends.sum(1, /*keepdim=*/true);
+  batch.padding = (ends.cumsum(1, at::kInt) - ends == all_ends) & (all_ends > 0);
   return batch;
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/nn/mixture_of_experts.h"
 #include "rhea/framework/parallel/schedules/simulation.h"
 #include "rhea/framework/train/dry_run.h"
 #include "rhea/framework/train/step.h"
@@ -20,13 +21,41 @@ void count_state(TrainStep& step, Plan& plan) {
     plan.compute_copy_bytes += parameter->has_compute_copy() ? bytes_of(parameter->compute.padded()) : 0;
     plan.compute_copy_bytes += parameter->codes ? static_cast<double>(parameter->compute.padded().numel()) : 0;
   }
+  plan.has_exact_dispatch = std::ranges::all_of(sparse_layers(step.model()), &MixtureOfExperts::has_exact_dispatch);
   for (const StateTensor& state : step.optimizer().state()) plan.optimizer_bytes += bytes_of(state.value.padded());
 }
 
-void run_passes(TrainStep& step, Plan& plan) {
+/// Runs only the micro-batches that it takes to reach the peak. The second stands in for the traffic of those left out.
+void run_training(TrainStep& step, DryRank& rank) {
+  const int64_t all = step.partition().micro_batches();
+  step.set_micro_batches(step.partition().micro_batches_to_steady_state());
+  const int64_t left_out = all - step.partition().micro_batches();
+  step.pipeline().on_action = [&](int64_t place) {
+    const parallel::Schedule& schedule = step.pipeline().schedule();
+    rank.repeat_traffic(place < std::ssize(schedule) && schedule[place].micro_batch == 1 ? 1 + left_out : 1);
+  };
+  step.compute_gradients();
+  step.pipeline().on_action = nullptr;
+  step.optimizer().rehearse();
+}
+
+/// Returns the bytes that it takes on top of what persists.
+double run_validation(TrainStep& step, DryRank& rank, BatchPlan pass) {
+  if (const int ranks = rank.dims().pp.size(); ranks > 1) pass.size = std::min(pass.size, 3 * step.batch_plan().size);
+  rank.repeat_traffic(0);
+  rank.reset_peak();
+  const double before = rank.peak_bytes();
+  const Tensor tokens = at::empty({pass.size, pass.length}, at::device(at::kMeta).dtype(at::kLong));
+  step.forward_passes().loss(tokens, tokens);
+  return rank.peak_bytes() - before;
+}
+
+void run_passes(TrainStep& step, DryRank& rank, const Options& options, Plan& plan) {
   try {
-    step.compute_gradients();
-    step.optimizer().rehearse();
+    run_training(step, rank);
+    plan.peak_bytes = rank.peak_bytes();
+    if (options.validation.enable)
+      plan.validation_bytes = run_validation(step, rank, options.validation_pass(rank.dims()));
   } catch (const c10::Error& error) {
     plan.obstacle = error.msg().substr(0, error.msg().find(". "));
   } catch (const NoMessage&) {
@@ -71,19 +100,22 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
     if (options.validation.enable) options.validation_pass(rank.dims());  // It checks the sizes.
     rank.reset_peak();
     Plan& plan = plans[rank.dims().pp.rank()];
-    if (with_passes) run_passes(step, plan);
+    plan.batch = step.batch_plan();
+    partition = std::make_shared<parallel::Partition>(step.partition());
+    if (with_passes) run_passes(step, rank, options, plan);
     count_state(step, plan);
     plan.dims = ParallelDims(options.parallelism, world_size, rank.dims().world.rank());
-    plan.batch = step.batch_plan();
     plan.vocab_size = step.model().head().vocab_size();
     plan.flops_per_token = step.model().flops_per_token(plan.batch.length);
     plan.grouping = step.optimizer().grouping();
-    plan.peak_bytes = std::max(plan.persistent_bytes(), rank.peak_bytes());
+    plan.peak_bytes = std::max(plan.persistent_bytes(), plan.peak_bytes);
+    if (options.compile.cuda_graph == Toggle::kOff || options.job.device == DeviceChoice::kCpu)
+      plan.validation_bytes = std::max(0.0, plan.persistent_bytes() + plan.validation_bytes - plan.peak_bytes);
+    plan.communicators = options.job.device == DeviceChoice::kCpu ? 0 : rank.communicators();
     plan.traffic = rank.traffic();
-    partition = std::make_shared<parallel::Partition>(step.partition());
   });
 
-  Plan plan = std::ranges::max(plans, {}, &Plan::peak_bytes);
+  Plan plan = std::ranges::max(plans, {}, &Plan::tensor_bytes);
   plan.obstacle = std::ranges::max(plans, {}, &Plan::obstacle).obstacle;  // Any that is not empty.
   plan.schedules = partition->training_schedules();
   if (plans.size() > 1)
@@ -96,7 +128,7 @@ Plan plan_to_run(const Options& options, int world_size, at::Device device, at::
   if (options.training.float8 && device.is_cuda()) require_float8(info, dtype);
   // A GPU says when it is full. Linux would grant the host memory, and then kill the process without a word.
   Plan plan = make_plan(options, world_size, dtype, /*with_passes=*/device.is_cpu());
-  if ((device.is_cpu() ? plan.peak_bytes : plan.persistent_bytes()) > info.memory_bytes)
+  if ((device.is_cpu() ? plan.tensor_bytes() : plan.persistent_bytes()) > info.memory_bytes)
     throw Error(memory_advice(plan, info));
   return plan;
 }
@@ -108,13 +140,18 @@ std::string compare_expert_dispatch(Options options, const Plan& plan, at::Scala
     const auto found = std::ranges::find(any.traffic, "ep", &Plan::Traffic::mesh);
     return found == any.traffic.end() ? 0 : found->bytes;
   };
+  const auto plan_with = [&](Mode mode) {
+    options.parallelism.dispatch.mode = mode;
+    if (mode == Mode::kExact) options.parallelism.dispatch.capacity_factor.reset();
+    return make_plan(options, plan.dims.world.size(), dtype);
+  };
+  const Plan fixed = plan.has_exact_dispatch ? plan_with(Mode::kFixed) : plan;
+  const Plan exact = plan.has_exact_dispatch ? plan : plan_with(Mode::kExact);
   std::string text = "\nparallelism.expert_dispatch\n";
-  for (const bool exact : {false, true}) {
-    options.parallelism.dispatch.mode = exact ? Mode::kExact : Mode::kFixed;
-    if (exact) options.parallelism.dispatch.capacity_factor.reset();
-    const Plan other = make_plan(options, plan.dims.world.size(), dtype);
-    text += str(exact ? "  exact, uncaptured, at even loads: " : "  fixed, in the graph: ", format_bytes(sent(other)),
-                " sent, peak ", format_bytes(other.peak_bytes), sent(other) == sent(plan) ? " (as above)\n" : "\n");
+  for (const Plan* other : {&fixed, &exact}) {
+    text += str(other == &exact ? "  exact, uncaptured, at even loads: " : "  fixed, in the graph: ",
+                format_bytes(sent(*other)), " sent, peak ", format_bytes(other->peak_bytes),
+                sent(*other) == sent(plan) ? " (as above)\n" : "\n");
   }
   return text;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/framework/distributed/nccl_settings.h"
 #include "rhea/framework/parallel/schedules/schedule.h"
 #include "rhea/framework/train/options.h"
 
@@ -29,10 +30,12 @@ struct Plan {
   BatchPlan batch{};
   int64_t parameters = 0, vocab_size = 0;
   double flops_per_token = 0;
-  bool has_experts = false;
+  bool has_experts = false, has_exact_dispatch = false;
   Strings grouping;
   double master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
   double peak_bytes = 0;  ///< Those four, with activations, gathered weights and unreduced gradients at their highest.
+  double validation_bytes = 0;  ///< What a pass of validation adds to that. A graph keeps its own memory meanwhile.
+  int communicators = 0;
   std::vector<Traffic> traffic;
   std::string obstacle;                       ///< Why the passes ended early, if a plugin uses what meta tensors lack.
   std::vector<parallel::Schedule> schedules;  ///< One for each rank of the pipeline.
@@ -40,6 +43,8 @@ struct Plan {
 
   int64_t samples_per_step() const { return batch.samples_per_rank() * dims.batch.size(); }
   double persistent_bytes() const { return master_bytes + gradient_bytes + compute_copy_bytes + optimizer_bytes; }
+  double tensor_bytes() const { return peak_bytes + validation_bytes; }
+  double nccl_bytes() const { return communicators * kCommunicatorBytes; }
   std::string to_string() const;
   std::string draw_schedule() const;
 };

@@ -52,9 +52,12 @@ std::string Plan::to_string() const {
   if (!obstacle.empty())
     return str(text, "\nActivations and traffic are not known, because the passes do not run without data: ", obstacle,
                "\n");
-  text +=
-      str(memory_line("activations, gathered weights and scratch", peak_bytes - persistent_bytes()),
-          memory_line("peak", peak_bytes), "\nSent per rank and step", which, traffic.empty() ? ": nothing\n" : "\n");
+  text += str(memory_line("activations, gathered weights and scratch", peak_bytes - persistent_bytes()),
+              memory_line("peak", peak_bytes));
+  if (validation_bytes > 0) text += memory_line("and for validation", validation_bytes);
+  if (communicators > 0)
+    text += memory_line(str("and for NCCL's ", communicators, " communicators, about"), nccl_bytes());
+  text += str("\nSent per rank and step", which, traffic.empty() ? ": nothing\n" : "\n");
   for (const Traffic& entry : traffic)
     text += memory_line(str(entry.collective, " on ", entry.mesh, " (", entry.ranks, "), ", entry.launches, " x"),
                         entry.bytes);

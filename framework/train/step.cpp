@@ -38,7 +38,8 @@ std::unique_ptr<Float8Scales> float8_scales(const TrainingOptions& options, cons
 
 }  // namespace
 
-TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype)
+TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype,
+                     bool draws_weights)
     : model_name_(options.model.name),
       max_norm_(options.training.max_norm),
       documents_(options.training.documents),
@@ -47,7 +48,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       context_(options.training_context(dims, device, dtype)),
       partition_(options.model, options.parallelism.pipeline, options.activation_checkpoint, context_,
                  plan_.micro_batches),
-      model_(build_model(options.model)),
+      model_(build_model(options.model, draws_weights)),
       pipeline_(
           *model_, partition_,
           {options.activation_checkpoint, options.parallelism.reshard_after_forward, options.compile.buckets_blocks()}),
@@ -81,7 +82,8 @@ void TrainStep::set_micro_batches(int64_t count) {
   batch_ = batch_.new_empty(plan_.shape());
 }
 
-std::unique_ptr<Model> TrainStep::build_model(const ModelOptions& options) {
+std::unique_ptr<Model> TrainStep::build_model(const ModelOptions& options, bool draws_weights) {
+  context_.draws_weights = draws_weights;
   context_.float8 = float8_.get();
   context_.placements = partition_.placements();
   return options.build(context_);

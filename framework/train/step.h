@@ -18,7 +18,9 @@ struct StepInputs : kernels::UpdateControl {
 /// from fixed tensors, so it can be captured.
 class TrainStep {
  public:
-  TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype);
+  /// `draws_weights` is false if the caller will load them.
+  TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype,
+            bool draws_weights = true);
 
   /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan.
   void set_inputs(const Tensor& batch, const StepInputs& inputs);
@@ -46,13 +48,14 @@ class TrainStep {
   Model& model() const { return *model_; }
   parallel::Pipeline& pipeline() { return pipeline_; }
   Optimizer& optimizer() { return optimizer_; }
+  Strings metric_names() const { return metrics_.names(); }  ///< Of the model and the optimizer.
   GradScaler& scaler() { return scaler_; }
 
   /// The loss scaler's state, FP8's scales, and the level of the gradient's norm.
   std::map<std::string, Tensor> scaling_state() const;
 
  private:
-  std::unique_ptr<Model> build_model(const ModelOptions& options);
+  std::unique_ptr<Model> build_model(const ModelOptions& options, bool draws_weights);
   Tensor share_of_squared_norm(const Tensor& inverse_scale);
 
   std::string model_name_;

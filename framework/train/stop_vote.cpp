@@ -5,7 +5,7 @@
 namespace rhea {
 
 void StopVote::count(const StepMetrics& metrics) {
-  if (metrics.stop_requested) last_step_ = std::min(last_step_, metrics.step + 1);
+  if (metrics.stop_requested) stop_for(metrics);
 }
 
 void StopVote::hold_now(const Mesh& world, at::Device device, int64_t step) {

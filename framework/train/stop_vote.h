@@ -18,6 +18,9 @@ class StopVote {
   /// The host reads a step's votes only after it has queued the next, so that one is the last.
   void count(const StepMetrics& metrics);
 
+  /// The same for a reason that all ranks find in a step's metrics.
+  void stop_for(const StepMetrics& metrics) { last_step_ = std::min(last_step_, metrics.step + 1); }
+
   /// A vote between steps, which waits for all ranks. If it is carried, `step` is the last.
   void hold_now(const Mesh& world, at::Device device, int64_t step);
 

@@ -13,10 +13,29 @@
 namespace rhea {
 namespace {
 
-std::optional<TokenizerRecord> record_of(const DataOptions& data) {
-  if (data.parts.empty()) return std::nullopt;
-  const fs::path first = data.parts[0].paths.at(0);
-  return TokenizerRecord::read(fs::is_directory(first) ? (first / "").parent_path() : first.parent_path());
+Shape steps_to_read(const CheckpointFolder& folder, const CheckpointOptions& options) {
+  if (options.load_step < 0 || !options.is_load_step_an_override) return folder.steps_up_to_current(options.load_step);
+  folder.require_step(options.load_step);
+  return {options.load_step};
+}
+
+/// As in training, checkpoint.skip_damaged goes back to the newest that is sound.
+CheckpointReader open_current(const CheckpointFolder& folder, const CheckpointOptions& options) {
+  for (size_t skipped = 0;; ++skipped) {
+    Shape steps;
+    try {
+      CheckpointReader reader = open_despite_pruning([&] {
+        steps = steps_to_read(folder, options);
+        return folder.of_step(steps.at(steps.size() - 1 - skipped));
+      });
+      if (options.skip_damaged) reader.verify();
+      return reader;
+    } catch (const CheckpointMisfit&) {
+      throw;
+    } catch (const InputError&) {
+      if (!options.skip_damaged || skipped + 1 >= steps.size()) throw;
+    }
+  }
 }
 
 }  // namespace
@@ -24,11 +43,12 @@ std::optional<TokenizerRecord> record_of(const DataOptions& data) {
 std::optional<CheckpointReader> find_checkpoint(const Options& options) {
   const CheckpointOptions& checkpoint = options.checkpoint;
   const CheckpointFolder folder(options.checkpoint_folder());
-  if (const auto own = folder.find(checkpoint.load_step)) return CheckpointReader(*own);
+  if (!steps_to_read(folder, checkpoint).empty()) return open_current(folder, checkpoint);
   if (checkpoint.initial_load_in_hf) return std::nullopt;
-  if (!checkpoint.initial_load_path.empty()) return CheckpointReader(checkpoint.initial_checkpoint());
+  if (!checkpoint.initial_load_path.empty())
+    return open_checkpoint_at(checkpoint.initial_load_path, "checkpoint.initial_load_path", checkpoint.folder);
   throw InputError("there is no checkpoint in ", quote(folder.path().string()),
-                   ". Train with --checkpoint.enable, or set job.dump_folder or checkpoint.initial_load_path.");
+                   ". Name the run's job.dump_folder, or a checkpoint.initial_load_path.");
 }
 
 SavedWeights::SavedWeights(const Options& options)
@@ -44,6 +64,7 @@ SavedWeights::SavedWeights(const Options& options)
   model = Schema::read_known<ModelOptions>(run.at("model"));
   if (!options.model.hf_assets_path.empty()) model.hf_assets_path = options.model.hf_assets_path;
   training = Schema::read_known<TrainingOptions>(run.at("training"));
+  data = checkpoint->data_tokenizer();
 }
 
 void SavedWeights::load_into(Model& target) {
@@ -54,8 +75,7 @@ void SavedWeights::load_into(Model& target) {
 fs::path SavedWeights::tokenizer_folder() const {
   const auto has_one = [](const fs::path& folder) { return !folder.empty() && fs::exists(folder / "tokenizer.json"); };
   if (has_one(model.hf_assets_path)) return model.hf_assets_path;
-  const auto record = record_of(training.data);
-  return record && has_one(record->tokenizer_folder()) ? record->tokenizer_folder() : "";
+  return has_one(data.folder) ? data.folder : "";
 }
 
 void SamplingOptions::describe(Schema& s) {
@@ -76,7 +96,7 @@ struct TrainedModel::Loaded {
   Context context;
   std::unique_ptr<Model> model;
   fs::path assets;
-  TrainingOptions training;
+  std::set<int64_t> data_end_ids;
   std::string cache_obstacle;
 };
 
@@ -84,12 +104,13 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
   const CompileScope compiling(compiler);
   SavedWeights weights(options);
   assets = weights.model.hf_assets_path;
-  training = weights.training;
+  data_end_ids = weights.data.end_ids;
   context.device = choose_device(options.job.device, 0);
   context.dtype = options.training.compute_dtype(context.device.is_cuda());
   context.is_training = false;
   context.seed = options.debug.seed;
-  context.max_length = training.seq_len;
+  context.draws_weights = false;
+  context.max_length = weights.training.seq_len;
   model = weights.model.build(context);
   weights.load_into(*model);
   if (model_registry().is_users(weights.model.name)) cache_obstacle = try_cache();
@@ -142,14 +163,9 @@ TrainedModel::TrainedModel(const Options& options) : loaded_(std::make_shared<Lo
 int64_t TrainedModel::vocab_size() const { return loaded_->model->head().vocab_size(); }
 
 Shape TrainedModel::end_ids() const {
-  if (HfTokenizer::is_in(loaded_->assets)) {
-    if (const std::set<int64_t> ids = HfTokenizer(loaded_->assets).end_ids(); !ids.empty())
-      return {ids.begin(), ids.end()};
-  }
-  const TrainingOptions& training = loaded_->training;
-  if (training.documents.separator) return {*training.documents.separator};
-  const auto record = record_of(training.data);
-  return record ? Shape{record->eos_token_id} : Shape();
+  std::set<int64_t> ids = loaded_->data_end_ids;
+  if (HfTokenizer::is_in(loaded_->assets)) ids.merge(HfTokenizer(loaded_->assets).end_ids());
+  return {ids.begin(), ids.end()};
 }
 
 const std::string& TrainedModel::cache_obstacle() const { return loaded_->cache_obstacle; }

@@ -23,6 +23,7 @@ struct SavedWeights {
   fs::path path;
   ModelOptions model;
   TrainingOptions training;
+  DataTokenizer data;
 };
 
 struct SamplingOptions {
@@ -41,7 +42,7 @@ class TrainedModel {
 
   int64_t vocab_size() const;
 
-  /// The end tokens of its tokenizer. Without one, that of its training data, if that is known.
+  /// The end tokens of its tokenizer and of its training data, as far as they are known.
   Shape end_ids() const;
 
   /// Why generate() must run the whole sequence for each token. It is empty if the model works with a key/value cache.

@@ -16,6 +16,10 @@ struct TrainerParts {
 
   /// Called on another thread when a multi-rank job stalls. Default: abandon the world, so that step() throws.
   Watchdog::Handler on_stall;
+
+  /// With that default: called on the same thread if the stalled call has still not thrown a few seconds later, as when
+  /// the program's own data source hangs. Only ending the process helps then.
+  Watchdog::Handler on_hang;
 };
 
 class Trainer {
@@ -27,7 +31,7 @@ class Trainer {
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
-  /// If a callback throws, a run with checkpoints saves before the error reaches the caller.
+  /// If a callback throws, the run stops and saves before the error reaches the caller.
   void add(std::shared_ptr<Callback> callback);
 
   /// step() until is_done(), and then finish().
@@ -46,6 +50,7 @@ class Trainer {
   void save();
 
   /// Flushes, and does the saving and exporting that the options ask for at the end. All is on the disk afterwards.
+  /// Throws if the run has ended on steps that were not finite.
   void finish();
 
   /// Makes all ranks stop at one step, at most two later than the running one. Any thread of any rank may call it.
@@ -70,7 +75,7 @@ class Trainer {
   void with_evaluated_weights(const std::function<void()>& work);
 
   /// From Callback::after_step: adds a value to this step's metrics, and makes it a logged step. If a callback has
-  /// flushed them already, they are delivered once more.
+  /// flushed them already, they are delivered once more. Throws InputError for a key that the run logs itself.
   void report(std::string key, double value);
 
   /// Throws InputError if the model has none of that name.
@@ -80,7 +85,7 @@ class Trainer {
   Tensor weight(const std::string& name) const;
 
   int64_t steps_taken() const;
-  const StepMetrics& metrics() const;  ///< Of the latest logged step.
+  const StepMetrics& metrics() const;  ///< Of the latest logged step, which may be from before a resume.
   const Options& options() const;
   const ParallelDims& dims() const;
   bool is_captured() const;

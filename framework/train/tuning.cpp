@@ -1,6 +1,7 @@
 #include "rhea/framework/train/tuning.h"
 
 #include "rhea/framework/base/json.h"
+#include "rhea/framework/train/plan.h"
 #include "rhea/kernels/matmul/cublas_lt.h"
 #include "rhea/version.h"
 
@@ -52,8 +53,13 @@ void keep_what_fits(TrainStep& step, const Options& options, World& world, Logge
   if (options.parallelism.keep || options.parallelism.reshard_after_forward == ParallelismOptions::Reshard::kAlways ||
       pipeline.bytes_to_keep(kWeights) == 0 || (device.is_cpu() && !options.training.memory_limit_gib))
     return;
-  const double spare = options.training.memory_limit(device_info(device).memory_bytes / world.ranks_per_gpu()) -
-                       peak_memory(device).allocated_bytes;
+  const Context& context = step.model().context();
+  const int ranks = context.dims.world.size();
+  const double nccl_bytes = device.is_cuda() ? world.communicators() * kCommunicatorBytes : 0;
+  const double spare =
+      options.training.memory_limit(device_info(device).memory_bytes / world.ranks_per_gpu(), nccl_bytes) -
+      peak_memory(device).allocated_bytes -
+      (options.validation.enable ? make_plan(options, ranks, context.dtype).validation_bytes : 0);
   auto own = pipeline.bytes_to_keep(kWeights) <= spare ? kWeights : kNothing;
   // One reduction adds in another order than several do, so a resumed run's first step would differ in its last bits.
   if (pipeline.bytes_to_keep(kWeightsAndGradients) <= spare && !options.debug.deterministic) own = kWeightsAndGradients;

@@ -119,7 +119,9 @@ bool run_cudnn(const AttentionProblem& p, Arguments arguments) {
 }
 
 bool cudnn_fits(const AttentionProblem& p) {
-  constexpr int64_t kMaskRows = 64;
+  // With a mask, cuDNN scores the unused half of a last tile of 128 keys as 0. If a row's own scores are all far below
+  // that, its gradient is NaN (https://github.com/pytorch/pytorch/issues/196678).
+  constexpr int64_t kMaskRows = 128;
   if (p.mask && (p.window || p.keys() % kMaskRows != 0 || !is_aligned(*p.mask) || p.mask->stride(3) != 1)) return false;
   return is_16_bit_on_gpu(p) && p.queries() > 1 && !p.starts && !p.softcap && (p.causal || !p.window) &&
          ends_together(p);

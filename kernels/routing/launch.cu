@@ -49,7 +49,9 @@ struct ByExpert : SortByExpertArgs {
 
 /// Of a token's choices on one rank, the first stands for all.
 struct ByRank : AssignSlotsArgs {
-  __device__ int rank_of(int choice) const { return static_cast<int>(ids[choice]) / experts_per_rank; }
+  __device__ int rank_of(int choice) const {
+    return ids[choice] < 0 ? -1 : static_cast<int>(ids[choice]) / experts_per_rank;
+  }
   __device__ int choices_on(int rank, int begin, int end) const {
     int found = 0;
     for (int choice = begin; choice < end; ++choice) found += static_cast<int>(rank_of(choice) == rank);

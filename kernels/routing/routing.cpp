@@ -90,15 +90,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> assign(const Tensor& ids, int64_t exp
     return {out.slot_of_token, out.token_of_slot, out.counts, out.dropped};
   }
 
-  const Tensor rank = ids.div(experts_per_rank, "floor").t();
-  const Tensor wanted = ids.new_zeros({ranks, tokens}).scatter_(0, rank, 1);
+  const Tensor is_routed = ids.t() >= 0;
+  const Tensor rank = ids.div(experts_per_rank, "floor").t().clamp_min(0);
+  const Tensor wanted = ids.new_zeros({ranks, tokens}).scatter_add_(0, rank, is_routed.to(at::kLong)).clamp_max_(1);
   const Tensor place = wanted.cumsum(1) - 1;
   const Tensor counts = wanted.sum(1).clamp_max(capacity);
   const Tensor starts = packed ? counts.cumsum(0) - counts : at::arange(ranks, ids.options()) * capacity;
   const Tensor slot = (place + starts.unsqueeze(1)).masked_fill_((wanted == 0) | (place >= capacity), -1);
   const Tensor token = at::arange(tokens, ids.options()).repeat({ranks});
   return {slot.t().contiguous(), inverse_of(slot.flatten(), token, ranks * capacity), counts,
-          (slot.gather(0, rank) < 0).sum()};
+          ((slot.gather(0, rank) < 0) & is_routed).sum()};
 }
 
 Tensor sum(const Tensor& rows, const Tensor& index) {

@@ -31,7 +31,7 @@ struct RankSlots {
 };
 
 /// Gives a token one slot in the message to each rank that holds any of its experts, while the capacity lasts.
-/// Messages start `capacity` apart or, if `packed`, right after one another.
+/// Messages start `capacity` apart or, if `packed`, right after one another. A negative id is no choice.
 RankSlots assign_slots(const Tensor& ids, int64_t experts_per_rank, int64_t ranks, int64_t capacity, bool packed);
 
 /// out[t] = sum over j of rows[index[t, j]], added in fp32 in the order of j. rows: contiguous [count, width].

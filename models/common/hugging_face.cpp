@@ -136,10 +136,14 @@ bool has_one_window(const llama::Options& o) {
   return std::count(types.begin(), types.end(), types[0]) == o.n_layers;
 }
 
-// transformers adds its balance loss only with output_router_logits.
+// transformers adds its balance loss only with output_router_logits. With that set it cannot generate from a padded
+// batch, so an export leaves it off, and has a key of its own to say that the loss was used.
+constexpr const char* kUsedBalanceLoss = "trained_with_router_aux_loss";
+
 Json read_softmax_router(const Json& config, const Json& experts, int64_t sparse_layers) {
   const int64_t top_k = config.at("num_experts_per_tok");
-  const bool has_balance_loss = value_or(config, "output_router_logits", false) == true;
+  const bool has_balance_loss =
+      value_or(config, "output_router_logits", false) == true || value_or(config, kUsedBalanceLoss, false) == true;
   const double coefficient = has_balance_loss ? value_or(config, "router_aux_loss_coef", 1e-3).get<double>() : 0;
   return {{"num_experts", value_or(config, "num_experts", value_or(config, "num_local_experts", experts))},
           {"top_k", top_k},
@@ -161,7 +165,8 @@ Json write_softmax_router(const RouterOptions& router, int64_t sparse_layers) {
   return {{"num_local_experts", router.num_experts},
           {"num_experts_per_tok", router.top_k},
           {"router_aux_loss_coef", router.balance_loss_coeff / their_loss_over_ours(router.top_k, sparse_layers)},
-          {"output_router_logits", router.balance_loss_coeff > 0}};
+          {"output_router_logits", false},
+          {kUsedBalanceLoss, router.balance_loss_coeff > 0}};
 }
 
 std::string renamed(std::string name, Renames renames) {

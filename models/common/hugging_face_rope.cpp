@@ -15,14 +15,16 @@ Json read_rope_scaling(const Json& config, Json rope) {
     if (value.is_null() && key != "truncate") rope.erase(key);
   }
   const std::string type = type_of(rope);
-  if (type == "default") return {{"factor", 1}};
-  if (type == "linear") return {{"rope_type", type}, {"factor", rope.at("factor")}};
-  // Where it turns every channel, "proportional" is linear.
-  if (type == "proportional") return {{"rope_type", "linear"}, {"factor", rope.value("factor", 1.0)}};
   const Json& length = config.at("max_position_embeddings");
-  if (type == "dynamic") return {{"rope_type", type}, {"factor", rope.at("factor")}, {kOriginalLength, length}};
-  Json scaling{{"rope_type", type},
-               {kOriginalLength, config.value(kOriginalLength, rope.value(kOriginalLength, length))}};
+  // A user who turns scaling on gets the source's length as the original one, as in transformers.
+  Json scaling{{kOriginalLength, config.value(kOriginalLength, rope.value(kOriginalLength, length))}};
+  if (type == "default") return merged({scaling, {{"factor", 1}}});
+  scaling["rope_type"] = type;
+  if (type == "linear") return merged({scaling, {{"factor", rope.at("factor")}}});
+  // Where it turns every channel, "proportional" is linear.
+  if (type == "proportional")
+    return merged({scaling, {{"rope_type", "linear"}, {"factor", rope.value("factor", 1.0)}}});
+  if (type == "dynamic") return merged({scaling, {{"factor", rope.at("factor")}, {kOriginalLength, length}}});
   if (type == "llama3") {
     for (const char* key : {"factor", "low_freq_factor", "high_freq_factor"}) scaling[key] = rope.at(key);
     return scaling;

@@ -20,7 +20,8 @@ struct Converter final : HfConverter {
                                      {"rope_theta", 150'000},
                                      {"num_experts_per_tok", 4},
                                      {"attention_bias", true}});
-    hf::refuse_other_values(config, {{"attention_dropout", 0}, {"swiglu_limit", 7}, {"hidden_act", "silu"}});
+    hf::refuse_other_values(
+        config, {{"attention_dropout", 0}, {"swiglu_limit", 7}, {"swiglu_alpha", 1.702}, {"hidden_act", "silu"}});
     config["rope_parameters"] = hf::value_or(
         config, "rope_parameters",
         {{"rope_type", "yarn"}, {"factor", 32}, {"truncate", false}, {"original_max_position_embeddings", 4096}});

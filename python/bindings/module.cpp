@@ -3,7 +3,6 @@
 #include "../../cli/program.h"
 #include "bindings.h"
 #include "rhea/framework/base/python_hooks.h"
-#include "rhea/framework/checkpoint/options.h"
 #include "rhea/framework/checkpoint/reader.h"
 #include "rhea/framework/checkpoint/safetensors.h"
 #include "rhea/version.h"
@@ -12,11 +11,6 @@ namespace rhea::python {
 namespace {
 
 void bind_checkpoint(py::module_& module) {
-  const auto open = [](const std::string& path) {
-    CheckpointOptions where;
-    where.initial_load_path = path;
-    return std::make_unique<CheckpointReader>(where.initial_checkpoint("the path"));
-  };
   const auto read = [](CheckpointReader& reader, const std::string& name) {
     const TensorType& type = reader.manifest().tensors.at(name).type;
     const Tensor whole = at::empty(type.shape, dtype_of(type));
@@ -24,9 +18,9 @@ void bind_checkpoint(py::module_& module) {
     return whole;
   };
   py::class_<CheckpointReader>(module, "CheckpointReader")
-      .def(py::init([open](const std::string& path) {
+      .def(py::init([](const std::string& path) {
         const py::gil_scoped_release waiting;
-        return open(path);
+        return std::make_unique<CheckpointReader>(open_checkpoint_at(path, "the path"));
       }))
       .def("folder", [](const CheckpointReader& reader) { return reader.folder().string(); })
       .def("manifest", [](const CheckpointReader& reader) { return reader.manifest().to_json(); })

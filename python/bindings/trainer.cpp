@@ -2,13 +2,15 @@
 
 #include <ATen/ATen.h>
 
+#include "../../cli/failure.h"
+#include "../../cli/stop_signals.h"
 #include "bindings.h"
-#include "rhea/framework/train/callbacks/run_folder.h"
+#include "rhea/framework/metrics/json_line.h"
 
 namespace rhea::python {
 namespace {
 
-/// For an object with after_step() and on_metrics(json).
+/// For an object with after_step(), on_metrics(json) and on_failure().
 class PythonCallback final : public Callback {
  public:
   explicit PythonCallback(py::object callback) : callback_(std::move(callback)) {}
@@ -23,8 +25,30 @@ class PythonCallback final : public Callback {
     callback_.get().attr("on_metrics")(json_line_of(metrics));
   }
 
+  void on_failure() override {
+    const py::gil_scoped_acquire gil;
+    callback_.get().attr("on_failure")();
+  }
+
  private:
   Shared callback_;
+};
+
+/// Python runs its own signal handlers, such as a second Ctrl-C's, only when it is asked to.
+struct PythonSignals final : Callback {
+  void after_step(Trainer& /*trainer*/) override {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+};
+
+/// For quiet=True: it drops the progress, and makes each warning one of Python's.
+struct QuietLogger final : Logger {
+  void write(Level level, std::string_view message) override {
+    if (level != Level::kWarning) return;
+    const py::gil_scoped_acquire gil;
+    py::module_::import("warnings").attr("warn")(py::bytes(message).attr("decode")("utf-8", "replace"));
+  }
 };
 
 /// For a function from a sample's number and its length to its tokens and labels, as int64 [2, length].
@@ -57,11 +81,33 @@ std::shared_ptr<T> owned_by_python(T* object) {
 
 std::shared_ptr<Trainer> make_trainer(const Config& config, const std::shared_ptr<World>& world, const py::object& read,
                                       bool is_quiet) {
-  TrainerParts parts{.logger = is_quiet ? std::make_shared<Logger>() : nullptr, .world = world};
+  TrainerParts parts{.world = world, .on_hang = [](const std::string& message) { cli::fail(message, 1); }};
+  if (is_quiet) parts.logger = world->launch().rank == 0 ? std::make_shared<QuietLogger>() : std::make_shared<Logger>();
   if (!read.is_none()) parts.data = std::make_shared<PythonSource>(read);
   const py::gil_scoped_release waiting;
-  return owned_by_python(new Trainer(config, std::move(parts)));
+  const std::shared_ptr<Trainer> trainer = owned_by_python(new Trainer(config, std::move(parts)));
+  trainer->add(std::make_shared<PythonSignals>());
+  return trainer;
 }
+
+/// Calls Trainer::request_stop() at a signal, until end() returns the signal that has come, or 0.
+class StoppingOnSignals {
+ public:
+  explicit StoppingOnSignals(const std::shared_ptr<Trainer>& trainer) {
+    signals_.emplace([weak = std::weak_ptr(trainer)] {
+      if (const auto open = weak.lock()) open->request_stop();
+    });
+  }
+
+  int end() {
+    const int received = signals_ ? signals_->received() : 0;
+    signals_.reset();
+    return received;
+  }
+
+ private:
+  std::optional<cli::StopSignals> signals_;
+};
 
 /// Gathers what is stored: the gradient times the step's loss scale.
 Tensor scaled_gradient(const Trainer& trainer, const std::string& name) {
@@ -92,12 +138,16 @@ void bind_trainer(py::module_& module) {
   py::class_<Config>(module, "Config")
       .def_static("from_file", [](const std::string& path) { return Config::from_file(path); })
       .def_static("from_yaml", [](const std::string& text) { return Config::from_yaml(text); })
-      .def("set", [](Config& config, const std::string& key, const std::string& text) { config.set(key, text); });
+      .def("set", [](Config& config, const std::string& key, const std::string& yaml) { config.set_yaml(key, yaml); });
+  py::class_<StoppingOnSignals>(module, "StoppingOnSignals")
+      .def(py::init<const std::shared_ptr<Trainer>&>())
+      .def("end", &StoppingOnSignals::end, WithoutGil());
   py::class_<World, std::shared_ptr<World>>(module, "World").def(py::init([] { return owned_by_python(new World()); }));
   py::class_<Trainer, std::shared_ptr<Trainer>>(module, "Trainer")
       .def(py::init(&make_trainer))
       .def("add", [](Trainer& trainer,
                      py::object callback) { trainer.add(std::make_shared<PythonCallback>(std::move(callback))); })
+      .def("train", &Trainer::train, WithoutGil())
       .def("step", &Trainer::step, WithoutGil())
       .def("flush", &Trainer::flush, WithoutGil())
       .def("save", &Trainer::save, WithoutGil())
@@ -111,7 +161,7 @@ void bind_trainer(py::module_& module) {
       .def("is_captured", &Trainer::is_captured)
       .def("steps_taken", &Trainer::steps_taken)
       .def("rank", [](const Trainer& trainer) { return trainer.dims().world.rank(); })
-      .def("saves", [](const Trainer& trainer) { return trainer.options().checkpoint.enable; })
+      .def("saves", [](const Trainer& trainer) { return trainer.options().checkpoint.saves(); })
       .def("config", [](const Trainer& trainer) { return trainer.options().resolved; })
       .def("metrics", [](const Trainer& trainer) { return json_line_of(trainer.metrics()); })
       .def("parameter_names", [](const Trainer& trainer) { return names_of(trainer.model().parameters()); });

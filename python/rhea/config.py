@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -12,7 +12,7 @@ from rhea.native import InputError, native
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    """PyYAML follows YAML 1.1, in which 1e-05 is text."""
+    """Checkpoints of releases before 0.3 have numbers such as 1e-05, which are text to PyYAML."""
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+e[-+]\d+$"), list("-0123456789"))
@@ -30,6 +30,10 @@ def _as_yaml(value: object, key: str) -> str:
             return other.tolist()
         if isinstance(other, os.PathLike):
             return os.fspath(other)
+        if isinstance(other, Mapping):
+            return dict(other)
+        if isinstance(other, Sequence) and not isinstance(other, bytes):
+            return list(other)
         raise InputError(f"{key} has a {type(other).__name__}, which no option takes")
 
     return json.dumps(value, ensure_ascii=False, default=plain)
@@ -37,11 +41,11 @@ def _as_yaml(value: object, key: str) -> str:
 
 def _override(config: Any, overrides: Mapping[str, object], section: str = "") -> None:
     for name, value in overrides.items():
-        key = section + name
+        key = f"{section}{name}"
         if isinstance(value, Mapping):
             _override(config, value, key + ".")
         else:
-            config.set(key, os.fspath(value) if isinstance(value, str | os.PathLike) else _as_yaml(value, key))
+            config.set(key, _as_yaml(value, key))
 
 
 def to_native(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, object]) -> Any:

@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from rhea.config import from_resolved, to_native
-from rhea.native import Error, InputError, native
+from rhea.native import Error, InputError, native, require_nccl_settings
 
 Metrics = dict[str, Any]
 """A step's line of metrics.jsonl. A number that is not finite is None."""
@@ -46,6 +45,9 @@ class _NativeCallback:
 
     def on_metrics(self, line: str) -> None:
         self.callback.on_metrics(json.loads(line))
+
+    def on_failure(self) -> None:
+        """The exception itself tells the caller."""
 
 
 def _read_sample(source: DataSource, sample: int, length: int) -> torch.Tensor:
@@ -81,9 +83,11 @@ class Trainer:
         quiet: bool = False,
     ) -> None:
         parsed = to_native(config, overrides or {})
-        self._open = [native.Trainer(parsed, _world(), data and functools.partial(_read_sample, data), quiet)]
+        require_nccl_settings()
+        read = None if data is None else functools.partial(_read_sample, data)
+        self._open = [native.Trainer(parsed, _world(), read, quiet)]
         self._close = weakref.finalize(self, self._open.clear)  # At the latest, before the interpreter ends.
-        self._own_metrics = frozenset(self.metrics)
+        self._resumed_at = self.steps_taken
         for callback in callbacks:
             self._native.add(_NativeCallback(callback, self))
 
@@ -100,53 +104,41 @@ class Trainer:
     def __enter__(self) -> "Trainer":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *details: object) -> None:
+        try:
+            if kind is None and self._open:
+                self.flush()
+        finally:
+            self.close()
 
     def train(self) -> Metrics:
         """Takes the remaining steps, inside stopping_on_signals(), and returns the last metrics."""
-        if self.is_done:
-            folder = self.config["job"]["dump_folder"]
-            warnings.warn(f"No step is left in {folder}. Raise training.steps, or use another folder.", stacklevel=2)
         with self.stopping_on_signals():
-            while not self.is_done:
-                self.step()
-            self.finish()
+            self._native.train()
         return self.metrics
 
     @contextlib.contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
-        """With checkpoint.enable, Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 make is_done true at one step on all ranks.
+        """Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 make is_done true at one step on all ranks.
 
         Call finish() inside the block. If a signal has come, leaving the block raises KeyboardInterrupt for Ctrl-C, and
         SystemExit for the others.
         """
-        received: list[int] = []
-
-        def stop(number: int, _frame: object) -> None:
-            if number == signal.SIGINT and number in received:
-                raise KeyboardInterrupt
-            received.append(number)
-            self.request_stop()
-
-        can_handle = self._native.saves() and threading.current_thread() is threading.main_thread()
-        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup holds.
-            numbers.append(signal.SIGHUP)
-        with contextlib.ExitStack() as restore:
-            for number in numbers if can_handle else ():
-                restore.callback(signal.signal, number, signal.signal(number, stop))
+        if threading.current_thread() is not threading.main_thread():  # Signals are the main thread's business.
             yield
-        if signal.SIGINT in received:
+            return
+        saves, signals = self._native.saves(), native.StoppingOnSignals(self._native)
+        try:
+            yield
+        finally:
+            received = signals.end()
+        if received == signal.SIGINT:
             raise KeyboardInterrupt
         if received:  # The job is being ended, so a sweep must not start its next run.
-            raise SystemExit(0)
+            raise SystemExit(0 if saves else 128 + received)
 
     def step(self) -> None:
         """Queues one step, and delivers the metrics of the one before."""
-        # is_done spares ordinary steps the parsing of the config. It is also true after a request to stop.
-        if self.is_done and self.steps_taken >= self.config["training"]["steps"]:
-            warnings.warn("This step is past training.steps, where the learning rate has decayed.", stacklevel=2)
         self._native.step()
 
     def flush(self) -> None:
@@ -166,8 +158,6 @@ class Trainer:
 
     def report(self, key: str, value: float) -> None:
         """From Callback.after_step: adds a value to this step's metrics."""
-        if key in self._own_metrics:
-            raise InputError(f"rhea logs {key} itself, so report it under another name")
         self._native.report(key, value)
 
     def weight(self, name: str) -> torch.Tensor:
@@ -177,7 +167,7 @@ class Trainer:
     def gradient(self, name: str) -> torch.Tensor:
         """Likewise for the last step's gradient, before clipping. It flushes."""
         self.flush()
-        if self.metrics["step"] != self.steps_taken or self.metrics["loss_scale"] is None:
+        if self.metrics["step"] != self.steps_taken or self.steps_taken == self._resumed_at:
             raise InputError("a gradient can be read only after a step that is logged (metrics.log_freq)")
         return self._native.scaled_gradient(name) / self.metrics["loss_scale"]
 

@@ -45,6 +45,18 @@ void check_backend(const kernels::AttentionBackend& backend, int random_cases) {
   if (preferred.passes == 0) GTEST_SKIP() << "this GPU or build lacks " << backend.name;
 }
 
+// cuDNN's backward pass gives NaN here if it is handed the mask.
+TEST(AttentionGpu, AMaskOnHalfATileOfKeysWithScoresFarBelowZero) {
+  REQUIRE_GPU();
+  const auto random = [] { return 0.1 * at::randn({1, 192, 2, 64}, at::device(at::kCUDA).dtype(at::kBFloat16)); };
+  const Tensors inputs{random(), random(), random()};
+  inputs[0].select(3, 0).fill_(1);
+  inputs[1].select(3, 0).fill_(-120 * 8);
+  for (const Tensor& x : inputs) x.requires_grad_();
+  attention(inputs[0], inputs[1], inputs[2], {.mask = inputs[0].new_zeros({1, 1, 192, 192})}).out.sum().backward();
+  for (const Tensor& x : inputs) EXPECT_TRUE(x.grad().isfinite().all().item<bool>());
+}
+
 /// One captured forward and backward pass, replayed with other documents each time.
 void check_replays(int64_t size) {
   constexpr int64_t kLength = 700;

@@ -53,14 +53,13 @@ class DataResume : public testing::Test {
 
 TEST_F(DataResume, NewWeightsBatchSizesAndEntriesNeitherRepeatNorSkip) {
   std::string log = train(10, {mixture({{'a', 1}, {'b', 1}})});
-  log += train(5, {mixture({{'c', 1}, {'b', 1}, {'a', 6}}), "training.local_batch_size=8"});
-  log += train(5, {mixture({{'c', 1}})});
+  log += train(5, {mixture({{'c', 1}, {'b', 1}, {'a', 6}}), "training.global_batch_size=8"});
+  log += train(5, {mixture({{'c', 1}}), "training.global_batch_size=4"});
   EXPECT_EQ(std::tuple(seen['a'].size(), seen['b'].size(), seen['c'].size()), std::tuple(50, 25, 25));
-  log += train(10, {mixture({{'b', 3}, {'a', 2}, {'c', 3}}), "training.local_batch_size=20"});
+  log += train(10, {mixture({{'b', 3}, {'a', 2}, {'c', 3}}), "training.global_batch_size=20"});
   expect_no_repeats();
   for (const char name : {'a', 'b', 'c'}) EXPECT_EQ(seen[name].size(), kSamplesInAFile) << name;
-  EXPECT_TRUE(
-      mentions(log, {"/c is new since the checkpoint", "a step had 4 sequences before the checkpoint, and now has 8"}));
+  EXPECT_TRUE(mentions(log, {"/c is new since the checkpoint", "training.global_batch_size: -1 -> 8"}));
   EXPECT_FALSE(mentions(log, {"repeat"})) << log;
   EXPECT_TRUE(mentions(train(1, {mixture({{'a', 1}, {'d', 1}})}), {"starts to repeat " + file('a')}));
 }
@@ -145,13 +144,26 @@ TEST_F(DataResume, SamplesInOrderGoOnAtTheSameTokenWhateverTheirLength) {
   EXPECT_EQ(std::tuple(seen['a'].size(), *seen['a'].rbegin()), std::tuple(48, 47));
 }
 
-TEST(BatchSize, OneThatFollowsTheMeshIsNamedWhenTheMeshChanges) {
+TEST(BatchSize, AResumeKeepsItOnAnyMesh) {
   on_ranks(2, [](const WorldPtr& world) {
     const Strings saving{"checkpoint.enable=true", "checkpoint.folder=" + shared_folder().string()};
-    TestRun(tiny_config("cpu", saving), {.world = world}).steps(1).trainer->finish();
-    EXPECT_FALSE(mentions(TestRun(tiny_config("cpu", saving), {.world = world}).log->text, {"a step had"}));
-    const TestRun run(tiny_config("cpu", saving + Strings{"parallelism.tensor_parallel_degree=2"}), {.world = world});
-    EXPECT_TRUE(mentions(run.log->text, {"had 8 sequences", "now has 4", "training.global_batch_size=8"}));
+    const Strings one_data_rank{"parallelism.tensor_parallel_degree=2"};
+    TestRun unbroken(tiny_config("cpu"));
+    for (const Strings& mesh : {one_data_rank, {}, {"training.local_batch_size=3"}, one_data_rank}) {
+      TestRun run(tiny_config("cpu", saving + mesh), {.world = world});
+      EXPECT_TRUE(all_close(run.steps(1).gradients(), unbroken.steps(1).gradients(), 2e-3)) << join(mesh);
+      EXPECT_EQ(run.metrics.back().tokens, unbroken.metrics.back().tokens);
+      run.trainer->finish();
+    }
+    EXPECT_FALSE(fs::exists(shared_folder() / "step-1/keep")) << "that is no change to the run";
+
+    TestRun(tiny_config(
+                "cpu", saving + one_data_rank + Strings{"training.global_batch_size=3", "training.local_batch_size=3"}),
+            {.world = world})
+        .steps(1)
+        .trainer->finish();
+    EXPECT_TRUE(throws([&] { TestRun(tiny_config("cpu", saving), {.world = world}); },
+                       {"3 sequences", "2 data-parallel ranks", "training.global_batch_size"}));
   });
 }
 

@@ -2,6 +2,7 @@
 #include <csignal>
 #include <fstream>
 
+#include "rhea/framework/base/folder_lock.h"
 #include "rhea/framework/checkpoint/folder.h"
 #include "support/process.h"
 
@@ -96,7 +97,7 @@ TEST(CheckpointFaults, WhatAKillLeftOfASaveIsPassedOver) {
   folder.write("checkpoint/step-4.unfinished/rank-00000.safetensors", "half");
   std::ofstream(folder.path() / "metrics.jsonl", std::ios::app) << "{\"step\":3}\n{\"step\":4,\"lo";
   run_on_two_ranks(saving_run(folder, 4));
-  EXPECT_EQ(saved_steps(folder), Shape{4});
+  EXPECT_EQ(saved_steps(folder), (Shape{2, 4}));
   EXPECT_EQ(read_metrics(folder.path()).size(), 4);
   EXPECT_EQ(read_file(folder.path() / "previous/1/metrics.jsonl"), "{\"step\":3}\n{\"step\":4,\"lo");
 }
@@ -134,20 +135,27 @@ TEST(CheckpointFaults, AfterDamageThatOneRankFindsAllMayGoOnFromTheCheckpointBef
   folder.write("checkpoint/" + shard, bytes);
   expect_both_ranks_to_fail(saving_run(folder, 6), 2, {shard, "earlier saved steps are 2", "checkpoint.skip_damaged"});
   expect_both_ranks_to_fail(saving_run(folder, 6) + Strings{"--checkpoint.skip_damaged", "--model.ffn_dim=9"}, 2,
-                            {"step-4 holds", "with the shape"});
+                            {"step-4 holds another model"});
+  Strings exporting = saving_run(folder, 6) + Strings{"--checkpoint.skip_damaged"};
+  *std::ranges::find(exporting, "train") = "export";
+  Process reader(exporting);
+  EXPECT_EQ(reader.wait(), 0);
+  EXPECT_TRUE(mentions(reader.output(), {"step-2 to"}));
 
   Process job(Strings{"NGPU=2", launch_script()} + saving_run(folder, 6) + Strings{"--checkpoint.skip_damaged"});
   ASSERT_EQ(job.wait(), 0) << job.output();
   EXPECT_TRUE(mentions(job.output(), {shard, "Going back to step 2", "step 3/6"}));
-  EXPECT_EQ(saved_steps(folder), Shape{6});
+  EXPECT_EQ(saved_steps(folder), (Shape{2, 6}));  // A run of more steps has gone on from step 2.
   EXPECT_EQ(read_file(folder.path() / "checkpoint/superseded/1" / shard), bytes);
   EXPECT_EQ(read_metrics(folder.path()).size(), 6);
 }
 
 std::map<std::string, std::string> contents_of(const fs::path& folder) {
   std::map<std::string, std::string> files;
-  for (const auto& entry : fs::recursive_directory_iterator(folder))
-    files[entry.path()] = entry.is_directory() ? "" : read_file(entry.path());
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    if (!entry.path().filename().string().starts_with(".lock"))
+      files[entry.path()] = entry.is_directory() ? "" : read_file(entry.path());
+  }
   return files;
 }
 
@@ -155,10 +163,14 @@ TEST(CheckpointFaults, AFinishedJobThatIsStartedAgainOnlyClearsWhatIsUnfinished)
   const TempDir folder;
   const Strings job = saving_run(folder, 2) + Strings{"--checkpoint.last_save_in_hf", "--metrics.enable_tensorboard"};
   ASSERT_EQ(Process(job).wait(), 0);
-  const File busy = File::lock(folder.path() / "hf.unfinished-8");
+  const FolderLock busy(folder.path() / "hf.unfinished-8", /*lease_seconds=*/3600);
   const auto before = contents_of(folder.path());
   folder.write("hf.unfinished-7/model.safetensors", "half");
-  ASSERT_EQ(Process(job + Strings{"--optimizer.lr=0.125"}).wait(), 0);
+  ASSERT_EQ(Process(job + Strings{"--metrics.log_freq=7"}).wait(), 0);
+  EXPECT_TRUE(contents_of(folder.path()) == before);
+  Process other(job + Strings{"--optimizer.lr=0.125"});
+  EXPECT_EQ(other.wait(), 2);
+  EXPECT_TRUE(mentions(other.output(), {"finished run with other settings", "optimizer.lr"}));
   EXPECT_TRUE(contents_of(folder.path()) == before);
 
   fs::remove(folder.path() / "hf/model.safetensors");

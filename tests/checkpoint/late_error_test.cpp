@@ -61,7 +61,7 @@ TEST_P(LateError, AProgramsOwnLoopAndCallbacksGetTheSame) {
     if (trainer.steps_taken() == 4) trainer.defer_errors([] { throw std::range_error("the upload failed"); });
   }));
   EXPECT_TRUE(throws<std::range_error>([&] { other.trainer->train(); }, {"upload"}));
-  EXPECT_EQ(CheckpointFolder(dir.path() / "upload").steps(), Shape{6});
+  EXPECT_EQ(CheckpointFolder(dir.path() / "upload").steps(), Shape{4});
 }
 
 void expect_a_save_after_a_callback_throws(const Config& config, const WorldPtr& world, int64_t saved_step) {
@@ -73,6 +73,7 @@ void expect_a_save_after_a_callback_throws(const Config& config, const WorldPtr&
       if (fails && trainer.steps_taken() == 4) throw Error("the upload failed");
     }));
     EXPECT_TRUE(throws<Error>([&] { run.trainer->train(); }, {"the upload failed"}));
+    EXPECT_EQ(run.metrics.size(), saved_step) << "no line of metrics is lost";
     reached = run.weights();
   }
   const TestRun again(config, {.world = world});

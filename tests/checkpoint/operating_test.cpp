@@ -1,6 +1,7 @@
 // What a long run needs from day to day: limits, milestones, and a look at its checkpoints.
 #include <csignal>
 
+#include "rhea/framework/base/watchdog.h"
 #include "rhea/framework/checkpoint/folder.h"
 #include "rhea/framework/checkpoint/safetensors.h"
 #include "support/process.h"
@@ -42,6 +43,29 @@ TEST(Operating, AMarkTellsAFinishedRunFromOneThatASignalOrTheTimeLimitStopped) {
   EXPECT_FALSE(fs::exists(mark));
   EXPECT_TRUE(mentions(output_of(train_command(folder, "cpu", 2) + Strings{"--job.time_limit_minutes=5"}, 2),
                        {"needs checkpoint.enable"}));
+}
+
+TEST(Operating, ASchedulersWarningDuringTheStartIsNoDeadRank) {
+  const TempDir folder;
+  const int port = free_port();
+  Process first(Strings{"TORCH_CPP_LOG_LEVEL=INFO"} + as_rank(0, port) + with_checkpoints(folder, 1'000'000));
+  ASSERT_TRUE(first.wait_for_output("connected")) << first.output();
+  first.signal(SIGUSR1);
+  Process second(as_rank(1, port) + with_checkpoints(folder, 1'000'000));
+  EXPECT_EQ(first.wait(), 0) << first.output();
+  EXPECT_EQ(second.wait(), 0) << second.output();
+  EXPECT_EQ(steps_in(folder), Shape{2});
+}
+
+TEST(Operating, AfterARequestToStopOnlyLaterStepsAreHurried) {
+  std::atomic<bool> has_expired = false;
+  Watchdog watchdog([&](const std::string& /*message*/) { has_expired = true; }, [] { return false; });
+  watchdog.hurry({0, "hurried"});
+  watchdog.arm({3600, "slow"}, /*may_hurry=*/false);
+  EXPECT_FALSE(watchdog.is_disarmed_within(0.5) || has_expired);
+  watchdog.arm({3600, "slow"}, /*may_hurry=*/true);
+  while (!has_expired) std::this_thread::yield();
+  EXPECT_TRUE(throws<Error>([&] { watchdog.check(); }, {"hurried"}));
 }
 
 TEST(Operating, MilestonesStayAndCanBeInspectedExportedAndAveraged) {

@@ -1,3 +1,5 @@
+#include <ATen/Parallel.h>
+
 #include <fstream>
 
 #include "rhea/framework/checkpoint/reader.h"
@@ -118,8 +120,8 @@ TEST(ResumeOptions, NewValuesApplyAfterAFinishedRunAndAreLogged) {
   const TempDir dir;
   const Strings constant = saving_to(dir.path()) + Strings{"lr_scheduler.decay_ratio=0"};
   TestRun(tiny_config("cpu", constant + Strings{"training.steps=4"})).trainer->train();
-  TestRun run(
-      tiny_config("cpu", constant + Strings{"training.steps=6", "optimizer.lr=0.125", "training.local_batch_size=2"}));
+  TestRun run(tiny_config("cpu", constant + Strings{"training.steps=6", "optimizer.lr=0.125",
+                                                    "training.local_batch_size=2", "training.global_batch_size=2"}));
   run.trainer->train();
   ASSERT_EQ(run.metrics.size(), 2);
   EXPECT_EQ(run.metrics[0].lr, 0.125);
@@ -134,8 +136,10 @@ TEST(ResumeOptions, AnotherModelOrOptimizerIsRefusedUnlessLeftOut) {
   const auto start = [&](const Strings& changes) {
     return TestRun(tiny_config("cpu", saving + changes)).trainer->steps_taken();
   };
-  EXPECT_TRUE(throws([&] { start({"model.n_layers=1"}); }, {"step-2", "layers.1.", "lacks"}));
-  EXPECT_TRUE(throws([&] { start({"model.ffn_dim=51"}); }, {"[50, 40]", "[51, 40]"}));
+  EXPECT_TRUE(
+      throws([&] { start({"model.n_layers=1", "checkpoint.allow_changes=model"}); }, {"step-2", "layers.1.", "lacks"}));
+  EXPECT_TRUE(
+      throws([&] { start({"model.ffn_dim=51", "checkpoint.allow_changes=ffn_dim"}); }, {"[50, 40]", "[51, 40]"}));
   EXPECT_TRUE(throws([&] { start({"optimizer.name=lion"}); }, {"optimizer/adamw/", "exclude_from_loading=optimizer"}));
   EXPECT_EQ(start({"optimizer.name=lion", "checkpoint.exclude_from_loading=optimizer"}), 2);
 
@@ -210,12 +214,9 @@ TEST(Export, RefusesAValueThatItsDtypeCannotHold) {
   EXPECT_TRUE(mentions(export_hf(checkpoint, dir.path() / "out", {at::kBFloat16}), {"Exported"}));
 }
 
-TEST(ResumeOptions, ChangesThatNoShapeShowsDrawAWarning) {
+TEST(ResumeOptions, AnotherSourceOfDataIsNamed) {
   const TempDir dir;
   train_and_save(tiny_config("cpu", saving_to(dir.path())), 1);
-  const TestRun tuned(
-      tiny_config("cpu", {"checkpoint.initial_load_path=" + dir.path().string(), "model.rope_theta=10"}));
-  EXPECT_TRUE(mentions(tuned.log->text, {"model.rope_theta"}));
   const TestRun other(tiny_config("cpu", saving_to(dir.path())),
                       {.data = masked_source(67, [](int64_t) { return 1; })});
   EXPECT_TRUE(mentions(other.log->text, {"the data was uniform random tokens"}));
@@ -241,7 +242,30 @@ TEST(CheckpointFormat, ARankReadsOnlyTheBlocksThatItNeeds) {
   const Tensor part = at::empty({2, 5});
   reader.read("w", {{1, 7}, {2, 5}}, part);
   EXPECT_TRUE(at::equal(part, values.slice(0, 1).slice(1, 7, 12)));
+  const Tensor rows = at::empty({2, kChecksumBlock / 4});
+  reader.read("w", {{1, 0}, rows.sizes().vec()}, rows);  // In place.
+  EXPECT_TRUE(at::equal(rows, values.slice(0, 1)));
   EXPECT_TRUE(throws([&] { reader.read("w", {{0, 7}, {2, 5}}, part); }, {"rank-00000", "checksum of w"}));
+}
+
+TEST(CheckpointFormat, RowsMayStartAndEndInsideBlocks) {
+  const TempDir dir;
+  const Tensor values = at::randn({7, 500'001});
+  World world{Launch{}};
+  State saved;
+  add_replicated(saved, "", {{"w", values}});
+  CheckpointWriter(saved, CheckpointFolder(dir.path()), world, false).save({}, 0);
+  CheckpointReader reader(dir.path() / "step-0");
+  for (const int threads : {1, 3}) {
+    const int before = at::get_num_threads();
+    at::set_num_threads(threads);
+    for (const auto& [first, count] : {std::pair{0, 7}, {1, 5}, {3, 1}, {6, 1}}) {
+      const Tensor rows = at::empty({count, values.size(1)});
+      reader.read("w", {{first, 0}, rows.sizes().vec()}, rows);
+      EXPECT_TRUE(at::equal(rows, values.narrow(0, first, count)));
+    }
+    at::set_num_threads(before);
+  }
 }
 
 }  // namespace

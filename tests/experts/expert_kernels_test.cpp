@@ -37,6 +37,9 @@ TEST_P(ExpertKernels, ATokenTakesOneSlotPerRankWhileTheyLast) {
   const auto packed = kernels::assign_slots(ids.slice(0, 1), 2, 2, 3, /*packed=*/true);
   EXPECT_TRUE(at::equal(packed.token_of_slot.cpu(), at::tensor({0L, 1L, 0L, -1L, -1L, -1L})));
   EXPECT_TRUE(at::equal(packed.counts.cpu(), at::tensor({2L, 1L})));
+  const auto padded = kernels::assign_slots(at::cat({at::full_like(ids, -1), ids}), 2, 2, 2, /*packed=*/false);
+  EXPECT_TRUE(at::equal(padded.token_of_slot.cpu(), at::tensor({3L, 4L, 4L, -1L})));
+  EXPECT_EQ(padded.dropped.item<int>(), 2);
 }
 
 TEST_P(ExpertKernels, WeightedSwigluAndSumRows) {

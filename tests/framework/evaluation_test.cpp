@@ -112,7 +112,7 @@ TEST_P(EvaluationMesh, SetsAndTasksScoreAsWholeLogitsDoInTheLoopAndFromACheckpoi
       }
       EXPECT_TRUE(
           mentions(run.log->text, {"a: val_loss ", "  val_bpb ", "choose: acc ", "complete: acc 0.4000  perplexity"}));
-      EXPECT_TRUE(world->launch().rank > 0 || mentions(run.log->text, {"1 items of the task choose"}));
+      EXPECT_TRUE(world->launch().rank > 0 || mentions(run.log->text, {"1 of the ", " items of the task choose"}));
     }
   });
 }

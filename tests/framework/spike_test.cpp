@@ -95,9 +95,10 @@ TEST(StepData, IsWhatTheModelWasGivenBeforeAndAfterAResume) {
   std::map<int, Strings> expected;
   int step = 0;
   for (const int batch : {2, 3}) {
-    Config config = tiny_config("cpu", {"training.dataset=files", "training.dataset_path=" + mixture,
-                                        "training.document_separator=59", "training.skip_data=[{first: 2}, {first: 6}]",
-                                        str("training.local_batch_size=", batch), str("debug.seed=", batch)});
+    Config config = tiny_config(
+        "cpu", {"training.dataset=files", "training.dataset_path=" + mixture, "training.document_separator=59",
+                "training.skip_data=[{first: 2}, {first: 6}]", str("training.local_batch_size=", batch),
+                str("training.global_batch_size=", batch), str("debug.seed=", batch)});
     config.set("job.dump_folder", dir.path() / "run").set("checkpoint.enable", "true");
     const auto watcher = std::make_shared<Watcher>();
     watcher->inner = open_data(Options(config).training.data, 12, 67, batch);

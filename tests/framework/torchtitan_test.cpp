@@ -97,12 +97,12 @@ TEST(Torchtitan, FlavorsHaveItsSizesAndRheasOwnAreUnchanged) {
   const auto factor = [](const Config& config) {
     return parse_yaml(Options(config).resolved, "").at("model").at("rope_scaling").at("factor").text;
   };
-  EXPECT_EQ(factor(toml_config(folder)), "8");
-  EXPECT_EQ(factor(toml_config(folder, {"--model.rope_scaling.factor=2"})), "2");
-  EXPECT_EQ(factor(Config::from_yaml("model: {flavor: debugmodel}")), "1");
-  EXPECT_EQ(factor(Config::from_yaml("model: {flavor: 405B}")), "8");
-  EXPECT_EQ(factor(toml_config(folder, {"--model.name=deepseek_v3"})), "1");
-  EXPECT_EQ(factor(toml_config(folder, {"--model.name=deepseek_v3", "--training.seq_len=8192"})), "40");
+  EXPECT_EQ(factor(toml_config(folder)), "8.0");
+  EXPECT_EQ(factor(toml_config(folder, {"--model.rope_scaling.factor=2"})), "2.0");
+  EXPECT_EQ(factor(Config::from_yaml("model: {flavor: debugmodel}")), "1.0");
+  EXPECT_EQ(factor(Config::from_yaml("model: {flavor: 405B}")), "8.0");
+  EXPECT_EQ(factor(toml_config(folder, {"--model.name=deepseek_v3"})), "1.0");
+  EXPECT_EQ(factor(toml_config(folder, {"--model.name=deepseek_v3", "--training.seq_len=8192"})), "40.0");
 }
 
 TEST(Torchtitan, ValuesThatRheaLacksAreReplacedOnlyIfTheResultIsTheSame) {

@@ -148,9 +148,10 @@ def test_gemma_with_images_keeps_its_default_length_and_ids_in_an_export(rhea, t
     assert (exported.bos_token_id, exported.eos_token_id) == (expected.bos_token_id, [1, 106])
 
 
-def test_qwens_dropout_is_passed_over_with_a_warning(rhea, tmp_path):
-    source = save_model(tmp_path / "source", "qwen3", attention_dropout=0.1)
-    assert "without the attention_dropout" in rhea("train", *source, *gradient_step(tmp_path))
+def test_qwens_dropout_is_left_out_only_on_request(rhea, tmp_path):
+    command = ["train", *save_model(tmp_path / "source", "qwen3", attention_dropout=0.1), *gradient_step(tmp_path)]
+    assert "allow_changes" in rhea(*command, status=2)
+    rhea(*command, "--checkpoint.allow_changes=attention_dropout")
 
 
 def test_mxfp4_experts_are_widened(assert_same_logits, tmp_path):
@@ -197,6 +198,7 @@ def test_fp8_tiles_are_widened_on_a_mesh(rhea, tmp_path):
         ("olmo2", "clip_qkv", 8.0),
         ("gpt_oss", "partial_rotary_factor", 0.5),
         ("gpt_oss", "swiglu_limit", 9),
+        ("gpt_oss", "swiglu_alpha", 1.0),
         ("deepseek_v3", "scoring_func", "softmax"),
         ("deepseek_v3", "quantization_config", {"quant_method": "awq"}),
     ],

@@ -1,14 +1,18 @@
 """Imports and exports, against the transformers library."""
 
 import json
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import IDS, edit_config, load
+from helpers import IDS, ROOT, edit_config, load
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 SIZES = {
@@ -63,6 +67,60 @@ def test_a_pipeline_imports_and_exports(rhea, assert_same_logits, tmp_path, fami
     assert_same_logits(tmp_path / "run/hf")
     before, after = load(tmp_path / "source").state_dict(), load(tmp_path / "run/hf").state_dict()
     assert all(0 < (after[name] - before[name]).abs().max() < 3e-3 for name in before), "two steps of at most lr"
+
+
+def test_an_import_keeps_its_family_and_scales_from_its_own_length(rhea, assert_same_logits, tmp_path):
+    source = save_random_model(tmp_path / "source", "qwen3", max_position_embeddings=16)
+    assert "type qwen3, but model.name is gemma3" in rhea("plan", *source, "--model.name=gemma3", status=2)
+    yarn = ["--model.name=qwen3", "--model.rope_scaling.rope_type=yarn", "--model.rope_scaling.factor=4"]
+    shutil.copytree(tmp_path / "source", tmp_path / "scaled")
+    edit_config(tmp_path / "scaled", rope_parameters={"rope_type": "yarn", "factor": 4.0, "rope_theta": 500000.0})
+    assert_same_logits(tmp_path / "scaled", *source, *yarn)
+
+
+def test_an_export_talks_and_stops_as_its_data_does_in_padded_batches(rhea, tmp_path):
+    words = ["<eos>", "<end>", "user", "assistant", "spider", "ant", "big", "eight", "six"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="big"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(words[:2])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    turns = "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+    (tmp_path / "a.jinja").write_text(turns + "{{ 'assistant' if add_generation_prompt }}")
+    chats = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for question, answer in [("spider", "eight"), ("big big ant", "six")]
+    ]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats * 8))
+    preparing = [
+        tmp_path / "a.jsonl",
+        "--tokenizer",
+        tmp_path / "tokenizer.json",
+        "--chat-template",
+        tmp_path / "a.jinja",
+    ]
+    subprocess.run(
+        [sys.executable, ROOT / "scripts/prepare_data.py", *preparing, "--output", tmp_path / "data"], check=True
+    )
+    model = [
+        "--model.name=mixtral",
+        "--model.dim=32",
+        "--model.n_layers=1",
+        "--model.n_heads=2",
+        "--model.n_kv_heads=2",
+    ]
+    model += ["--model.ffn_dim=16", "--model.vocab_size=9", "--model.balance_loss_coeff=0.01"]
+    training = [f"--training.dataset_path={tmp_path / 'data/train'}", "--training.seq_len=16", "--training.steps=60"]
+    rhea("train", *model, *training, "--optimizer.lr=0.01", "--lr_scheduler.warmup_steps=2")
+    rhea("export")
+
+    exported = AutoTokenizer.from_pretrained(tmp_path / "run/hf", padding_side="left")
+    prompts = exported.apply_chat_template(
+        [chat[:1] for chat in chats], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    answers = load(tmp_path / "run/hf").generate(**prompts, max_new_tokens=9)[:, prompts["input_ids"].shape[1] :]
+    assert answers.tolist() == [[words.index("eight"), 1], [words.index("six"), 1]]
+    again = [f"--checkpoint.initial_load_path={tmp_path / 'run/hf'}", "--checkpoint.initial_load_in_hf"]
+    assert "balance_loss_coeff: 0.01" in rhea("train", *again, *training, "--training.steps=1", "--job.print_config")
 
 
 def test_a_model_trained_from_scratch_exports_in_parts_and_for_old_readers(rhea, assert_same_logits, tmp_path):

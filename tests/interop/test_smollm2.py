@@ -81,13 +81,6 @@ def test_chat_ids_and_masks_are_those_of_transformers(tmp_path, smollm2, name, m
         assert np.fromfile(f"{file}.ends", "<i8").tolist() == [len(ids)]
 
 
-def test_a_template_that_rewrites_earlier_turns_is_refused(tmp_path, smollm2):
-    (tmp_path / "a.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}{{ eos_token }}")
-    source = write_jsonl(tmp_path / "a.jsonl", [{"messages": CONVERSATIONS[0]}])
-    options = ["--tokenizer", smollm2, "--output", tmp_path / "out", "--chat-template", tmp_path / "a.jinja"]
-    assert re.search("a.jsonl: line 1: .*{% generation %}", script("prepare_data.py", source, *options).stderr)
-
-
 PLACES = [("France", "Paris"), ("Japan", "Tokyo"), ("Peru", "Lima"), ("Côte d'Ivoire", "Yamoussoukro")]
 CITIES = [city for _, city in PLACES]
 LAYOUTS = {  # lm-eval's own definition, and items of its layout.

@@ -29,7 +29,8 @@ TEST(Cluster, ADecisionReadsTwoValuesForEachRankAndLeavesNoKey) {
   CountingStore store;
   const auto run_rank = [&](int rank) {
     const auto last = [](const Strings& texts) { return texts.back(); };
-    EXPECT_EQ(decide(store, "topic", rank, kRanks, str("\xff", rank), last, false), str("\xff", kRanks - 1));
+    EXPECT_EQ(decide(store, "topic", rank, kRanks, str("\xff", rank), last, [] { return false; }),
+              str("\xff", kRanks - 1));
   };
   std::vector<std::jthread> ranks;
   ranks.reserve(kRanks);
@@ -123,6 +124,81 @@ TEST(Cluster, NcclGetsSafeSettingsUnlessTheUserHasChosen) {
   const TempDir home;
   home.write(".nccl.conf", "NCCL_DEBUG=WARN\nNCCL_GRAPH_REGISTER=1\n");
   EXPECT_EQ(nccl_settings(22809, {{"HOME", home.path()}, {"NCCL_LAUNCH_ORDER_IMPLICIT", "0"}}), Environment{});
+}
+
+TEST(Cluster, NcclsVariablesAreSetBeforeAHostProgramCanUseIt) {
+  if (RHEA_WITH_CUDA == 0) GTEST_SKIP() << "needs a build with CUDA";
+  EXPECT_NE(std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT"), nullptr);
+}
+
+TEST(Cluster, AnNcclThatHangsBetweenArmHostsIsRefused) {
+  EXPECT_TRUE(throws([] { require_sound_nccl(22809, "aarch64"); }, {"2.28.9", "pip install"}));
+  EXPECT_NO_THROW(require_sound_nccl(22903, "aarch64"));
+  EXPECT_NO_THROW(require_sound_nccl(22809, "x86_64"));
+}
+
+TEST(Cluster, AMachineWithAGpuIsToldFromOneWithout) {
+  const TempDir devices;
+  devices.write("nvidiactl", "");
+  EXPECT_FALSE(is_given_a_gpu(devices.path(), nullptr));
+  devices.write("nvidia3", "");
+  for (const char* visible : {static_cast<const char*>(nullptr), "7"})
+    EXPECT_TRUE(is_given_a_gpu(devices.path(), visible));
+  for (const char* none : {"", "-1"}) EXPECT_FALSE(is_given_a_gpu(devices.path(), none));
+}
+
+TEST(ClusterGpu, AGpuThatCudaCannotUseIsNoReasonToTrainOnTheCpu) {
+  REQUIRE_GPU();
+  const TempDir folder;
+  Process job(Strings{"CUDA_VISIBLE_DEVICES=99"} + train_command(folder, "auto", 1));
+  EXPECT_EQ(job.wait(), 2);
+  EXPECT_TRUE(mentions(job.output(), {"a GPU that rhea cannot use", "job.device=cpu"}));
+}
+
+ON_EACH_DEVICE(Communicators);
+
+TEST_P(Communicators, AreConnectedOnlyIfUsedAndThePlanCountsThem) {
+  on_ranks(4, [&](const WorldPtr& world) {
+    const Strings mesh = Degrees{1, 2, 2}.overrides(8, 1);
+    TestRun run(tiny_config(device_name(), mesh), {.world = world});
+    run.steps(3);
+    // All ranks, TP, and the shards' weights and gradients. A dense model needs neither of the experts' two.
+    EXPECT_EQ(world->communicators(), 4);
+    EXPECT_EQ(make_plan(Options(tiny_config("auto", mesh)), 4, at::kFloat).communicators, 4);
+  });
+}
+
+TEST_P(Communicators, AreRenewedWithTheGraphOfARamp) {
+  on_ranks(2, [&](const WorldPtr& world) {
+    const Strings ramp{"training.local_batch_size=2", "training.global_batch_size=12",
+                       "training.batch_size_ramp=[[4, 4], [8, 8]]"};
+    TestRun run(tiny_config(device_name(), ramp), {.world = world});
+    const int before = (run.steps(4), world->communicators());
+    EXPECT_TRUE(
+        all_close(run.steps(8).gradients(), TestRun(tiny_config(device_name(), ramp)).steps(12).gradients(), 5e-3));
+    EXPECT_EQ(world->communicators(), before);
+  });
+}
+
+TEST_P(Communicators, AWorldServesATrainerAfterAnyFailure) {
+  on_ranks(2, [&](const WorldPtr& world) {
+    const Strings diverging{"optimizer.lr=1e9", "grad_scaler.max_consecutive_skips=1"};
+    EXPECT_TRUE(throws<Error>(
+        [&] { TestRun(tiny_config(device_name(), diverging), {.world = world}).trainer->train(); }, {"not finite"}));
+    EXPECT_TRUE(throws([&] { TestRun(tiny_config(device_name(), {"checkpoint.load_step=1"}), {.world = world}); },
+                       {"load_step"}));
+    if (!on_gpu()) {  // One rank fails inside a step, and leaves the other in a collective.
+      const ProbeHook failing([&](const Tensor& hidden, Weight& /*spare*/) {
+        if (world->launch().rank == 1) throw Error("out of luck");
+        return hidden;
+      });
+      EXPECT_TRUE(throws<Error>([&] { TestRun(probe_config("cpu"), {.world = world}).steps(1); },
+                                {world->launch().rank == 1 ? "out of luck" : "died or stalled"}));
+    }
+    TestRun run(tiny_config(device_name()), {.world = world});
+    TestRun alone(tiny_config(device_name(), {"training.local_batch_size=8"}));
+    EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.steps(3).gradients(), 2e-3));
+  });
 }
 
 }  // namespace

@@ -81,8 +81,9 @@ TEST(Rendezvous, ANewAttemptNeverSeesTheLastOnesKeys) {
       if (rank == late_rank) std::this_thread::sleep_for(std::chrono::milliseconds(50));
       const StorePtr own = isolate_attempt(store, rank, 2);
       EXPECT_EQ(own->add(str("communicator", rank), 1), 1);
-      EXPECT_EQ(exchange(*own, "topic", rank, 2, str(late_rank, rank), false),
-                (Strings{str(late_rank, 0), str(late_rank, 1)}));
+      const auto joined = [](const Strings& texts) { return join(texts); };
+      EXPECT_EQ(decide(*own, "topic", rank, 2, str(late_rank, rank), joined, [] { return false; }),
+                str(late_rank, "0, ", late_rank, 1));
     };
     const std::jthread other(attempt, 1);
     attempt(0);
@@ -184,6 +185,34 @@ TEST_P(Launching, ADeadOrStalledPeerEndsTheJobWithoutALauncher) {
     EXPECT_LT(Clock::now() - struck, std::chrono::seconds(15));
     EXPECT_TRUE(mentions(first.output(), {"rhea: rank 0: ", "died or stalled"}));
   }
+}
+
+TEST_P(Launching, AStepOfManyPassesMayOutlastTheStallLimit) {
+  // The watchdog allows a second more than the limit. Each try has as many passes as would take 4 s.
+  for (double passes = on_gpu() ? 100 : 400, step_ms = 0; step_ms < 2500; passes *= 4000 / step_ms) {
+    const TempDir folder;
+    Process job(
+        Strings{"NGPU=2", launch_script()} + train_command(folder, device_name(), 3) +
+        Strings{"--comm.train_timeout_seconds=0.5", str("--training.global_batch_size=", 2 * std::llround(passes))});
+    ASSERT_EQ(job.wait(), 0) << job.output();
+    step_ms = read_metrics(folder.path()).back()["step_ms"];
+  }
+}
+
+TEST(Launch, OneNodeListensOnLoopbackAlone) {
+  const auto is_one_node = [](Environment variables) {
+    variables.merge(Environment{{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"MASTER_ADDR", "localhost"}});
+    return Launch::detect(variables).is_one_node;
+  };
+  EXPECT_TRUE(is_one_node({}) && is_one_node({{"MASTER_ADDR", "head"}, {"LOCAL_WORLD_SIZE", "4"}}));
+  EXPECT_FALSE(is_one_node({{"MASTER_ADDR", "head"}}) || is_one_node({{"LOCAL_WORLD_SIZE", "2"}}));
+
+  const int port = free_port();
+  const StorePtr store = open_store({.world_size = 2, .port = port, .is_one_node = true}, std::chrono::seconds(10));
+  const std::string listening = str(":", std::hex, std::uppercase, port, " 00000000:0000 0A");
+  Process table({"cat", "/proc/net/tcp"});
+  table.wait();
+  EXPECT_TRUE(mentions(table.output(), {"0100007F" + listening}));
 }
 
 TEST(Faults, TheLauncherLeavesNoProcessBehind) {

@@ -1,9 +1,11 @@
 import contextlib
 import json
+import multiprocessing
 import os
 import re
 import shutil
 import signal
+import threading
 import warnings
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import rhea
 import tomllib
 import torch
+import yaml
 from safetensors.torch import load_file
 from tiny import ROOT, run_python, tiny
 
@@ -60,15 +63,26 @@ def test_a_sweep_is_a_loop_and_callbacks_and_data_are_python(tmp_path):
 
 def test_values_go_in_and_come_out_as_numbers(tmp_path):
     settings = {"training.steps": np.int64(1), "optimizer": {"lr": torch.tensor(1e-5, dtype=torch.double)}}
-    settings |= {"job.description": "1e-05", "checkpoint.enable": np.True_}
+    settings |= {"job.description": "1e-05", "checkpoint.enable": np.True_, "metrics.norm_parameters": "[wq]"}
+    settings |= {
+        "training.data_seed": None,
+        "optimizer.groups": ({"pattern": "none|wq", "lr_scheduler": {"min_lr_factor": 1e-6}},),
+    }
     with rhea.Trainer(tiny(tmp_path), settings) as trainer:
         assert trainer.train()["step"] == 1
         for config in (trainer.config, rhea.load_checkpoint(tmp_path).config):
             assert (config["optimizer"]["lr"], config["job"]["description"]) == (1e-5, "1e-05")
-        with pytest.warns(UserWarning, match="No step is left"):
-            trainer.train()
+        written = yaml.safe_load((tmp_path / "config.yaml").read_text())
+        assert json.dumps(written) == json.dumps(trainer.config)
+        assert written["metrics"]["norm_parameters"] == ["[wq]"]
+        assert written["optimizer"]["groups"][0]["lr_scheduler"] == {"min_lr_factor": 1e-6}
+        assert [type(written["training"][key]) for key in ("max_norm", "steps")] == [float, int]
+        last = trainer.metrics
         with pytest.raises(rhea.InputError, match="logs loss itself"):
             trainer.report("loss", 1)
+    assert rhea.Trainer(tiny(tmp_path), settings).train() == last
+    with pytest.raises(rhea.InputError, match=r"job\.dump_folder must be text"):
+        rhea.Trainer(tiny(tmp_path), {"job.dump_folder": None})
     with pytest.raises(rhea.InputError, match=r"optimizer\.lr has a set"):
         rhea.Trainer(tiny(tmp_path), {"optimizer.lr": {1}})
 
@@ -108,9 +122,9 @@ def test_errors_are_exceptions_and_lose_no_step(tmp_path):
 
 
 def test_a_step_past_the_end_draws_a_warning(tmp_path):
-    with rhea.Trainer(tiny(tmp_path), {"training.steps": 2}) as trainer:
+    with rhea.Trainer(tiny(tmp_path), {"training.steps": 2}, quiet=True) as trainer:
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "This step is past")
+            warnings.filterwarnings("error", ".*is past")
             trainer.step()
             trainer.step()
         with pytest.warns(UserWarning, match="past training.steps"):
@@ -199,12 +213,59 @@ def test_a_checkpoint_of_the_first_format_opens():
 def test_a_resumed_run_goes_on_in_its_wandb_run(tmp_path):
     (tmp_path / "tiny.yaml").write_text(json.dumps(tiny(str(tmp_path / "run"))))
     command = ["-m", "rhea", "train", f"--job.config_file={tmp_path / 'tiny.yaml'}", "--metrics.enable_wandb"]
-    for options in (["--checkpoint.enable"], ["--checkpoint.enable", "--training.steps=6"], ["--training.steps=1"]):
+    afresh = ["--training.steps=1", "--checkpoint.folder=others"]
+    for options in (["--checkpoint.enable"], ["--checkpoint.enable", "--training.steps=6"], afresh):
         run_python(*command, *options, WANDB_MODE="offline")
     files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert files[0].name == files[1].name != files[2].name
     steps = [re.findall(rb"\x12\x04step\x82\x01\x01(\d)", file.read_bytes()) for file in files]  # Its protobuf records.
     assert [b"".join(dict.fromkeys(found)) for found in steps] == [b"1234", b"56", b"1"]
+
+
+def test_a_failed_run_fails_in_wandb_whose_own_variables_win(tmp_path):
+    (tmp_path / "tiny.yaml").write_text(json.dumps(tiny(str(tmp_path / "run"), steps=8)))
+    command = ["-m", "rhea", "train", f"--job.config_file={tmp_path / 'tiny.yaml'}", "--metrics.enable_wandb"]
+    variables = {"WANDB_MODE": "offline", "WANDB_RUN_ID": "mine", "WANDB_DIR": str(tmp_path)}
+    run_python(*command, "--optimizer.lr=1e9", status=1, **variables)
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    raw, place, records = next(tmp_path.glob("wandb/*/run-mine.wandb")).read_bytes(), 7, []
+    assert len(raw) < 32768, "one block, in which each record follows its checksum, length and kind"
+    while place < len(raw):
+        size = int.from_bytes(raw[place + 4 : place + 6], "little")
+        records.append(Record.FromString(raw[place + 7 : (place := place + 7 + size)]))
+    assert sum(record.HasField("history") for record in records) == 8
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1]
+
+
+def test_a_signal_cuts_validation_short_and_a_forked_child_keeps_nothing(tmp_path):
+    def signalling(sample, length):
+        if sample == 0:
+            pools.append(multiprocessing.get_context("fork").Pool(1))
+            threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        return [1] * length, [2] * length
+
+    pools = []
+    endless = {"validation": {"enable": True, "dataset": "random", "steps": 1 << 24, "freq": 1}}
+    with pytest.raises(SystemExit), rhea.Trainer(tiny(tmp_path), endless, data=signalling) as trainer:
+        trainer.train()
+    assert rhea.load_checkpoint(tmp_path).step == 1
+    rhea.Trainer(tiny(tmp_path)).close()
+    pools[0].terminate()  # It waits until SIGTERM has ended the child.
+
+
+HANGING = """
+import sys, time, rhea, tiny
+def data(sample, length):
+    time.sleep(1000 * (sample == 31))
+    return [1] * length, [2] * length
+rhea.Trainer(tiny.tiny(sys.argv[1], steps=20), {"comm.train_timeout_seconds": 1}, data=data).train()
+"""
+
+
+def test_a_rank_that_hangs_in_python_ends_the_job(tmp_path):
+    (tmp_path / "job.py").write_text(HANGING)
+    assert "a rank has died or stalled" in run_python(tmp_path / "job.py", tmp_path, ranks=2, status=1)
 
 
 def test_the_command_prepares_trains_and_generates_text(tmp_path):

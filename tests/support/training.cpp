@@ -12,6 +12,7 @@ training: {dataset: random, local_batch_size: 4, seq_len: 12, steps: 20, mixed_p
 optimizer: {lr: 3e-3}
 lr_scheduler: {warmup_steps: 3}
 parallelism: {tensor_parallel_chunks: 2}
+checkpoint: {enable: false}
 comm: {init_timeout_seconds: 120, train_timeout_seconds: 120}
 )";
 

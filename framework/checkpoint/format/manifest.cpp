@@ -91,6 +91,8 @@ Manifest Manifest::parse(std::string_view text) {
     if (content.contains("bookmarks"))
       std::ranges::transform(content["bookmarks"].get<Json::array_t>(),
                              std::back_inserter(manifest.bookmarks.emplace()), parse_bookmark);
+    if (const Json given = content.value("tokenizer", Json()); !given.is_null())
+      manifest.tokenizer = {given.at("folder"), given.at("end_ids"), given.at("chat_template")};
     return manifest;
   });
 }
@@ -110,6 +112,10 @@ std::string Manifest::to_json() const {
         {"dtype", entry.type.dtype}, {"shape", entry.type.shape}, {"splits", splits}, {"first_rank", entry.first_rank}};
   }
   if (bookmarks) std::ranges::transform(*bookmarks, std::back_inserter(content["bookmarks"] = Json::array()), json_of);
+  if (tokenizer) {
+    content["tokenizer"] = {
+        {"folder", tokenizer->folder}, {"end_ids", tokenizer->end_ids}, {"chat_template", tokenizer->chat_template}};
+  }
   return seal_manifest(std::move(content));
 }
 

@@ -2,6 +2,7 @@
 
 #include "rhea/framework/checkpoint/format/safetensors_header.h"
 #include "rhea/framework/data/bookmark.h"
+#include "rhea/framework/data/tokenizer_record.h"
 
 namespace rhea {
 
@@ -46,6 +47,7 @@ struct Manifest {
   std::vector<Shard> shards;  ///< One file for each rank.
   std::map<std::string, Entry> tensors;
   std::optional<std::vector<DataBookmark>> bookmarks;  ///< Format 1 has none.
+  std::optional<DataTokenizer> tokenizer;              ///< Releases before 0.3 wrote none.
 
   /// Throws InputError if the text is damaged, or from a newer release.
   static Manifest parse(std::string_view text);

@@ -23,6 +23,10 @@ struct NormOptions {
 class NormTracker final : public Callback {
  public:
   void after_step(Trainer& trainer) override;
+
+  static bool may_log(std::string_view key) {
+    return key.starts_with("track_param_") || key.starts_with("track_update_");
+  }
 };
 
 }  // namespace rhea

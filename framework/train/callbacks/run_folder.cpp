@@ -3,18 +3,30 @@
 #include <cstring>
 
 #include "rhea/framework/base/json.h"
+#include "rhea/framework/metrics/json_line.h"
 
 namespace rhea {
 namespace {
 
-/// Moves the lines after those of `step` to the archive, among them any that a kill has cut short.
-void wind_back(const fs::path& path, int64_t step, const fs::path& archive) {
+/// The lines of a metrics file up to those of a step. The later ones include any that a kill has cut short.
+struct KeptLines {
+  int64_t bytes = 0;
+  std::string own;  // The last of them, if it is that step's.
+};
+
+KeptLines lines_up_to(const fs::path& path, int64_t step) {
   std::ifstream file(path, std::ios::binary);
-  int64_t kept = 0;
-  for (std::string line; std::getline(file, line) && !file.eof(); kept += std::ssize(line) + 1) {
+  KeptLines kept;
+  for (std::string line; std::getline(file, line) && !file.eof(); kept.bytes += std::ssize(line) + 1) {
     const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (!entry.is_object() || entry.value("step", Json()) > step) break;
+    kept.own = entry.value("step", Json()) == step ? line : "";
   }
+  return kept;
+}
+
+/// Moves all but the first `kept` bytes to the archive.
+void wind_back(const fs::path& path, int64_t kept, const fs::path& archive) {
   if (kept == 0) return set_aside(path, archive);
   const File whole = File::open(path);
   if (kept == whole.size()) return;
@@ -33,7 +45,7 @@ void set_aside(const fs::path& path, const fs::path& archive) {
 
 RunFolder::RunFolder(const fs::path& folder, const std::string& resolved_config, int64_t steps_taken,
                      const fs::path& events)
-    : path_(folder / "metrics.jsonl") {
+    : path_(fs::absolute(folder) / "metrics.jsonl"), last_step_(steps_taken) {
   const std::string complaint = str("cannot write to job.dump_folder ", quote(folder.string()), ": ");
   try {
     // The config is replaced in one step, since a restart may be reading it.
@@ -47,7 +59,9 @@ RunFolder::RunFolder(const fs::path& folder, const std::string& resolved_config,
       fs::copy_file(config, archive / config.filename());
     }
     rename_durably(fresh, config);
-    wind_back(path_, steps_taken, archive);
+    const KeptLines kept = lines_up_to(path_, steps_taken);
+    wind_back(path_, kept.bytes, archive);
+    last_line_bytes_ = kept.own.empty() ? 0 : std::ssize(kept.own) + 1;
     std::error_code missing;
     for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(events, missing), {})) {
       if (steps_taken == 0 && file.extension() == ".rhea") set_aside(file, archive / "tb");
@@ -59,32 +73,17 @@ RunFolder::RunFolder(const fs::path& folder, const std::string& resolved_config,
   if (!file_.is_open()) throw InputError(complaint, std::strerror(errno));
 }
 
-std::string json_line_of(const StepMetrics& m) {
-  // The library writes a non-finite number as null.
-  nlohmann::ordered_json line{{"step", m.step},
-                              {"loss", m.loss},
-                              {"grad_norm", m.grad_norm},
-                              {"lr", m.lr},
-                              {"loss_scale", m.loss_scale},
-                              {"skipped", m.skipped},
-                              {"tokens", m.tokens},
-                              {"step_ms", m.step_ms},
-                              {"tokens_per_s", m.tokens_per_s},
-                              {"mfu", m.mfu},
-                              {"peak_gib", m.peak_gib}};
-  if (!m.expert_load.empty()) {
-    line.update({{"expert_imbalance", m.expert_imbalance},
-                 {"dropped_choices", m.dropped_choices},
-                 {"expert_load", m.expert_load}});
-  }
-  if (m.spikes) line["spikes"] = *m.spikes;
-  for (const auto& [key, value] : m.from_model) line[key] = value;
-  for (const auto& [key, value] : m.extra) line[key] = value;
-  return line.dump(-1, ' ', false, Json::error_handler_t::replace);
+std::string logged_line(const fs::path& folder, int64_t step) {
+  return lines_up_to(folder / "metrics.jsonl", step).own;
 }
 
+// A step that is delivered again has gained values, and its new line takes the place of the old.
 void RunFolder::on_metrics(const StepMetrics& metrics) {
-  file_ << json_line_of(metrics) << '\n' << std::flush;
+  if (std::exchange(last_step_, metrics.step) == metrics.step && last_line_bytes_ > 0)
+    fs::resize_file(path_, fs::file_size(path_) - last_line_bytes_);
+  const std::string line = json_line_of(metrics) + '\n';
+  last_line_bytes_ = std::ssize(line);
+  file_ << line << std::flush;
   if (!file_) throw Error("cannot write to ", quote(path_.string()), ": ", std::strerror(errno));
 }
 

@@ -18,12 +18,13 @@ class RunFolder final : public Callback {
  private:
   fs::path path_;
   std::ofstream file_;
+  int64_t last_step_, last_line_bytes_ = 0;
 };
 
 /// Moves a file or folder, if it exists, into `archive`.
 void set_aside(const fs::path& path, const fs::path& archive);
 
-/// A step's line of metrics.jsonl.
-std::string json_line_of(const StepMetrics& m);
+/// The line that a run's metrics.jsonl has for a step. It is empty if there is none.
+std::string logged_line(const fs::path& folder, int64_t step);
 
 }  // namespace rhea

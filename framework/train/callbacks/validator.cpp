@@ -39,11 +39,7 @@ Validator::Validator(const ValidationOptions& options, const BatchPlan& pass, in
 
 const DataSource& Validator::source() const { return evaluation_->sets().at(0).source(); }
 
-void Validator::after_step(Trainer& trainer) {
-  const Options& options = trainer.options();
-  const int64_t step = trainer.steps_taken();
-  if (step % options.validation.freq != 0 && step != options.training.steps) return;
-
+bool Validator::validate(Trainer& trainer) const {
   const EvaluatedModel model{.context = trainer.model().context(),
                              .loss = std::bind_front(&Trainer::evaluate, &trainer),
                              .scores = std::bind_front(&Trainer::score, &trainer),
@@ -54,6 +50,7 @@ void Validator::after_step(Trainer& trainer) {
   EvaluationResults results;
   trainer.with_evaluated_weights([&] { results = evaluation_->run(model); });
   for (const auto& [key, value] : results.metrics) trainer.report(key, value);
+  return !results.metrics.empty();
 }
 
 }  // namespace rhea

@@ -16,16 +16,19 @@ struct ValidationOptions {
   Strings tasks;
 
   void describe(Schema& s);
+
+  bool is_due(int64_t step, int64_t last_step) const { return enable && (step % freq == 0 || step == last_step); }
 };
 
-/// Reports what an Evaluation finds, every validation.freq steps.
-class Validator final : public Callback {
+/// Reports what an Evaluation finds of a trainer's model.
+class Validator {
  public:
   /// Throws InputError for data that cannot be read, or has no target. `samples_per_step` is that of a training step.
   Validator(const ValidationOptions& options, const BatchPlan& pass, int64_t samples_per_step, int64_t vocab_size,
             uint64_t seed, const std::string& assets = "");
 
-  void after_step(Trainer& trainer) override;
+  /// Returns false, and reports nothing, if a stop or an error has cut it short.
+  bool validate(Trainer& trainer) const;
 
   const Evaluation& evaluation() const { return *evaluation_; }
 

@@ -21,6 +21,17 @@ EvaluationResults Evaluation::run(const EvaluatedModel& model) const {
   return std::ranges::all_of(sets_, evaluate) && std::ranges::all_of(tasks_, evaluate) ? results : EvaluationResults();
 }
 
+Strings Evaluation::metric_names() const {
+  Strings names;
+  for (const ValidationSet& set : sets_) {
+    for (const char* metric : {"val_loss", "val_bpb"}) names.push_back(metric + set.suffix());
+  }
+  for (const Task& task : tasks_) {
+    for (const char* metric : {"acc/", "acc_norm/", "perplexity/"}) names.push_back(metric + task.name());
+  }
+  return names;
+}
+
 std::vector<const CorpusSource*> Evaluation::corpora() const {
   std::vector<const CorpusSource*> all;
   for (const ValidationSet& set : sets_) std::ranges::copy(set.source().corpora(), std::back_inserter(all));

@@ -18,6 +18,9 @@ class Evaluation {
   const std::vector<ValidationSet>& sets() const { return sets_; }
   const std::vector<Task>& tasks() const { return tasks_; }
 
+  /// The keys that run() may give.
+  Strings metric_names() const;
+
   std::vector<const CorpusSource*> corpora() const;
   bool marks_documents() const;
 

@@ -10,6 +10,22 @@
 #include "rhea/kernels/common/slow_path.h"
 
 namespace rhea {
+namespace {
+
+/// A running job may save a new step while the ranks look, so they look again until they have the same one.
+SavedWeights same_on_all_ranks(const Options& options, World& world) {
+  constexpr int kLooks = 10;
+  for (int look = 1;; ++look) {
+    std::optional<SavedWeights> weights;
+    world.agree([&] { weights.emplace(options); });
+    const std::string step = weights->path.filename();
+    const auto are_same = [](const Strings& all) { return str(std::ranges::min(all) == std::ranges::max(all)); };
+    if (look == kLooks) world.require_same("checkpoints", step);
+    if (world.decide(step, are_same) == "1") return *std::move(weights);
+  }
+}
+
+}  // namespace
 
 EvaluationResults evaluate_saved_model(Options options, World& world, const std::shared_ptr<Logger>& logger) {
   ParallelDims dims(options.parallelism, world.launch().world_size, world.launch().rank);
@@ -19,7 +35,8 @@ EvaluationResults evaluate_saved_model(Options options, World& world, const std:
   kernels::SlowPathLog slow_paths([&](const std::string& message) { logger->warn(message); });
   const kernels::SlowPathLog::Scope reporting(slow_paths);
   const DeterministicAlgorithms deterministic(options.debug.deterministic);
-  SavedWeights weights(options);
+  world.join(options.comm, device, *logger);
+  SavedWeights weights = same_on_all_ranks(options, world);
   options.model = weights.model;
 
   // Training's batch only says how much validation.steps is, and need not fit this mesh.
@@ -29,10 +46,9 @@ EvaluationResults evaluate_saved_model(Options options, World& world, const std:
   training.batch_size_ramp = {};
   options.optimizer.qk_clip = {};
 
-  world.join(options.comm, device, *logger);
-  world.require_same("checkpoints", weights.path.filename());  // A running job may save one at any time.
   dims.connect([&](const Mesh& mesh) { return world.communicator(mesh, device); });
   Context context = options.training_context(dims, device, training.compute_dtype(device.is_cuda()));
+  context.draws_weights = false;
   context.training_length = weights.training.seq_len;
   const int64_t enough_micro_batches = int64_t{4} * dims.pp.size();  // For a training schedule, which is never run.
   const parallel::Partition partition(options.model, options.parallelism.pipeline, {}, context, enough_micro_batches);
@@ -44,7 +60,7 @@ EvaluationResults evaluate_saved_model(Options options, World& world, const std:
   const int64_t vocab_size = model->head().vocab_size();
   const Evaluation evaluation(options.validation, {options.validation_pass(dims), samples_per_step, vocab_size,
                                                    options.data_seed(), options.model.hf_assets_path});
-  world.on_rank_0([&] { check_data(evaluation.corpora(), options, vocab_size, *logger, evaluation.tasks()); });
+  world.on_rank_0([&] { check_data({}, &evaluation, options, vocab_size, *logger); });
   world.agree([&] { weights.load_into(*model); });
   logger->info("Weights: from ", weights.path.string());
 

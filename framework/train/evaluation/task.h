@@ -17,6 +17,8 @@ class Task {
   const std::string& name() const { return name_; }
   const TokenizerRecord& record() const { return record_; }
 
+  int64_t size() const { return std::ssize(items_); }
+
   /// How many items lose the start of their context, because they do not fit in a sequence.
   int64_t truncated() const;
 

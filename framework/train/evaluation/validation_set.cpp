@@ -54,15 +54,18 @@ void require_a_target(const DataSource& source, int64_t length, const std::strin
 }
 
 /// A run's token files all have one tokenizer, so the first tells.
-Shape bytes_of_each_id(const DataSource& source, const EvaluationSetup& setup) {
+std::vector<HfTokenizer::Spelling> spellings_in(const DataSource& source, const EvaluationSetup& setup) {
   const std::vector<const CorpusSource*> corpora = source.corpora();
   const auto is_text = [](const CorpusSource* corpus) { return corpus->stream().files()[0].is_text(); };
   if (corpora.empty() || std::ranges::count(corpora, !is_text(corpora[0]), is_text) > 0) return {};
-  Shape sizes;
-  for (const auto& [bytes, is_special] : spellings_of(*corpora[0], setup.assets))
-    sizes.push_back(is_special ? 0 : std::ssize(bytes));
-  if (!sizes.empty()) sizes.resize(setup.vocab_size);
-  return sizes;
+  std::vector<HfTokenizer::Spelling> spellings = spellings_of(*corpora[0], setup.assets);
+  if (!spellings.empty()) spellings.resize(setup.vocab_size);
+  return spellings;
+}
+
+/// The bytes of text that a label stands for. A text starts after a special token.
+int64_t text_bytes(const HfTokenizer::Spelling& label, const HfTokenizer::Spelling& before) {
+  return label.is_special ? 0 : std::ssize(label.bytes) - (label.loses_space && before.is_special ? 1 : 0);
 }
 
 }  // namespace
@@ -83,7 +86,7 @@ ValidationSet::ValidationSet(const std::string& name, const DataOptions& data, i
   }
   source_ = excerpt;
   require_a_target(*source_, pass_.length, name);
-  token_bytes_ = bytes_of_each_id(*source_, setup);
+  spellings_ = spellings_in(*source_, setup);
 }
 
 bool ValidationSet::evaluate(const EvaluatedModel& model, EvaluationResults& results) const {
@@ -97,10 +100,12 @@ bool ValidationSet::evaluate(const EvaluatedModel& model, EvaluationResults& res
   for (int64_t first = 0; first < source_->epoch_size(); first += pass_.size * dims.batch.size()) {
     Tensor batch;
     if (!model.read([&] { batch = loader.load(first).squeeze(1); })) return false;
+    const auto* tokens = batch[0].const_data_ptr<int64_t>();
     for (const int64_t label : std::span(batch[1].const_data_ptr<int64_t>(), counts ? batch[1].numel() : 0)) {
+      const int64_t token = *tokens++;
       if (label < 0) continue;
       ++targets;
-      if (!token_bytes_.empty()) bytes += static_cast<double>(token_bytes_[label]);
+      if (!spellings_.empty()) bytes += static_cast<double>(text_bytes(spellings_[label], spellings_[token]));
     }
     batch = batch.to(device, /*non_blocking=*/true);
     loss.add_(model.loss(batch[0], batch[1]));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/framework/hugging_face/tokenizer.h"
 #include "rhea/framework/train/evaluation/evaluated_model.h"
 
 namespace rhea {
@@ -15,12 +16,15 @@ class ValidationSet {
 
   const DataSource& source() const { return *source_; }
 
+  /// Of its metrics' keys: "/" and its name, if it has one.
+  const std::string& suffix() const { return suffix_; }
+
  private:
   std::string suffix_;  // Of its metrics' names.
   BatchPlan pass_;
   int64_t vocab_size_;
   std::shared_ptr<DataSource> source_;
-  Shape token_bytes_;  // For each id. It is empty if no tokenizer tells.
+  std::vector<HfTokenizer::Spelling> spellings_;  // Of each id. Empty if they are not known.
 };
 
 }  // namespace rhea
