@@ -4,6 +4,8 @@
 
 #include <ctime>
 
+#include "rhea/framework/train/trainer.h"
+
 namespace rhea::cli {
 namespace {
 
@@ -32,11 +34,12 @@ void StopSignals::handle(int number) {
   }
   for (; self != nullptr; self = self->outer_) {
     self->received_ = number;
+    self->trainer_.request_stop_from_handler();  // At once, since the thread may get no core for some steps.
     sem_post(&self->wake_);
   }
 }
 
-StopSignals::StopSignals(std::function<void()> stop) : process_(getpid()), outer_(innermost) {
+StopSignals::StopSignals(Trainer& trainer) : trainer_(trainer), process_(getpid()), outer_(innermost) {
   sem_init(&wake_, 0, 0);
   for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) sigaction(number, nullptr, &before_[number]);
   innermost = this;
@@ -47,9 +50,9 @@ StopSignals::StopSignals(std::function<void()> stop) : process_(getpid()), outer
     if (number != SIGHUP || before.sa_handler != SIG_IGN) sigaction(number, &action, nullptr);  // nohup holds.
   }
   if (was_warned_early.exchange(false)) handle(SIGUSR1);
-  thread_ = std::thread([this, stop = std::move(stop)] {
+  thread_ = std::thread([this] {
     while (sem_wait(&wake_) != 0) continue;
-    if (received_ != 0) stop();
+    if (received_ != 0) trainer_.request_stop();
   });
 }
 

@@ -4,17 +4,21 @@
 
 #include <atomic>
 #include <csignal>
-#include <functional>
 #include <map>
 #include <thread>
 
+namespace rhea {
+class Trainer;
+}
+
 namespace rhea::cli {
 
-/// While it lives, SIGTERM, SIGINT, SIGHUP and SIGUSR1 call `stop`, on a thread of its own. A second Ctrl-C goes to the
-/// handler from before, and so does any signal in a forked child. The command and the Python package both use it.
+/// While it lives, SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the trainer, which must outlive it, to stop. A second Ctrl-C
+/// goes to the handler from before, and so does any signal in a forked child. The command and the Python package both
+/// use it.
 class StopSignals {
  public:
-  explicit StopSignals(std::function<void()> stop);
+  explicit StopSignals(Trainer& trainer);
   ~StopSignals();
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
@@ -28,6 +32,7 @@ class StopSignals {
  private:
   static void handle(int number);
 
+  Trainer& trainer_;
   sem_t wake_{};
   std::atomic<int> received_ = 0;
   std::atomic<time_t> first_interrupt_ = 0;

@@ -40,7 +40,7 @@ void train(const Config& config) {
                              .on_stall = [](const std::string& message) { fail(message, 1); }});
     std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee` that reads the log.
     {
-      const StopSignals signals([&] { trainer.request_stop(); });
+      const StopSignals signals(trainer);
       reporting_errors([&] { trainer.train(); });
       if (!trainer.options().checkpoint.saves()) lost_to = signals.received();
     }

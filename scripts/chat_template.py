@@ -66,6 +66,7 @@ class ChatTemplate:
         forms = itertools.product(("", None), (CALL, with_arguments_as_text(CALL)))
         calls = [{"role": "assistant", "content": content, "tool_calls": [call]} for content, call in forms]
         self.calling = next((turn for turn in calls if self.writes("Xv", QUESTION, turn)), calls[0])
+        self.writes_calls = self.writes("Xv", QUESTION, self.calling)
         self.needs_argument_text = self.calling["tool_calls"] != [CALL]
         self.takes_bare_calls = self.writes("Xv", QUESTION, self.calling | {"tool_calls": [FUNCTION]})
         self.takes_result_objects = self.writes('"Xr1"', QUESTION, self.calling, RESULT | {"content": {"Xr": "Xr1"}})
@@ -118,6 +119,11 @@ class ChatTemplate:
         conversation.remarks += self.omissions(render, messages, conversation)
         answers = {turn for turn, message in enumerate(messages) if message["role"] == "assistant"}
 
+        # A call that the template drops would leave an empty answer, and teach the model to say nothing.
+        is_trained = [
+            flag and (self.writes_calls or bool(message["content"]) or not message.get("tool_calls"))
+            for flag, message in zip(conversation.trained, conversation.messages, strict=True)
+        ]
         traced_text = None
         stretches: list[Stretch] = []
         with contextlib.suppress(Exception):  # The marks can upset a template that works on its own output.
@@ -125,12 +131,12 @@ class ChatTemplate:
         if GENERATION_TAG.search(self.source):
             if traced_text != text:
                 raise InputError("the template changes the text of its {% generation %} blocks after it writes them")
-            return text, marked_spans(stretches, answers, conversation.trained)
+            return text, marked_spans(stretches, answers, is_trained)
         spans: dict[int, list[Span]] = {}
         if traced_text == text:
             settings = {name: value for name, value in conversation.variables.items() if name != "documents"}
             spans = traced_spans(text, stretches, answers, self.frame(json.dumps(settings)))
-        trained = [turn for turn in sorted(answers) if conversation.trained[turn]]
+        trained = [turn for turn in sorted(answers) if is_trained[turn]]
         return text, [
             span for turn in trained for span in spans.get(turn) or [added_span(render, text, messages, turn)]
         ]

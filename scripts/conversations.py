@@ -174,10 +174,16 @@ def take_turns(record: Record, key: str | None, keys: list[str]) -> tuple[list[R
             prompt = record.pop(question)
             if question == "instruction" and "input" in record:  # Alpaca's layout.
                 prompt = f"{prompt}\n\n{record.pop('input')}"
-            turns = turns_of(record.pop(answer), answer, "assistant")
+            reply = record.pop(answer)
+            if question == "instruction" and isinstance(prompt, str) and isinstance(reply, str):
+                return turns_of_text(prompt, "user"), turns_of_text(reply, "assistant")
+            asked, turns = turns_of(prompt, question, "user"), turns_of(reply, answer, "assistant")
+            # Text that answers text stays text, even if it spells out turns. A preference record does mix the two.
+            if isinstance(reply, str) and answer != "chosen" and asked == turns_of_text(prompt, "user"):
+                return asked, turns_of_text(reply, "assistant")
             repeats_prompt = len(turns) > 1 and turns[0].get("role") in ("system", "user")
-            return [] if repeats_prompt else turns_of(prompt, question, "user"), turns
-    if not key and "chosen" in record:
+            return [] if repeats_prompt else asked, turns
+    if not key and "chosen" in record and not re.match(r"\s*Human:", str(record["chosen"])):
         return [], objects_of(record.pop("chosen"), "chosen")
     layouts = [(key,)] if key else [*((name,) for name in TURN_LISTS), *PAIRS]
     if any(set(layout) <= set(keys) for layout in layouts):

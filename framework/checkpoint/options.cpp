@@ -7,12 +7,15 @@ void CheckpointOptions::describe(Schema& s) {
            "true saves checkpoints and resumes from the newest; `auto` saves only at the end or a stop, and never "
            "resumes; false keeps nothing");
   s.field("folder", folder, "Where they go, inside job.dump_folder unless the path is absolute");
+  is_folder_named = s.is_set("folder");
   s.require(!folder.empty(), "folder", "must name a folder");
   s.field("interval", interval, "Save every this many steps, and at the last").at_least(1);
   s.field("keep_latest_k", keep_latest_k, "Remove all but this many; 0 keeps all").at_least(0);
   s.field("keep_every", keep_every, "Also save every this many steps, and never remove those milestones; 0 is off")
       .at_least(0);
-  if (enable == Toggle::kAuto && (interval != CheckpointOptions().interval || keep_every > 0)) {
+  // A run's config.yaml has the default interval beside `enable: auto`.
+  const bool has_interval = interval != CheckpointOptions().interval || (s.is_set("interval") && !s.is_set("enable"));
+  if (enable == Toggle::kAuto && (has_interval || keep_every > 0)) {
     enable = Toggle::kOn;  // A config that says how often to save means to.
     s.restate("enable", "true");
   }

@@ -9,6 +9,7 @@ namespace rhea {
 struct CheckpointOptions {
   Toggle enable = Toggle::kAuto;
   std::string folder = "checkpoint";
+  bool is_folder_named = false;  ///< Not an option. If not, a command that reads weights takes the last run's folder.
   int64_t interval = 500, keep_latest_k = 10, keep_every = 0;
   bool async = false;
   int64_t load_step = -1;

@@ -114,11 +114,13 @@ void follow_training_data(const DataTokenizer& data, bool is_datas_tokenizer, co
   }
   add_end_ids(config);
 
-  // A batch of prompts needs a token to pad with. A published tokenizer stays as its users know it.
+  // A batch of prompts needs a token to pad with, on the left, so that each answer follows its prompt. A published
+  // tokenizer stays as its users know it.
   const fs::path path = folder / "tokenizer_config.json";
   Json settings = read_json_object(path);
-  if (!is_datas_tokenizer || !settings.contains("eos_token") || !settings.value("pad_token", Json()).is_null()) return;
-  settings["pad_token"] = settings["eos_token"];
+  if (!is_datas_tokenizer || !settings.contains("eos_token")) return;
+  if (settings.value("pad_token", Json()).is_null()) settings["pad_token"] = settings["eos_token"];
+  settings["padding_side"] = "left";
   rewrite(path, settings.dump(2) + '\n');
 }
 

@@ -74,8 +74,16 @@ void Checkpoints::make_way_if_new() {
   if (resumed_step_ || saved_step_ >= 0) return;
   world_.on_rank_0([&] {
     if (folder_.steps().empty()) return;
-    logger_.info("This run starts afresh. What the one before has left is now in ",
-                 folder_.supersede_after(-1).string());
+    const fs::path aside = folder_.supersede_after(-1);
+    logger_.info("This run starts afresh. What the one before has left is now in ", aside.string());
+    // Its export goes too, unless this run reads it.
+    const auto is_export = [&](const fs::path& path) {
+      std::error_code missing;
+      return fs::equivalent(path, run_folder_ / "hf", missing);
+    };
+    if (fs::exists(run_folder_ / "hf") && !is_export(options_.checkpoint.initial_load_path) &&
+        !is_export(options_.model.hf_assets_path))
+      set_aside(run_folder_ / "hf", next_numbered(run_folder_ / "previous"));
   });
 }
 

@@ -228,6 +228,7 @@ void Trainer::Loop::flush() {
 
 void Trainer::Loop::save() {
   flush();
+  if (!has_writers && !is_complete()) guarded([&] { add_writers(); });
   const Checkpoints::Occasion occasion{skips_in_a_row > 0, is_complete() && progress.step == options.training.steps};
   guarded([&] { checkpoints->save(progress, occasion); }, Wait::kForDisk);
 }

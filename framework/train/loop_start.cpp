@@ -129,7 +129,7 @@ void Trainer::Loop::start() {
   resumed_at = graph_started_at = progress.step;
   meter.resume_after({.step = progress.step, .tokens = progress.tokens});
   if (!starting_point.own_steps.empty()) guarded([&] { recall_last_step(); });
-  if (!is_complete()) guarded([&] { add_writers(); });
+  if (!is_complete() && !starting_point.displaces_a_run) guarded([&] { add_writers(); });
   if (const auto bytes = allocated_bytes(device))
     logger->info("Memory: ", format_bytes(*bytes), " per rank for weights, gradients and optimizer state");
 }
@@ -150,7 +150,7 @@ void Trainer::Loop::recall_last_step() {
   meter.resume_after(std::move(last));
 }
 
-/// They rewrite the run's folder, so a finished job that is started again gets them only if it does take a step.
+/// They rewrite the run's folder, so where that has a run's results, a job gets them only if it does take a step.
 void Trainer::Loop::add_writers() {
   has_writers = true;
   checkpoints->make_way_if_new();

@@ -14,18 +14,35 @@ std::optional<CheckpointReader> manifest_at(const fs::path& step) {
   }
 }
 
-/// Under checkpoint.enable `auto`, a run leaves its last state behind without claiming the folder. A run with
-/// checkpoints goes on from that if the other was stopped, and so has left more than its weights.
+/// Under checkpoint.enable `auto`, a run leaves its last state behind without claiming the folder.
+bool is_left_behind(const std::optional<CheckpointReader>& newest) {
+  return newest && newest->config().at("checkpoint").at("enable").text == "auto";
+}
+
+void require_no_run_elsewhere(const Options& options) {
+  const CheckpointFolder last(last_checkpoint_folder(options));
+  const Shape steps = last.steps();
+  if (steps.empty() || is_left_behind(manifest_at(last.of_step(steps.back())))) return;
+  throw InputError("the run in ", quote(options.job.dump_folder), " has its checkpoints in ",
+                   quote(last.path().string()), ". To go on with that run, keep its checkpoint.folder, or move them. ",
+                   "For a new one, use another job.dump_folder.");
+}
+
+/// A run with checkpoints goes on from what is left behind if that is more than weights, or if it asks to.
 Shape own_steps(const Options& options) {
   const CheckpointOptions& wanted = options.checkpoint;
   if (wanted.load_step >= 0 && !wanted.resumes()) throw InputError("checkpoint.load_step needs checkpoint.enable");
   const CheckpointFolder folder(options.checkpoint_folder());
   Shape steps = folder.steps_up_to_current(wanted.load_step);
-  if (steps.empty()) return {};
+  if (steps.empty()) {
+    require_no_run_elsewhere(options);
+    return {};
+  }
   const std::optional<CheckpointReader> newest = manifest_at(folder.of_step(steps.back()));
-  const bool is_left_behind = newest && newest->config().at("checkpoint").at("enable").text == "auto";
-  if (wanted.resumes()) return is_left_behind && !newest->holds(kScalerPrefix) ? Shape() : steps;
-  if (is_left_behind) return {};
+  const bool asks_to_go_on = wanted.load_step >= 0 || !wanted.exclude_from_loading.empty();
+  if (wanted.resumes())
+    return is_left_behind(newest) && !newest->holds(kScalerPrefix) && !asks_to_go_on ? Shape() : steps;
+  if (is_left_behind(newest)) return {};
   throw InputError(quote(folder.path().string()), " holds the checkpoints of a run, up to step ", steps.back(),
                    ". To go on with that run, set checkpoint.enable. For a new one, use another job.dump_folder.");
 }
@@ -46,6 +63,17 @@ bool is_idle_rope_length(const Difference& change, const Value& config) {
 
 }  // namespace
 
+fs::path last_checkpoint_folder(const Options& options) {
+  const fs::path run = options.job.dump_folder;
+  try {
+    const Value config = parse_resolved(read_text(run / "config.yaml", INT64_MAX), "config.yaml");
+    const Value* section = config.find("checkpoint");
+    if (const Value* folder = section != nullptr ? section->find("folder") : nullptr) return run / folder->text;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): no run has written its config there.
+  }
+  return options.checkpoint_folder();
+}
+
 StartingPoint find_starting_point(const Options& options, World& world, Logger& logger) {
   const std::string found = world.decide("", [&](const Strings& /*texts*/) {
     const CheckpointFolder folder(options.checkpoint_folder());
@@ -57,10 +85,12 @@ StartingPoint find_starting_point(const Options& options, World& world, Logger& 
                   ", so it goes on from its newest checkpoint. To wind it back once more, remove ",
                   folder.wound_back_to(asked).string(), ".");
     }
-    return str(Json(steps).dump(), '\n', steps.empty() ? initial_path(options.checkpoint).string() : "");
+    return str(int{!folder.steps().empty()}, Json(steps).dump(), '\n',
+               steps.empty() ? initial_path(options.checkpoint).string() : "");
   });
   const size_t end = found.find('\n');
-  return {Json::parse(found.substr(0, end)), found.substr(end + 1)};
+  const Shape steps = Json::parse(found.substr(1, end - 1));
+  return {steps, found.substr(end + 1), /*displaces_a_run=*/steps.empty() && found[0] == '1'};
 }
 
 int64_t batch_size_of(const CheckpointReader& checkpoint) {
@@ -127,7 +157,8 @@ void ConfigChanges::require_meant(bool is_own) const {
     for (const Difference& change : refused) words.push_back(change.key.substr(change.key.find('.') + 1));
     throw CheckpointMisfit(checkpoint_.string(), " holds another model (", to_string(refused), "). ",
                            is_own ? "For a new run, use another job.dump_folder" : "Give the model its options",
-                           ". If the change is meant, set checkpoint.allow_changes: [", join(words), "].");
+                           ". If the change is meant, and changes no tensor's shape, set checkpoint.allow_changes: [",
+                           join(words), "].");
   }
   const auto start = std::ranges::find(all_, "checkpoint.initial_load_path", &Difference::key);
   if (!is_own || start == all_.end() || options_.initial_load_path.empty() || options_.allows_change_of(start->key))

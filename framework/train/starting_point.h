@@ -10,9 +10,14 @@ namespace rhea {
 struct StartingPoint {
   Shape own_steps;   ///< The run's own checkpoints, up to the one that it goes on from, which comes last.
   fs::path initial;  ///< Without those: the step or the Hugging Face folder of checkpoint.initial_load_path, if any.
+  bool displaces_a_run =
+      false;  ///< The folder has the last state of another run, which its first step will move aside.
 
   bool loads_weights() const { return !own_steps.empty() || !initial.empty(); }
 };
+
+/// Where the run that wrote the dump folder's config.yaml has its checkpoints. Without one, where `options` have them.
+fs::path last_checkpoint_folder(const Options& options);
 
 /// Rank 0 looks, since another host's view of a folder may be stale, and all ranks get its answer. It also clears away
 /// what a killed job has left. Throws InputError if a run that does not resume would start among another's checkpoints.

@@ -8,6 +8,7 @@
 #include "rhea/framework/hugging_face/import.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
 #include "rhea/framework/nn/attention/cache.h"
+#include "rhea/framework/train/starting_point.h"
 #include "rhea/kernels/attention/backend.h"
 
 namespace rhea {
@@ -42,13 +43,15 @@ CheckpointReader open_current(const CheckpointFolder& folder, const CheckpointOp
 
 std::optional<CheckpointReader> find_checkpoint(const Options& options) {
   const CheckpointOptions& checkpoint = options.checkpoint;
-  const CheckpointFolder folder(options.checkpoint_folder());
+  const CheckpointFolder folder(checkpoint.is_folder_named ? options.checkpoint_folder()
+                                                           : last_checkpoint_folder(options));
   if (!steps_to_read(folder, checkpoint).empty()) return open_current(folder, checkpoint);
   if (checkpoint.initial_load_in_hf) return std::nullopt;
   if (!checkpoint.initial_load_path.empty())
     return open_checkpoint_at(checkpoint.initial_load_path, "checkpoint.initial_load_path", checkpoint.folder);
   throw InputError("there is no checkpoint in ", quote(folder.path().string()),
-                   ". Name the run's job.dump_folder, or a checkpoint.initial_load_path.");
+                   ". Name the run's job.dump_folder, or a checkpoint.initial_load_path",
+                   fs::exists(folder.path() / "superseded") ? ", such as an earlier run's in superseded/." : ".");
 }
 
 SavedWeights::SavedWeights(const Options& options)

@@ -29,6 +29,8 @@ void Trainer::train() {
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - started;
   logger.info(loop_->is_complete() ? "Finished" : str("Stopped on request after step ", steps_taken(), ","), " in ",
               format_duration(elapsed.count()), "; the results are in ", options().job.dump_folder);
+  if (const CheckpointOptions& o = options().checkpoint; !loop_->is_complete() && o.saves() && !o.resumes())
+    logger.info("To go on from there, add --checkpoint.enable. Without it, the same command starts afresh.");
 }
 
 void Trainer::step() {
@@ -57,6 +59,8 @@ void Trainer::request_stop() {
   loop_->stop_vote.request();
   loop_->stall_guard.hurry(loop_->meter.slowest_step_seconds());
 }
+
+void Trainer::request_stop_from_handler() { loop_->stop_vote.request(); }
 
 bool Trainer::may_go_on() {
   loop_->stall_guard.renew(loop_->next_step(), metrics().step);

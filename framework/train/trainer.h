@@ -56,6 +56,9 @@ class Trainer {
   /// Makes all ranks stop at one step, at most two later than the running one. Any thread of any rank may call it.
   void request_stop();
 
+  /// The part of that which is safe in a signal handler. It does not shorten the wait for a rank that has died.
+  void request_stop_from_handler();
+
   /// Runs work whose failure leaves the model sound, such as reading or writing a file. If it throws, all ranks stop as
   /// after request_stop() and save, and then step() or finish() throws that error on each of them.
   void defer_errors(const std::function<void()>& action);

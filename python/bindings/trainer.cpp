@@ -93,19 +93,18 @@ std::shared_ptr<Trainer> make_trainer(const Config& config, const std::shared_pt
 /// Calls Trainer::request_stop() at a signal, until end() returns the signal that has come, or 0.
 class StoppingOnSignals {
  public:
-  explicit StoppingOnSignals(const std::shared_ptr<Trainer>& trainer) {
-    signals_.emplace([weak = std::weak_ptr(trainer)] {
-      if (const auto open = weak.lock()) open->request_stop();
-    });
-  }
+  explicit StoppingOnSignals(std::shared_ptr<Trainer> trainer)
+      : trainer_(std::move(trainer)), signals_(std::in_place, *trainer_) {}
 
   int end() {
     const int received = signals_ ? signals_->received() : 0;
     signals_.reset();
+    trainer_.reset();
     return received;
   }
 
  private:
+  std::shared_ptr<Trainer> trainer_;
   std::optional<cli::StopSignals> signals_;
 };
 

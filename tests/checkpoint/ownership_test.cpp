@@ -75,6 +75,29 @@ TEST_F(RunsFolder, NoLaterConfigRemovesAMilestoneOrTheStartOfAChange) {
   EXPECT_EQ(steps(), (Shape{2, 4, 7, 9}));
 }
 
+TEST_F(RunsFolder, WhatADefaultRunLeftMovesOnlyWhenAnotherTakesAStep) {
+  train({"checkpoint.enable=auto", "checkpoint.last_save_in_hf=true"});
+  open({"checkpoint.enable=auto"});
+  EXPECT_TRUE(throws([&] { open({"checkpoint.load_step=4", "training.steps=6"}); }, {"only the model"}));
+  EXPECT_EQ(steps(), Shape{4});
+  EXPECT_TRUE(fs::exists(dir.path() / "finished") && fs::exists(dir.path() / "hf"));
+  train({"checkpoint.enable=auto", "model.n_layers=1"});
+  EXPECT_FALSE(fs::exists(dir.path() / "hf"));
+  EXPECT_TRUE(fs::exists(dir.path() / "previous/1/hf/config.json"));
+}
+
+TEST_F(RunsFolder, AnotherCheckpointFolderIsNoWayAroundTheRun) {
+  train({"checkpoint.enable=auto"});
+  train({"checkpoint.folder=other", "training.steps=2"});
+  EXPECT_EQ(find_checkpoint(Options(config({}))).value().folder(), dir.path() / "other/step-2");
+  EXPECT_TRUE(throws([&] { open({"checkpoint.folder=third"}); }, {"keep its checkpoint.folder"}));
+}
+
+TEST(CheckpointOptions, AnIntervalMeansCheckpointsEvenIfItIsTheDefault) {
+  EXPECT_TRUE(Options(Config().set("checkpoint.interval", 500)).checkpoint.resumes());
+  EXPECT_FALSE(Options(Config::from_yaml(Options(Config()).resolved)).checkpoint.resumes());
+}
+
 TEST_F(RunsFolder, ByDefaultARunLeavesItsWeightsAndCanBeRunAgain) {
   const Strings by_default{"checkpoint.enable=auto"};
   const auto saved_head = [&] {

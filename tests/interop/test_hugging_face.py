@@ -113,7 +113,7 @@ def test_an_export_talks_and_stops_as_its_data_does_in_padded_batches(rhea, tmp_
     rhea("train", *model, *training, "--optimizer.lr=0.01", "--lr_scheduler.warmup_steps=2")
     rhea("export")
 
-    exported = AutoTokenizer.from_pretrained(tmp_path / "run/hf", padding_side="left")
+    exported = AutoTokenizer.from_pretrained(tmp_path / "run/hf")
     prompts = exported.apply_chat_template(
         [chat[:1] for chat in chats], add_generation_prompt=True, padding=True, return_tensors="pt"
     )
@@ -361,7 +361,8 @@ def test_an_imported_balance_loss_has_the_gradient_that_it_has_in_transformers(r
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
     assert first["grad_norm"] == pytest.approx(expected, rel=1e-4)
     exported = load(tmp_path / "run/hf")
-    assert (exported.config.router_aux_loss_coef, exported.config.output_router_logits) == (3, True)
+    assert (exported.config.router_aux_loss_coef, exported.config.output_router_logits) == (3, False)
+    assert exported.config.trained_with_router_aux_loss
     assert exported.generate(torch.tensor([IDS[:5]]), max_new_tokens=2).shape == (1, 7)
 
 

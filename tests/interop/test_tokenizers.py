@@ -93,6 +93,6 @@ def test_prepared_tokens_are_held_against_the_models_tokenizer(rhea, tmp_path):
     assert "in the model's tokenizer" in train(other, words, status=2)
     validation = ["--validation.enable", f"--validation.dataset_path={other}"]
     assert "id 289" in train(own, *validation, status=2)
-    assert "ends its documents with id 0, but the model stops at id 1" in train(padded, words)
-    assert "training.document_separator is 7" in train(own, "--training.document_separator=7")
-    assert "read byte by byte" in train(tmp_path / "own.txt", words)
+    assert "ends its documents with id 0, but the model stops at id 1" in train(padded, words, status=2)
+    assert "training.document_separator is 7" in train(own, "--training.document_separator=7", status=2)
+    assert "read byte by byte" in train(tmp_path / "own.txt", words, status=2)

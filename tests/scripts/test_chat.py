@@ -281,6 +281,17 @@ def test_variables_reach_the_template_and_its_prompt(chats):
     assert "<think></think>Eight." in chats.reference.decode(read_tokens(chats.out / "train").tolist())
 
 
+@pytest.mark.parametrize("keys", [("prompt", "completion"), ("instruction", "output")])
+def test_text_that_answers_text_stays_text(chats, keys):
+    log = json.dumps([turn("assistant", "x")])
+    assert chats.trained([dict(zip(keys, ("Write a chat log.", log), strict=True))]) == log + "<|end|>\n"
+
+
+def test_a_call_that_the_template_drops_is_no_empty_answer(chats):
+    template = template_of("{{ m.content }}<|end|>")
+    assert chats.trained([CALLING], template) == "Eight.<|end|>"
+
+
 def test_whatever_does_not_reach_the_text_is_named(chats):
     template = template_of("{{ m.content }}", other="{{ m.content if m.role == 'user' }}").partition("{% endfor %}")[2]
     more = [turn("critic", "Hm."), turn("user", "Why?", name="Ann"), ANSWER | {"reasoning_content": "Count."}]
@@ -302,6 +313,7 @@ def test_whatever_does_not_reach_the_text_is_named(chats):
         ({"messages": "[" * 5000}, "nested more than 100"),
         ({"prompt": str([ASK]), "completion": "Eight."}, "'prompt' is text, but not JSON"),
         ({"dialogue": [ASK]}, "--text-key"),
+        ({"chosen": "\n\nHuman: Hi\n\nAssistant: Yes"}, "has no conversation"),
         (SIMPLE | {"chat_template_kwargs": {"chat_template": "a"}}, "cannot set 'chat_template'"),
     ],
 )
