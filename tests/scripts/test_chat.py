@@ -136,7 +136,7 @@ def chats(tmp_path):
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("form", [unmarked, marked])
 def test_ids_and_masks_are_those_of_transformers(chats, name, form):
-    chance, records = random.Random(4), [CALLING]
+    chance, records = random.Random(4), [CALLING] if "tool_calls" in TEMPLATES[name] else []
     for _ in range(12):
         roles = [chance.choice(["user", "system"]), *chance.choices(["user", "assistant"], k=chance.randrange(6))]
         words = ["assistant\n", " ", "<b>", "Eight.", "☕", "{{ x }}"]
