@@ -4,9 +4,9 @@
 #include <iostream>
 
 #include "benchmarks.h"
+#include "rhea/framework/job/step.h"
 #include "rhea/framework/metrics/norms.h"
 #include "rhea/framework/runtime/step_graph.h"
-#include "rhea/framework/train/step.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 namespace rhea {

@@ -7,7 +7,7 @@
 #include "job.h"
 #include "rhea/framework/base/json.h"
 #include "rhea/framework/checkpoint/reader.h"
-#include "rhea/framework/train/plan.h"
+#include "rhea/framework/plan/plan.h"
 
 namespace rhea::cli {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "rhea/framework/config/config.h"
 #include "rhea/framework/config/schema.h"
-#include "rhea/framework/train/options.h"
+#include "rhea/framework/job/options.h"
 
 namespace rhea::cli {
 

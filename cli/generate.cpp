@@ -4,7 +4,7 @@
 #include "commands.h"
 #include "rhea/framework/base/python_hooks.h"
 #include "rhea/framework/checkpoint/safetensors.h"
-#include "rhea/framework/train/trained_model.h"
+#include "rhea/framework/inference/trained_model.h"
 
 namespace rhea::cli {
 namespace {

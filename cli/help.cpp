@@ -1,6 +1,6 @@
 #include "help.h"
 
-#include "rhea/framework/train/options.h"
+#include "rhea/framework/job/options.h"
 
 namespace rhea::cli {
 namespace {

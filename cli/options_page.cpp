@@ -2,7 +2,7 @@
 #include <set>
 
 #include "help.h"
-#include "rhea/framework/train/options.h"
+#include "rhea/framework/job/options.h"
 
 namespace rhea::cli {
 namespace {
@@ -76,7 +76,7 @@ std::string rule_tables(const Docs& shared) {
 /// Llama's table is the first.
 Strings model_tables() {
   Strings names = model_registry().names();
-  std::ranges::stable_partition(names, [](const std::string& name) { return model_registry().is_reserved(name); });
+  std::ranges::stable_partition(names, [](const std::string& name) { return name == ModelOptions().name; });
   std::set<std::string> described;
   Strings tables;
   for (const std::string& name : names) {

@@ -3,10 +3,10 @@
 
 #include "commands.h"
 #include "rhea/framework/hugging_face/export.h"
+#include "rhea/framework/inference/evaluation.h"
+#include "rhea/framework/inference/saved_model.h"
+#include "rhea/framework/inference/trained_model.h"
 #include "rhea/framework/train/checkpoints.h"
-#include "rhea/framework/train/evaluation/evaluation.h"
-#include "rhea/framework/train/evaluation/saved_model.h"
-#include "rhea/framework/train/trained_model.h"
 
 namespace rhea::cli {
 

@@ -4,7 +4,7 @@
 #include "commands.h"
 #include "rhea/framework/checkpoint/folder.h"
 #include "rhea/framework/data/tokenizer_record.h"
-#include "rhea/framework/train/corpus_text.h"
+#include "rhea/framework/inference/corpus_text.h"
 #include "rhea/framework/train/data_progress.h"
 #include "rhea/framework/train/starting_point.h"
 

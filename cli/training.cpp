@@ -4,8 +4,8 @@
 
 #include "commands.h"
 #include "failure.h"
-#include "rhea/framework/train/fit_to_memory.h"
-#include "rhea/framework/train/rehearsal.h"
+#include "rhea/framework/plan/fit_to_memory.h"
+#include "rhea/framework/plan/rehearsal.h"
 #include "rhea/framework/train/trainer.h"
 #include "stop_signals.h"
 

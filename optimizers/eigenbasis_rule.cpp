@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/kernels/batched_matmul/batched_matmul.h"
+#include "rhea/kernels/gemm/batched/batched_matmul.h"
 
 namespace rhea {
 namespace {

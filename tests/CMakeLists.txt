@@ -5,7 +5,7 @@ include(GoogleTest)
 add_compile_options(-O0)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER test_sources EXCLUDE REGEX "/tests/(package|plugins|released)/")
+list(FILTER test_sources EXCLUDE REGEX "/tests/(package|plugins)/")
 if(NOT RHEA_ENABLE_FUSER)
   list(FILTER test_sources EXCLUDE REGEX "/tests/fuser/")
 endif()
@@ -17,16 +17,6 @@ target_link_libraries(rhea_tests PRIVATE GTest::gtest_main)
 rhea_add_plugin(faulty plugins/faulty.cpp)
 rhea_add_plugin(clash plugins/clash.cu)
 add_dependencies(rhea_tests rhea_cli model_plugin nanochat optimizer_plugin tutorial faulty clash)
-
-# Programs of the last release. They get no precompiled header, which would hide an include that rhea.h has lost.
-set(released released/0.1.0)
-rhea_add_plugin(released_model_plugin ${released}/model_plugin/neox.cpp)
-rhea_add_plugin(released_optimizer_plugin ${released}/optimizer_plugin/ademamix.cu ${released}/optimizer_plugin/sinkhorn.cpp)
-foreach(program embed wide_client)
-  add_executable(released_${program} ${released}/${program}/main.cpp)
-  target_link_libraries(released_${program} PRIVATE rhea::rhea)
-endforeach()
-add_dependencies(rhea_tests released_model_plugin released_optimizer_plugin released_embed released_wide_client)
 
 # tests/package/run.sh builds this against an installed prefix. Here it only gets an entry for clang-tidy.
 add_executable(outside EXCLUDE_FROM_ALL package/main.cpp)

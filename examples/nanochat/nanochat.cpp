@@ -83,7 +83,9 @@ class NanochatBlock final : public Block {
         values_(layer % 2 == (o.depth - 1) % 2 ? &add<ValueEmbedding>("values", o) : nullptr),
         mlp_(add<UngatedMlp>("mlp", o.dim(),
                              GatedMlp::Form{.hidden = 4 * o.dim(), .activation = Nonlinearity::kReluSquared},
-                             o.uniform(0.4), kZero)) {}
+                             o.uniform(0.4), kZero)) {
+    if (!is_middle_) ends_with(mlp_.down());
+  }
 
   void forward(Residual& x, const Batch& batch) override {
     x = mix(x.terms(), keep_.tensor(), x.side("x0"), from_start_.tensor());

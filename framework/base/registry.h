@@ -15,20 +15,17 @@ enum class Registrant : uint8_t { kUser, kBuiltIn };
 
 /// Makes objects by name, in any letter case. Built-in components and plugins register alike.
 ///
-/// A release that adds a built-in must not break the plugins that already use its name. So a user's component takes
-/// the place of a built-in one, except under the `reserved` names, which rhea has had from its first release.
+/// A user's component takes the place of a built-in one of its name, so a new built-in breaks no plugin.
 template <class Product>
 class Registry {
  public:
   using Factory = std::function<std::unique_ptr<Product>()>;
 
-  explicit Registry(std::string kind, Strings reserved = {}) : kind_(std::move(kind)), reserved_(std::move(reserved)) {}
+  explicit Registry(std::string kind) : kind_(std::move(kind)) {}
 
   /// Returns true, so that a static variable's initialiser can call it.
   bool add(std::string_view name, Factory factory, Registrant registrant = Registrant::kUser) {
-    const std::string key = lowercase(name);
-    const bool is_users = registrant == Registrant::kUser;
-    if ((is_users && is_reserved(key)) || !(is_users ? users_ : built_in_).emplace(key, std::move(factory)).second)
+    if (!(registrant == Registrant::kUser ? users_ : built_in_).emplace(lowercase(name), std::move(factory)).second)
       refuse_registration(str("the ", kind_, " name ", quote(name), " is already in use"));
     return true;
   }
@@ -51,8 +48,6 @@ class Registry {
   /// Whether make() gives a user's component.
   bool is_users(std::string_view name) const { return users_.contains(lowercase(name)); }
 
-  bool is_reserved(std::string_view name) const { return std::ranges::count(reserved_, lowercase(name)) > 0; }
-
   /// For the log: a sentence for each built-in that a user's component hides.
   Strings replacements() const {
     Strings sentences;
@@ -65,7 +60,6 @@ class Registry {
 
  private:
   std::string kind_;
-  Strings reserved_;
   std::map<std::string, Factory> users_, built_in_;
 };
 

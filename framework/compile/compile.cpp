@@ -18,7 +18,7 @@ RHEA_REGISTER_COMPILE_BACKEND("eager", Eager);
 }  // namespace
 
 Registry<CompileBackend>& compile_backends() {
-  static Registry<CompileBackend> registry("compile back end", {"eager"});
+  static Registry<CompileBackend> registry("compile back end");
   return registry;
 }
 

@@ -75,7 +75,7 @@ void ParallelismOptions::describe(Schema& s) {
   s.require(keep.value_or(Keep::kNothing) == Keep::kNothing || reshard_after_forward != Reshard::kAlways,
             "fsdp_keep_between_passes", "cannot keep the weights that fsdp_reshard_after_forward `always` frees");
   s.field("fsdp_float8_all_gather", gathers_float8,
-          "With training.float8, gather the matrices as FP8 from the second step on; the results are the same");
+          "With training.float8, gather the matrices as FP8; the results are the same");
   s.field("tensor_parallel_chunks", tensor_chunks,
           "Parts in which TP moves a layer's tokens, each while another is multiplied; 0 chooses by their number")
       .between(0, 64);

@@ -5,7 +5,7 @@
 namespace rhea {
 
 Registry<HfConverter>& hf_converters() {
-  static Registry<HfConverter> registry("Hugging Face converter", {"llama3", "moe"});
+  static Registry<HfConverter> registry("Hugging Face converter");
   return registry;
 }
 

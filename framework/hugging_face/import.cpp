@@ -126,11 +126,9 @@ Value hf_model_options(const fs::path& folder, const std::string& asked) {
     const Json config = read_json_file(path);
     const std::string type = config.at("model_type");
     Strings known;
-    // A built-in that came later must not take a model_type from a plugin that reads it.
+    // A plugin that reads a model_type comes before a built-in that does.
     Strings names = convertible_models();
-    std::ranges::stable_partition(names, [](const std::string& name) {
-      return hf_converters().is_users(name) || hf_converters().is_reserved(name);
-    });
+    std::ranges::stable_partition(names, [](const std::string& name) { return hf_converters().is_users(name); });
     std::ranges::stable_partition(names, [&](const std::string& name) { return name == lowercase(asked); });
     for (const std::string& name : names) {
       const auto converter = hf_converters().make(name);

@@ -68,16 +68,14 @@ Tensor Attention::attend_and_watch(const Heads& heads, const Batch& batch) {
   spec.softcap = shape_.softcap;
   if (sinks_ != nullptr) spec.sinks = sinks_->tensor();
   spec.wants_max_score = scores_ != nullptr;
-  const auto attend_in = [&](const OptionalTensor& range) {
+  Tensor max_score;
+  const Activation out = output_.input_from([&](const OptionalTensor& range) {
     spec.out_range = range;
-    return attention(heads.q, heads.k, heads.v, spec);
-  };
-  // In FP8, attention's kernel quantizes the last product's input, unless TP takes that product in chunks.
-  const Float8Product* narrow = tp().size() == 1 && batch.cache == nullptr ? output_.float8() : nullptr;
-  const Attended attended = narrow != nullptr ? narrow->with_input_range(attend_in) : attend_in(std::nullopt);
-  if (scores_ != nullptr) scores_->see(attended.max_score);
-  Activation out = attended.out.view({batch.size() * batch.local_length(), -1});
-  if (narrow != nullptr) out.float8 = narrow->input(out.value, attended.codes.view(out.value.sizes()));
+    const Attended attended = attention(heads.q, heads.k, heads.v, spec);
+    max_score = attended.max_score;
+    return std::pair(attended.out.view({batch.size() * batch.local_length(), -1}), attended.quantized);
+  });
+  if (scores_ != nullptr) scores_->see(max_score);
   return output_(out);
 }
 
@@ -105,45 +103,36 @@ Attention::Heads Attention::plain_heads(const Activation& x, const Batch& batch)
   return {heads[0], heads[1], heads[2]};
 }
 
-/// The split into q, k and v, the norms and rope(), in one kernel. In FP8 the projection is part of the same autograd
-/// function where it can be, so that the kernel's derivative hands it a gradient that is quantized already.
+/// One kernel follows the projection: it splits q, k and v, and does the norms and rope().
 Attention::Heads Attention::rotated_heads(const Activation& x, const Batch& batch) {
-  const bool has_whole_packs = (shape_.head_size | rope_table_.size(1)) % kernels::kFloat8Multiple == 0;
-  const Float8Product* narrow = x.float8 && !shape_.qkv_bias && has_whole_packs ? qkv_.float8() : nullptr;
-  const Tensor source = narrow != nullptr ? x.value : qkv_(x);
   if (rope_table_.numel() > 0 && rope_table_.size(0) < batch.tokens.size(1))
     throw Error("the RoPE table has ", rope_table_.size(0), " positions, but a sequence has ", batch.tokens.size(1),
                 " tokens");
-  const bool counts_from_0 = !batch.attention_mask && batch.cp.size() == 1 && batch.cache == nullptr;
+  const bool counts_from_0 = !batch.documents && batch.cp.size() == 1 && batch.cache == nullptr;
   const OptionalTensor positions = counts_from_0 ? OptionalTensor() : batch.positions();
-  const auto forward = [&] {
-    const Tensor input = by_head(narrow != nullptr ? narrow->forward(x.float8->plain) : source.variable_data(), batch);
+  const auto forward = [&](const Tensor& qkv) {
     // Only the norm's derivative needs the input, so without one the rotation overwrites it.
+    const Tensor input = by_head(qkv, batch);
     const Tensor rotated = shape_.qk_norm ? at::empty_like(input) : input;
     kernels::rope_into(rotated, input, shape_.heads / tp().size(), rope_table_, norm_weight(), shape_.norm_eps,
                        positions, shape_.pairs, offset_of(shape_.qk_gain));
     return Forward{split_heads(rotated), {shape_.qk_norm ? input : Tensor()}};
   };
-  const auto backward = [this, positions, narrow, transposed = x.float8.value_or(Float8Input()).transposed,
-                         size = batch.size(), length = batch.local_length()](Tensors grads, const Tensors& saved) {
+  const auto backward = [this, positions, size = batch.size(), length = batch.local_length()](
+                            Tensors grads, const Tensors& saved, const Quantizer& quantizer) {
     for (const int i : {0, 1, 2}) {  // A model may leave one unused, such as the keys where layers share them.
       const int64_t heads = (i == 0 ? shape_.heads : shape_.kv_heads) / tp().size();
       if (!grads[i].defined()) grads[i] = at::zeros({size, length, heads, shape_.head_size}, context().options());
     }
-    const auto turn_back = [&](const OptionalTensor& range) {
-      return kernels::rope_backward(grads[0], grads[1], grads[2], rope_table_, if_defined(saved[0]), norm_weight(),
-                                    shape_.norm_eps, positions, shape_.pairs, offset_of(shape_.qk_gain), range);
-    };
-    const auto grad = narrow != nullptr ? narrow->with_gradient_range(turn_back) : turn_back(std::nullopt);
+    const auto grad =
+        quantizer.for_width(shape_.head_size).for_width(rope_table_.size(1))([&](const OptionalTensor& range) {
+          return kernels::rope_backward(grads[0], grads[1], grads[2], rope_table_, if_defined(saved[0]), norm_weight(),
+                                        shape_.norm_eps, positions, shape_.pairs, offset_of(shape_.qk_gain), range);
+        });
     if (qk_norm_ != nullptr) qk_norm_->add_gradient(grad.norm_weight);
-    const Tensor rows = grad.qkv.flatten(2).flatten(0, 1);
-    if (narrow == nullptr) return Tensors{rows};
-    const kernels::Float8 plain{rows, narrow->gradient_range()};
-    const kernels::Quantized codes{plain, kernels::transposed_float8(plain)};
-    narrow->add_weight_gradient(codes, transposed());
-    return Tensors{narrow->input_gradient(codes)};
+    return grad.qkv.flatten(2).flatten(0, 1);
   };
-  const Tensors heads = differentiable({source}, forward, backward);
+  const Tensors heads = qkv_(x, {forward, backward});
   return {heads[0], heads[1], heads[2]};
 }
 

@@ -23,10 +23,21 @@ class Block : public Module {
     if (output_rms_ != nullptr && output_rms_->is_wanted()) output_rms_->report(Residual(x.terms()).value());
   }
 
+  const Module* last_layer() const { return last_layer_; }
+
+ protected:
+  /// Declares that forward() ends with `x += ` this Linear's result, and that nothing else in the block reads that
+  /// result or the sum. A block is recomputed only to restore what its layers saved, so that run can leave out the
+  /// last matmul, and TP's collective behind it. It gives NaN in their place, so a wrong declaration does not pass
+  /// unseen.
+  void ends_with(const Module& linear) { last_layer_ = &linear; }
+
  private:
+  const Module* last_layer_ = nullptr;
   const ModelMetric* output_rms_ =
-      context().logs_activation_rms ? &add_metric("activation_rms/" + path(), ModelMetric::Reduction::kRootMeanSquare)
-                                    : nullptr;
+      context().layers.logs_activation_rms
+          ? &add_metric("activation_rms/" + path(), ModelMetric::Reduction::kRootMeanSquare)
+          : nullptr;
 };
 
 class BlockRunner {
@@ -49,7 +60,7 @@ class Blocks : public Module {
   }
 
   void operator()(Residual& x, const Batch& batch) {
-    if (context().block_runner != nullptr) return context().block_runner->run(blocks_, x, batch);
+    if (BlockRunner* runner = PassState::current().block_runner) return runner->run(blocks_, x, batch);
     for (Block* block : blocks_) block->forward(x, batch);
   }
 

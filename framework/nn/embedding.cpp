@@ -13,7 +13,8 @@ Embedding::Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init i
       weight_(add_weight({{"weight", {vocab_size, dim}, Role::kEmbedding, init, split == Split::kRows ? 0 : 1}})) {}
 
 Tensor Embedding::operator()(const Tensor& ids) {
-  return look_up(context().cache != nullptr ? context().cache->new_tokens(ids) : own_tokens(ids, context().dims.cp));
+  const KeyValueCache* cache = PassState::current().cache;
+  return look_up(cache != nullptr ? cache->new_tokens(ids) : own_tokens(ids, context().dims.cp));
 }
 
 Tensor Embedding::look_up(const Tensor& ids) {
@@ -25,7 +26,8 @@ Tensor Embedding::look_up(const Tensor& ids) {
 void Embedding::stay_sharded_if_cheaper() {
   const int ranks = context().dims.dp_shard.size();
   const int64_t rows = weight_.parameters()[0].layout().global_shape()[0] / (split_ == Split::kRows ? tp().size() : 1);
-  if (ranks > 1 && context().pass_tokens > 0 && ranks * context().pass_tokens <= rows) weight_.stay_sharded();
+  if (ranks > 1 && context().layers.pass_tokens > 0 && ranks * context().layers.pass_tokens <= rows)
+    weight_.stay_sharded();
 }
 
 // Each rank looks up the ids of all ranks, and gets zeros for those outside its shard. So their sum is exact.

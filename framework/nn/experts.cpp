@@ -4,11 +4,11 @@
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/runtime/conditional.h"
 #include "rhea/framework/runtime/set_for_now.h"
-#include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/embedding/embedding.h"
-#include "rhea/kernels/grouped_matmul/grouped_matmul.h"
+#include "rhea/kernels/gemm/grouped/grouped_matmul.h"
 #include "rhea/kernels/routing/routing.h"
 
 namespace rhea {
@@ -57,14 +57,11 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
       activation_(activation),
       gate_up_(add_weight({{"w13", {2 * count, hidden, dim}, Role::kExpert, input_init, {}, {"w1", "w3"}}})),
       down_(add_weight({{"w2", {count, dim, hidden}, Role::kExpert, output_init}})),
-      wide_(ExpertProducts::in_compute_dtype(gate_up_, down_)) {
+      matmuls_(context().recipe->experts(gate_up_, down_)) {
   if (count % context().dims.ep.size() != 0) {
     throw InputError("parallelism.expert_parallel_degree ", context().dims.ep.size(), " must divide the model's ",
                      count, " experts");
   }
-  const bool has_whole_tiles = dim % kernels::kFloat8Multiple == 0 && hidden % kernels::kFloat8Multiple == 0;
-  if (context().float8 != nullptr && has_whole_tiles && kernels::has_float8_experts(down_.memory()))
-    float8_ = ExpertProducts::in_float8(*context().float8, gate_up_, down_);
   if (!bias) return;
   gate_up_bias_ =
       &add_weight({{.name = "w13_bias", .shape = {2 * count, hidden}, .role = Role::kVector, .by_expert = true}});
@@ -74,14 +71,10 @@ Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden,
 // y[t] = sum over token t's k experts e of p[t, e] * W2_e (f(W1_e x[t]) * W3_e x[t]), for x of [T, dim].
 // p is applied before the last product. There the rows are narrower, and that product's output need not be kept.
 Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds rounds,
-                           std::shared_ptr<DeferredGradients> put_off) {
-  if (context().float8 != nullptr && !float8_ && !x.is_meta()) {
-    kernels::SlowPathLog::report(
-        "the routed experts stay out of FP8, which is a slow path. It needs a Hopper GPU, and widths that are "
-        "multiples of 16.");
-  }
+                           std::shared_ptr<DeferredGradients> deferred) {
+  for (Weight* weight : {&gate_up_, &down_}) weight->expect_gradient();
   const auto forward = [&] {
-    const Tensor input = products().input(x);
+    const Tensor input = matmuls().input(x);
     Rows first = fill_rows(input, choices, 0, rounds.choices);
     const Tensor y = output_of(first);
     if (rounds.count == 1) return Forward{{y}, first.to_saved()};
@@ -94,10 +87,10 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds round
     saved.insert(saved.end(), {input.detach(), choices.ids, choices.weights.detach()});
     return Forward{{y}, saved};
   };
-  const auto backward = [this, rounds, put_off = std::move(put_off)](const Tensors& grads, const Tensors& saved) {
-    const auto later =
-        set_for_now(context().deferred, context().deferred != nullptr ? context().deferred : put_off.get());
-    const Tensor grad_y = products().gradient(grads[0]);
+  const auto backward = [this, rounds, deferred = std::move(deferred)](const Tensors& grads, const Tensors& saved) {
+    DeferredGradients*& queue = PassState::current().deferred;
+    const auto later = set_for_now(queue, queue != nullptr ? queue : deferred.get());
+    const Tensor grad_y = matmuls().gradient(grads[0]);
     if (rounds.count == 1) return gradients_of(Rows::from_saved(saved), grad_y);
     const auto own = std::span(saved).last<3>();
     return gradients_in_rounds(Rows::from_saved(saved), own[0], {own[1], own[2]}, rounds, grad_y);
@@ -108,16 +101,16 @@ Tensor Experts::operator()(const Tensor& x, const Choices& choices, Rounds round
 
 Experts::Rows Experts::fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const {
   const Tensor ids = choices.ids - first_expert();
-  const int64_t alignment = products().row_alignment(x);
+  const int64_t alignment = matmuls().row_alignment(x);
   const auto [row_of_choice, choice_of_row, ends] = kernels::sort_by_expert(ids, local_count_, first, count, alignment);
   Rows rows{row_of_choice, choice_of_row.div(ids.size(1), "floor"), ends};
   // Padding rows may have any expert. With exact messages, a rank may have got no choice at all.
   if (gate_up_bias_ != nullptr)
     rows.expert_of_row =
         ids.numel() > 0 ? ids.flatten().gather(0, choice_of_row.clamp_min(0)) : at::zeros_like(choice_of_row);
-  rows.inputs = products().sorted(x, rows.token_of_row);
+  rows.inputs = matmuls().sorted(x, rows.token_of_row);
   rows.weights = kernels::embedding(choices.weights.view({-1, 1}), choice_of_row, 0).squeeze(1);
-  rows.units = products().units(rows.inputs, routing_of(rows));
+  rows.units = matmuls().units(rows.inputs, routing_of(rows));
   return rows;
 }
 
@@ -129,12 +122,12 @@ kernels::Routing Experts::routing_of(const Rows& rows) const {
 }
 
 Tensor Experts::output_of(Rows& rows) const {
-  return sum_rows(products().output(rows.units, rows.ends), rows.row_of_choice);
+  return sum_rows(matmuls().output(rows.units, rows.ends), rows.row_of_choice);
 }
 
 /// Adds to the weights' gradients, and returns those of x and of p.
 Tensors Experts::gradients_of(const Rows& rows, const Tensor& grad_y) {
-  const auto [inputs, units] = products().backward(grad_y, rows.inputs, rows.units, routing_of(rows));
+  const auto [inputs, units] = matmuls().backward(grad_y, rows.inputs, rows.units, routing_of(rows));
   if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, units.x, rows.ends);
   return {sum_rows(inputs, rows.row_of_choice),
           kernels::embedding(units.weights.unsqueeze(1), rows.row_of_choice.flatten(), 0).view_as(rows.row_of_choice)};
@@ -146,11 +139,11 @@ Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const C
     if (weight != nullptr) open_gradient(*weight);
   }
   Rows rows = first;
-  rows.inputs = products().sorted(x, rows.token_of_row);
+  rows.inputs = matmuls().sorted(x, rows.token_of_row);
   Tensors grads = gradients_of(rows, grad_y);
 
-  // A later round may keep nothing, so its weight gradients cannot be put off.
-  const auto at_once = set_for_now(context().deferred, nullptr);
+  // A later round may keep nothing, so its weight gradients cannot be deferred.
+  const auto at_once = set_for_now(PassState::current().deferred, nullptr);
   for_later_rounds(choices, rounds, [&](int64_t start) {
     const Tensors more = gradients_of(fill_rows(x, choices, start, rounds.choices), grad_y);
     for (size_t i = 0; i < grads.size(); ++i) grads[i].add_(more[i]);

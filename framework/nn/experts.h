@@ -1,7 +1,6 @@
 #pragma once
 
-#include "rhea/framework/nn/deferred_gradients.h"
-#include "rhea/framework/nn/experts/products.h"
+#include "rhea/framework/nn/matmul/expert_matmuls.h"
 #include "rhea/framework/nn/router.h"
 
 namespace rhea {
@@ -23,9 +22,9 @@ class Experts : public Module {
     int64_t count = 1;
   };
 
-  /// The products for the weights' gradients go to `put_off`, if it is set and no schedule puts them off anyway.
+  /// The weights' gradients go to `deferred`, if it is set and no schedule defers them anyway.
   Tensor operator()(const Tensor& x, const Choices& choices, Rounds rounds,
-                    std::shared_ptr<DeferredGradients> put_off = {});
+                    std::shared_ptr<DeferredGradients> deferred = {});
 
   /// int64 scalar: how many of the choices are for this rank's experts.
   Tensor load_of(const Choices& choices) const;
@@ -36,7 +35,7 @@ class Experts : public Module {
   struct Rows;
 
   /// The functions below take `x` and `grad_y` in its form.
-  const ExpertProducts& products() const { return context().float8 != nullptr && float8_ ? *float8_ : *wide_; }
+  const ExpertMatmuls& matmuls() const { return matmuls_->for_pass(); }
 
   Rows fill_rows(const Tensor& x, const Choices& choices, int64_t first, int64_t count) const;
   Tensor output_of(Rows& rows) const;
@@ -52,7 +51,7 @@ class Experts : public Module {
   Nonlinearity activation_;
   Weight &gate_up_, &down_;
   Weight *gate_up_bias_ = nullptr, *down_bias_ = nullptr;
-  std::unique_ptr<ExpertProducts> wide_, float8_;
+  std::unique_ptr<ExpertMatmuls> matmuls_;
 };
 
 }  // namespace rhea

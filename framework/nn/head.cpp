@@ -6,10 +6,9 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/blocks.h"
-#include "rhea/framework/nn/loss/head_products.h"
 #include "rhea/framework/nn/loss/objective.h"
 #include "rhea/kernels/cross_entropy/cross_entropy.h"
-#include "rhea/kernels/matmul/matmul.h"
+#include "rhea/kernels/gemm/dense/matmul.h"
 
 namespace rhea {
 namespace {
@@ -62,9 +61,8 @@ Head::Head(const Scope& scope, Embedding& tied_to, Form form)
 
 void Head::add_extras() {
   if (form_.bias) bias_ = &add_weight({{"bias", {vocab_size()}, Role::kVector, Init::constant(0), 0}});
-  if (context().z_loss != 0) z_loss_ = add_loss("z_loss", context().z_loss);
-  if (context().float8 != nullptr && context().float8_head)
-    float8_.emplace(*context().float8, weight_, Float8Scales::Part::kHead);
+  if (context().layers.z_loss != 0) z_loss_ = add_loss("z_loss", context().layers.z_loss);
+  matmul_ = context().recipe->head(path(), weight_);
 }
 
 double Head::flops_per_token(int64_t /*length*/) const {
@@ -72,30 +70,26 @@ double Head::flops_per_token(int64_t /*length*/) const {
 }
 
 void Head::with_weights(const std::function<void()>& use) const {
-  context().block_runner != nullptr ? context().block_runner->with_head(use) : use();
+  BlockRunner* runner = PassState::current().block_runner;
+  runner != nullptr ? runner->with_head(use) : use();
 }
 
 Tensor Head::logits(const Tensor& hidden) const {
   const Tensor result = hidden.new_empty({hidden.size(0), vocab_size()}, at::kFloat);
   with_weights([&] {
-    kernels::matmul_into(result, hidden, weight_.gathered().t());
-    if (bias_ != nullptr) result.add_(bias_->gathered());
+    kernels::matmul_into(result, hidden, weight_.value().t());
+    if (bias_ != nullptr) result.add_(bias_->value());
   });
   return kernels::capped_logits(result, form_.cap);
-}
-
-Head::Loss Head::loss(const Tensor& hidden, const Tensor& labels, const OptionalTensor& grad_scale,
-                      int64_t chunk_tokens) {
-  return walk(hidden, labels, {form_.loss, form_.cap, context().z_loss, grad_scale}, chunk_tokens).loss;
 }
 
 Head::Loss Head::loss(const Tensor& hidden, const Batch& batch) {
   if (batch.token_scores) {
     const TokenLoss scoring = [&](const LogitChunk& chunk) { return write_scores(chunk, *batch.token_scores); };
-    return walk(hidden, batch.labels, {scoring, form_.cap, 0, std::nullopt}, 0).loss;
+    return by_chunks(hidden, batch.labels, {scoring, form_.cap, 0, std::nullopt}).loss;
   }
   const Sums sums =
-      walk(hidden, batch.labels, {form_.loss, form_.cap, context().z_loss, if_defined(batch.grad_scale)}, 0);
+      by_chunks(hidden, batch.labels, {form_.loss, form_.cap, context().layers.z_loss, if_defined(batch.grad_scale)});
   if (z_loss_) z_loss_->log(sums.z);
   return sums.loss;
 }
@@ -110,15 +104,15 @@ void Head::add_to(const NamedLoss& loss, const Tensor& hidden, const Tensor& lab
   // The loader has checked the batch's own labels. These are checked on the device, since the host must not wait.
   if (!labels.is_meta())
     at::_assert_async((labels < vocab_size()).all(), "Head::add_to() got a label beyond the vocabulary");
-  const Loss taken = walk(hidden, labels, {function, form_.cap, 0, loss.coefficient_ * batch.grad_scale}, 0).loss;
+  const Loss taken = by_chunks(hidden, labels, {function, form_.cap, 0, loss.coefficient_ * batch.grad_scale}).loss;
   loss.log(taken.sum);
-  context().pending_losses.push_back({hidden, taken.grad_hidden});
+  PassState::current().pending_losses.push_back({hidden, taken.grad_hidden});
 }
 
-// The logits' gradient takes their place in the workspace.
-Head::Sums Head::walk(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective,
-                      int64_t chunk_tokens) {
-  if (objective.grad_scale && context().block_run != Context::BlockRun::kOnly) {
+// logits = x W^T + b    dW += g^T x    dx = g W, for one chunk of tokens after another
+// g is the logits' gradient, and takes their place in the workspace.
+Head::Sums Head::by_chunks(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective) {
+  if (objective.grad_scale && PassState::current().block_run != PassState::BlockRun::kOnly) {
     throw InputError("the head takes a loss in ", Activity::current(),
                      ", which is recomputed (activation_checkpoint.mode). ", kHandOn);
   }
@@ -127,28 +121,33 @@ Head::Sums Head::walk(const Tensor& hidden, const Tensor& labels, const HeadObje
   with_weights([&] {
     const Tensor x = tp().all_gather(hidden.detach()).contiguous();
     const Tensor targets = own_tokens(labels, context().dims.cp).flatten().to(at::kLong).contiguous();
-    const HeadProducts products(weight_, context().float8 != nullptr && float8_ ? &*float8_ : nullptr,
-                                objective.grad_scale.has_value());
     const int64_t tokens = x.size(0);
     if (targets.numel() != tokens) throw Error("the head has ", tokens, " tokens, but labels of ", labels.sizes());
-    if (chunk_tokens == 0) chunk_tokens = context().loss_chunk_tokens;
-    if (chunk_tokens == 0)
-      chunk_tokens = choose_chunk(tokens, ceil_div(vocab_size(), tp().size()), !objective.function);
-    const int64_t chunk = std::min(tokens, chunk_tokens);
+    const int64_t asked = context().layers.loss_chunk_tokens;
+    const int64_t chunk = std::min(
+        tokens, asked > 0 ? asked : choose_chunk(tokens, ceil_div(vocab_size(), tp().size()), !objective.function));
 
-    const Tensor workspace = products.new_logits(chunk);
+    const Matmul& matmul = matmul_->for_pass();
+    const Operand table = matmul.weight(/*transposed=*/false);
+    const Operand transposed_table = objective.grad_scale ? matmul.transpose(table) : Operand();
+    const OptionalTensor bias = bias_ != nullptr ? OptionalTensor(bias_->value()) : std::nullopt;
+    const Tensor workspace = matmul.aligned_output(chunk);
     const Tensor grad_x = objective.grad_scale ? x.new_empty(x.sizes()) : Tensor();
     Tensors losses;
     Tensors z_losses;
     for (int64_t first = 0; first < tokens; first += chunk) {
       const auto rows = [&](const Tensor& all) { return all.slice(0, first, first + chunk); };
       const Tensor logits = workspace.slice(0, 0, tokens - first);
-      products.forward(logits, rows(x), bias_ != nullptr ? OptionalTensor(bias_->gathered()) : std::nullopt);
+      MatmulInput input = matmul.input(rows(x));
+      matmul.multiply_into(logits, std::exchange(input.plain, {}), table, {.bias = bias, .is_forward = true});
       const auto [main, z] = objective.take({logits, rows(targets), first_id_of(weight_), first, context().dims});
       losses.push_back(main);
       if (z.defined()) z_losses.push_back(z);
       if (!objective.grad_scale) continue;
-      products.backward(rows(grad_x), logits, rows(x));
+      const auto [buffer, accumulate] = weight_.claim_gradient();
+      const Operands grad = matmul.gradient(logits);
+      matmul.multiply_into(buffer, grad.transposed, input.transposed(input.saved), {.accumulate = accumulate});
+      matmul.multiply_into(rows(grad_x), grad.plain, transposed_table, {});
       if (bias_ != nullptr) bias_->add_gradient(logits.sum(0, /*keepdim=*/false, at::kFloat));
     }
     sums = {{at::cat(losses).sum(), objective.grad_scale ? tp().reduce_scatter(grad_x) : Tensor()},

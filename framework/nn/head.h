@@ -1,8 +1,8 @@
 #pragma once
 
 #include "rhea/framework/nn/embedding.h"
-#include "rhea/framework/nn/float8_product.h"
 #include "rhea/framework/nn/loss/logit_chunk.h"
+#include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/kernels/cross_entropy/logit_cap.h"
 
 namespace rhea {
@@ -38,11 +38,7 @@ class Head : public Module {
     Tensor grad_hidden;  ///< Of grad_scale * the whole sum, and of the z-loss.
   };
 
-  /// The main loss, which the trainer takes. Without `grad_scale`, it takes no gradient.
-  /// chunk_tokens: 0 follows training.loss_chunk_tokens.
-  Loss loss(const Tensor& hidden, const Tensor& labels, const OptionalTensor& grad_scale, int64_t chunk_tokens = 0);
-
-  /// The same for a batch's labels, and it logs the z-loss.
+  /// The main loss, which the trainer takes. Without the batch's `grad_scale`, it takes no gradient.
   Loss loss(const Tensor& hidden, const Batch& batch);
 
   /// fp32 [tokens, vocabulary], for sampling on one rank.
@@ -60,13 +56,13 @@ class Head : public Module {
 
   void add_extras();
   void with_weights(const std::function<void()>& use) const;
-  Sums walk(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective, int64_t chunk_tokens);
+  Sums by_chunks(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective);
 
   Weight& weight_;
   Form form_;
   Weight* bias_ = nullptr;
   std::optional<NamedLoss> z_loss_;
-  std::optional<Float8Product> float8_;
+  std::unique_ptr<Matmul> matmul_;
 };
 
 }  // namespace rhea

@@ -2,11 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/nn/autograd.h"
-#include "rhea/framework/nn/last_layer.h"
-#include "rhea/framework/nn/token_chunks.h"
-#include "rhea/kernels/matmul/matmul.h"
-
 namespace rhea {
 namespace {
 
@@ -35,57 +30,70 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
   }
   weight_ = &add_weight(matrices);
   if (bias) bias_ = &add_weight(biases);
-  // A matrix that is narrower than one FP8 tile, such as a gate's, has nothing to gain.
-  const int64_t outputs = std::ranges::max(projections, {}, &Projection::outputs).outputs;
-  if (context().float8 != nullptr && std::min(inputs, outputs) >= kernels::kFloat8Multiple)
-    float8_.emplace(*context().float8, *weight_);
+  matmul_ = context().recipe->linear(*weight_);
 }
 
 Tensor Linear::operator()(const Activation& x) {
-  return LastLayer::run(context(), [&](bool wants_values) {
-    if (split_ == Split::kNone || x.float8) return with_bias(product(x, wants_values));
-    const auto [from, to] =
-        split_ == Split::kRows ? std::pair(Tokens::kAll, Tokens::kShare) : std::pair(Tokens::kShare, Tokens::kAll);
-    const auto multiply = [&](const Tensor& rows) { return product(rows, wants_values); };
-    return with_bias(over_all_tokens(context(), x.value, from, to, multiply, wants_values));
-  });
+  return finish(x, split_ == Split::kRows ? Tokens::kAll : Tokens::kShare,
+                [&](const Activation& rows) { return local(rows); });
 }
 
-Tensor Linear::with_bias(const Tensor& sum) const {
-  return split_ == Split::kRows && bias_ != nullptr ? sum + bias_->tensor() : sum;
+Tensor Linear::finish(const Activation& x, Tokens has, const std::function<Tensor(const Activation&)>& layers) const {
+  const Tokens gives = split_ == Split::kColumns ? Tokens::kAll : is_unread() ? Tokens::kUnreadShare : Tokens::kShare;
+  const Tensor y = is_shared() ? over_all_tokens(context(), x.carrier(), has, gives, layers) : layers(x);
+  return split_ == Split::kRows && bias_ != nullptr ? y + bias_->tensor() : y;
 }
 
-void Linear::add_weight_gradient(const Tensor& grad, const Tensor& x) const {
-  weight_->defer_gradient({grad, x}, [](const Tensors& operands, const Weight::GradientTarget& target) {
-    kernels::matmul_into(target.buffer, operands[0].t(), operands[1], target.accumulate);
-  });
+Tensor Linear::local(const Activation& x) {
+  const auto give = [](const Tensor& y) { return Forward{{y}}; };
+  const auto give_back = [](const Tensors& grads, const Tensors& /*saved*/, const Quantizer& /*q*/) {
+    return grads[0];
+  };
+  return multiply(x, {give, give_back})[0];
+}
+
+// Where a collective or a bias lies between the matmul and the epilogue, they are two autograd functions.
+Tensors Linear::operator()(const Activation& x, const Epilogue& epilogue) {
+  if (!is_shared() && bias_ == nullptr) return multiply(x, epilogue);
+  const Tensor y = (*this)(x);
+  const auto backward = [derivative = epilogue.backward](const Tensors& grads, const Tensors& saved) {
+    return Tensors{derivative(grads, saved, Quantizer::none())};
+  };
+  return differentiable({y}, [&] { return epilogue.forward(y.variable_data()); }, backward);
+}
+
+// TP takes the input in chunks, which it quantizes one by one.
+Activation Linear::input_from(const Matmul::InputKernel& kernel) const {
+  return is_shared() ? kernel(std::nullopt).first : matmul().input_from(kernel);
+}
+
+Tensor Linear::output(const Operand& x, const OptionalTensor& bias) const {
+  if (!is_unread()) return matmul().forward(x, bias);
+  return weight_->memory().new_full({}, NAN).expand({x.values.size(0), weight_->memory().size(0)});
 }
 
 // y = x W^T + b    dx = dy W    dW = dy^T x    db = the sum of dy's rows
 //   x: [tokens, inputs]    W: [outputs, inputs]    y: [tokens, outputs]; under TP, this rank's part of each
-Tensor Linear::product(const Activation& x, bool wants_values) {
+Tensors Linear::multiply(const Activation& x, const Epilogue& epilogue) {
   Weight* bias = split_ != Split::kRows ? bias_ : nullptr;
-  const Float8Product* narrow = float8();
-  const Float8Input input = narrow != nullptr ? narrow->input(x) : Float8Input();
+  const Matmul& matmul = this->matmul();
+  const MatmulInput input = matmul.input(x);
+  weight_->expect_gradient();
   const auto forward = [&] {
-    const Tensor saved = narrow != nullptr ? Tensor() : x.value;
-    if (!wants_values) return Forward{{x.value.new_empty({x.value.size(0), weight_->memory().size(0)})}, {saved}};
-    const OptionalTensor added = bias != nullptr ? OptionalTensor(bias->value()) : std::nullopt;
-    if (narrow != nullptr) return Forward{{narrow->forward(input.plain, added)}};
-    return Forward{{kernels::matmul(x.value, weight_->value().t(), added)}, {saved}};
+    Forward result =
+        epilogue.forward(output(input.plain, bias != nullptr ? OptionalTensor(bias->value()) : std::nullopt));
+    result.saved.push_back(input.saved);
+    return result;
   };
-  const auto backward = [this, bias, narrow, transposed = input.transposed](const Tensors& grads,
-                                                                            const Tensors& saved) {
-    if (bias != nullptr) bias->add_gradient(grads[0].sum(0, /*keepdim=*/false, at::kFloat));
-    if (narrow == nullptr) {
-      add_weight_gradient(grads[0], saved[0]);
-      return Tensors{kernels::matmul(grads[0], weight_->value())};
-    }
-    const kernels::Quantized grad = narrow->gradient(grads[0]);
-    narrow->add_weight_gradient(grad, transposed());
-    return Tensors{narrow->input_gradient(grad)};
+  const auto backward = [&matmul, bias, transposed = input.transposed, derivative = epilogue.backward](
+                            const Tensors& grads, const Tensors& saved) {
+    const Tensor grad_y = derivative(grads, saved, matmul.gradient_quantizer());
+    if (bias != nullptr) bias->add_gradient(grad_y.sum(0, /*keepdim=*/false, at::kFloat));
+    const Operands grad = matmul.gradient(grad_y);
+    matmul.add_weight_gradient(grad, transposed(saved.back()));
+    return Tensors{matmul.input_gradient(grad)};
   };
-  return differentiable({x.value}, forward, backward)[0];
+  return differentiable({x.carrier()}, forward, backward);
 }
 
 }  // namespace rhea

@@ -1,7 +1,9 @@
 #pragma once
 
-#include "rhea/framework/nn/float8_product.h"
+#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/nn/module.h"
+#include "rhea/framework/nn/token_chunks.h"
 
 namespace rhea {
 
@@ -15,7 +17,7 @@ struct Projection {
 /// x @ W^T + b, for one or several projections of one input. The result has their outputs side by side.
 class Linear : public Module {
  public:
-  /// How tensor parallelism shares the product.
+  /// How tensor parallelism shares the matmul.
   enum class Split : uint8_t {
     kNone,     ///< Each rank applies the whole matrix to its share of the tokens.
     kColumns,  ///< From a share of the tokens to all tokens and a share of each projection's outputs.
@@ -29,28 +31,45 @@ class Linear : public Module {
 
   Tensor operator()(const Activation& x);
 
-  /// For a layer that joins several Linears between one gather and one scatter: this rank's product, with no
-  /// collective. A Linear that is split by rows leaves its bias to with_bias(), which takes the sum over the ranks.
-  /// Without `wants_values`, it only prepares the backward pass.
-  Tensor product(const Activation& x, bool wants_values = true);
-  Tensor with_bias(const Tensor& sum) const;
+  /// A kernel that follows the matmul, and may overwrite y. Its derivative returns the gradient of y, and may pass its
+  /// kernel through the quantizer, to write that in the matmul's form at once.
+  struct Epilogue {
+    std::function<Forward(const Tensor& y)> forward;
+    std::function<Tensor(const Tensors& grads, const Tensors& saved, const Quantizer& quantizer)> backward;
+  };
+  Tensors operator()(const Activation& x, const Epilogue& epilogue);
 
-  /// For layers that run the product inside an autograd function of their own. add_weight_gradient() adds grad^T x,
-  /// perhaps only later in the step, so neither tensor may be changed afterwards.
+  /// The same for the kernel before the matmul: calls it, and returns the argument for operator().
+  Activation input_from(const Matmul::InputKernel& kernel) const;
+
+  // For a layer that joins several Linears between one gather and one scatter, such as an MLP.
+
+  /// This rank's matmul, with no collective. A Linear that is split by rows leaves its bias to finish().
+  Tensor local(const Activation& x);
+
+  /// Takes x through `layers`, which end in this Linear's local(). It does TP's collectives around them, and the bias.
+  Tensor finish(const Activation& x, Tokens has, const std::function<Tensor(const Activation&)>& layers) const;
+
+  // For a layer that runs the matmul inside an autograd function of its own.
+
   Weight& weight() const { return *weight_; }
   Weight* bias() const { return bias_; }  ///< Null without one.
-  void add_weight_gradient(const Tensor& grad, const Tensor& x) const;
+  const Matmul& matmul() const { return matmul_->for_pass(); }
 
-  /// Null unless products are in FP8 now.
-  const Float8Product* float8() const { return context().float8 != nullptr && float8_ ? &*float8_ : nullptr; }
+  /// x W^T + bias. If nobody will read it (see Block::ends_with), it is left out, and the result is all NaN.
+  Tensor output(const Operand& x, const OptionalTensor& bias = {}) const;
 
   double flops_per_token(int64_t /*length*/) const override { return flops_; }
 
  private:
+  Tensors multiply(const Activation& x, const Epilogue& epilogue);
+  bool is_shared() const { return split_ != Split::kNone && tp().size() > 1; }
+  bool is_unread() const { return PassState::current().unread_layer == this; }
+
   Split split_;
   Weight* weight_ = nullptr;
   Weight* bias_ = nullptr;
-  std::optional<Float8Product> float8_;
+  std::unique_ptr<Matmul> matmul_;
   double flops_ = 0;
 };
 

@@ -15,22 +15,22 @@ namespace {
 Experts::Rounds rounds_for(const Experts& experts, const Choices& arrived, int64_t mean_load, bool is_exact) {
   if (is_exact) return {arrived.ids.is_meta() ? mean_load : experts.load_of(arrived).item<int64_t>()};
   const int64_t most = arrived.ids.size(0) * std::min(arrived.ids.size(1), experts.local_count());
-  const std::optional<double> factor = experts.context().expert_kept_load;
+  const std::optional<double> factor = experts.context().layers.expert_kept_load;
   if (!factor || most == 0) return {most};
   const int64_t kept = std::min<int64_t>(most, std::llround(*factor * static_cast<double>(mean_load)));
   return {kept, ceil_div(most, kept)};
 }
 
 /// A part of a rank's tokens on its way to the experts and back.
-struct Trip {
+struct Dispatched {
   TokenExchange exchange;
   Choices arrived;
   Experts::Rounds rounds;
-  std::shared_ptr<DeferredGradients> put_off = std::make_shared<DeferredGradients>();
+  std::shared_ptr<DeferredGradients> deferred = std::make_shared<DeferredGradients>();
   TokenExchange::Arrival rows;
 };
 
-Trip plan_trip(const Experts& experts, const Choices& choices) {
+Dispatched plan_dispatch(const Experts& experts, const Choices& choices) {
   const TokenExchange exchange(experts.context(), choices.ids, experts.local_count());
   const Choices arrived = exchange.dispatch(choices);
   return {exchange, arrived, rounds_for(experts, arrived, choices.ids.numel(), exchange.is_exact())};
@@ -40,7 +40,7 @@ Trip plan_trip(const Experts& experts, const Choices& choices) {
 /// factor is meant for all of a rank's tokens together.
 bool is_worth_halving(const Experts& experts, const Choices& choices) {
   constexpr int64_t kFewestRows = 1024;
-  return !experts.context().expert_dispatch.capacity_factor &&
+  return !(experts.context().layers.expert_dispatch.capacity_factor && Context::is_training) &&
          choices.ids.numel() >= 2 * kFewestRows * experts.local_count();
 }
 
@@ -92,17 +92,17 @@ Tensor MixtureOfExperts::routed(const Tensor& x, const Choices& choices, const s
   const Tensors tokens = parts_of(x);
   const Tensors ids = parts_of(choices.ids);
   const Tensors weights = parts_of(choices.weights);
-  std::vector<Trip> trips;
-  trips.reserve(count);
-  for (int64_t i = 0; i < count; ++i) trips.push_back(plan_trip(experts_, {ids[i], weights[i]}));
-  for (int64_t i = 0; i < count; ++i) trips[i].rows = trips[i].exchange.start_dispatch(tokens[i], trips[i].put_off);
-  for (Trip& trip : trips)
-    trip.rows = trip.exchange.start_combine(experts_(trip.rows(), trip.arrived, trip.rounds, trip.put_off));
+  std::vector<Dispatched> parts;
+  parts.reserve(count);
+  for (int64_t i = 0; i < count; ++i) parts.push_back(plan_dispatch(experts_, {ids[i], weights[i]}));
+  for (int64_t i = 0; i < count; ++i) parts[i].rows = parts[i].exchange.start_dispatch(tokens[i], parts[i].deferred);
+  for (Dispatched& part : parts)
+    part.rows = part.exchange.start_combine(experts_(part.rows(), part.arrived, part.rounds, part.deferred));
   meanwhile();
-  const Tensor first = trips[0].rows();
-  const Tensor y = count > 1 ? at::cat({first, trips[1].rows()}) : first;
+  const Tensor first = parts[0].rows();
+  const Tensor y = count > 1 ? at::cat({first, parts[1].rows()}) : first;
   // Counting in the backward pass counts each choice once, even if the forward pass is recomputed.
-  return on_backward({y}, [this, dropped = trips[0].exchange.dropped()] { dropped_.add_(dropped); })[0];
+  return on_backward({y}, [this, dropped = parts[0].exchange.dropped()] { dropped_.add_(dropped); })[0];
 }
 
 bool MixtureOfExperts::has_exact_dispatch() const {
@@ -110,7 +110,7 @@ bool MixtureOfExperts::has_exact_dispatch() const {
 }
 
 Tensor MixtureOfExperts::end_step(const Tensor& skip) const {
-  if (context().expert_dispatch.capacity_factor) context().dims.world.all_reduce(dropped_);
+  if (context().layers.expert_dispatch.capacity_factor) context().dims.world.all_reduce(dropped_);
   Tensor statistics = at::cat({at::full_like(dropped_, options_.router.num_experts), dropped_, router_.end_step(skip)});
   dropped_.zero_();
   return statistics;
@@ -127,14 +127,6 @@ void MixtureOfExperts::add_to_metrics(std::span<const double> statistics, StepMe
 double MixtureOfExperts::flops_per_token(int64_t length) const {
   return Module::flops_per_token(length) +
          18.0 * static_cast<double>(options_.router.top_k * dim_ * options_.moe_inter_dim);
-}
-
-std::vector<const MixtureOfExperts*> sparse_layers(const Module& model) {
-  std::vector<const MixtureOfExperts*> layers;
-  for (const Module* module : model.modules()) {
-    if (const auto* layer = dynamic_cast<const MixtureOfExperts*>(module)) layers.push_back(layer);
-  }
-  return layers;
 }
 
 }  // namespace rhea

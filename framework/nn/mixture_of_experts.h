@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/experts.h"
-#include "rhea/framework/nn/gated_mlp.h"
+#include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/step_hook.h"
 
 namespace rhea {
@@ -42,7 +42,5 @@ class MixtureOfExperts : public Module, public StepHook {
   GatedMlp* shared_ = nullptr;
   Tensor dropped_;
 };
-
-std::vector<const MixtureOfExperts*> sparse_layers(const Module& model);
 
 }  // namespace rhea

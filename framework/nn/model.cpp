@@ -9,7 +9,7 @@ Tensor SequentialModel::forward(const Batch& batch) {
 }
 
 Registry<ModelFactory>& model_registry() {
-  static Registry<ModelFactory> registry("model", {"llama3", "moe"});
+  static Registry<ModelFactory> registry("model");
   return registry;
 }
 
@@ -21,7 +21,7 @@ void ModelOptions::describe(Schema& s) {
          "A folder whose tokenizer files an export takes; by default the one that was imported");
 }
 
-std::unique_ptr<Model> ModelOptions::build(Context& context) const {
+std::unique_ptr<Model> ModelOptions::build(const Context& context) const {
   std::unique_ptr<Model> model = factory->build(context);
   Strings names = tensor_names(*model);
   std::ranges::sort(names);

@@ -43,7 +43,7 @@ class ModelFactory {
  public:
   virtual ~ModelFactory() = default;
   virtual void describe(Schema& s) = 0;
-  virtual std::unique_ptr<Model> build(Context& context) const = 0;
+  virtual std::unique_ptr<Model> build(const Context& context) const = 0;
 };
 
 Registry<ModelFactory>& model_registry();
@@ -62,7 +62,7 @@ class FactoryOf final : public ModelFactory {
     options_.describe(s);
   }
 
-  std::unique_ptr<Model> build(Context& context) const override {
+  std::unique_ptr<Model> build(const Context& context) const override {
     return std::make_unique<M>(Scope{&context, ""}, options_);
   }
 
@@ -78,7 +78,7 @@ struct ModelOptions {
   void describe(Schema& s);
 
   /// Throws InputError if the model gives one name to two tensors.
-  std::unique_ptr<Model> build(Context& context) const;
+  std::unique_ptr<Model> build(const Context& context) const;
 };
 
 }  // namespace rhea

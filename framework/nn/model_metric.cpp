@@ -9,7 +9,8 @@
 namespace rhea {
 
 bool ModelMetric::is_wanted() const {
-  return slot_.defined() && context_.is_training && context_.block_run != Context::BlockRun::kRecomputation;
+  const PassState& pass = PassState::current();
+  return slot_.defined() && pass.is_training && pass.block_run != PassState::BlockRun::kRecomputation;
 }
 
 void ModelMetric::report(const Tensor& values, double share) const {

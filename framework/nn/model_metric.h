@@ -10,8 +10,7 @@ class ModelMetric {
   /// Over all elements that are reported under the name in a step: by any module, micro-batch and rank.
   enum class Reduction : uint8_t { kMean, kSum, kMax, kRootMeanSquare };
 
-  ModelMetric(const Context& context, std::string name, Reduction reduction)
-      : context_(context), name_(std::move(name)), reduction_(reduction) {}
+  ModelMetric(std::string name, Reduction reduction) : name_(std::move(name)), reduction_(reduction) {}
 
   /// `values` has any shape and is on the model's device. Nothing is read on the host, and no gradient flows.
   void report(const Tensor& values) const { report(values, 1); }
@@ -31,7 +30,6 @@ class ModelMetric {
  private:
   friend class MetricTable;
 
-  const Context& context_;
   std::string name_;
   Reduction reduction_;
   Tensor slot_;

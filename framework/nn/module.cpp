@@ -62,10 +62,10 @@ Tensor Module::add_buffer(std::string_view name, Tensor value) {
 }
 
 const ModelMetric& Module::add_metric(std::string name, ModelMetric::Reduction reduction) {
-  if (context().block_runner != nullptr || context().block_run != Context::BlockRun::kOnly)
+  if (PassState::current().block_runner != nullptr)
     throw InputError("the metric or loss ", quote(name),
                      " must be added in a constructor, so that all ranks know of it");
-  return *metrics_.emplace_back(std::make_unique<ModelMetric>(context(), std::move(name), reduction));
+  return *metrics_.emplace_back(std::make_unique<ModelMetric>(std::move(name), reduction));
 }
 
 NamedLoss Module::add_loss(std::string name, double coefficient) {

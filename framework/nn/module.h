@@ -16,7 +16,7 @@ class Module {
   Module& operator=(const Module&) = delete;
 
   const std::string& path() const { return scope_.path; }
-  Context& context() const { return *scope_.context; }
+  const Context& context() const { return *scope_.context; }
 
   /// This module and all below it, parents first.
   std::vector<const Module*> modules() const;
@@ -58,6 +58,16 @@ class Module {
   std::vector<std::unique_ptr<ModelMetric>> metrics_;
   std::vector<std::unique_ptr<Module>> children_;
 };
+
+/// The modules of one type in a model, parents first.
+template <class M>
+std::vector<const M*> modules_of(const Module& model) {
+  std::vector<const M*> found;
+  for (const Module* module : model.modules()) {
+    if (const auto* typed = dynamic_cast<const M*>(module)) found.push_back(typed);
+  }
+  return found;
+}
 
 /// Of its parameters and buffers.
 Strings tensor_names(const Module& module);

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "rhea/framework/nn/activation.h"
-#include "rhea/framework/nn/float8_scales.h"
+#include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/nn/module.h"
 #include "rhea/framework/nn/residual.h"
 
@@ -27,17 +26,17 @@ class RmsNorm : public Module {
   /// Over the last axis, of a tensor of any shape.
   Tensor operator()(const Tensor& x);
 
-  /// The same, for a result that only a Linear reads. In FP8 the norm's own kernel then quantizes it.
+  /// The same, for a result that only Linears read. If they take quantized inputs, the norm's own kernel makes those.
   Activation for_linear(Residual& x);
 
  private:
-  Activation normalise(Residual& x, Float8Scales* float8);
+  Activation normalise(Residual& x, const Quantizer& quantizer);
   const Tensor& weight() const { return weight_ != nullptr ? weight_->value() : ones_; }
 
   Weight* weight_ = nullptr;
   Tensor ones_;  // In place of a weight.
   double eps_, offset_;
-  Float8Scales::Slot slot_;
+  const Quantizer& quantizer_;
 };
 
 }  // namespace rhea

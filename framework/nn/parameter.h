@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 
 #include "rhea/framework/distributed/sharded_tensor.h"
 #include "rhea/framework/nn/role.h"
-#include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
 
@@ -29,6 +29,9 @@ struct Init {
   }
 };
 
+/// From the whole tensor that an Init gives, in fp32, to the values that a parameter starts with.
+using FirstValues = std::function<Tensor(const Tensor& drawn)>;
+
 /// One logical tensor of a model, such as a query projection: what init, optimizers and checkpoints address.
 /// Layers compute with a Weight, which may stack several.
 struct Parameter {
@@ -45,10 +48,12 @@ struct Parameter {
   /// If each expert has several matrices, which take turns along axis 0: their names, for the last part of `name`.
   std::vector<std::string> interleaved;
 
-  Init init;  ///< As the model asked for it.
+  Init init;  ///< These two are as the model asked for them.
+  FirstValues first_values;
 
-  /// If FP8 products read it: this rank's part of `compute` in E4M3, which the optimizer writes too.
-  std::optional<kernels::Float8> codes;
+  /// If the recipe's matmuls read it quantized: this rank's part of `compute` in that form. The optimizer writes it
+  /// too.
+  std::optional<Operand> quantized;
 
   const Layout& layout() const { return master.layout(); }
   bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
@@ -57,10 +62,7 @@ struct Parameter {
   void initialise(uint64_t seed) const;
 
   /// Call after changing the master from outside the optimizer.
-  void refresh() const {
-    if (has_compute_copy()) compute.local().copy_(master.local());
-    if (codes) kernels::requantize({*codes}, {compute.local()});
-  }
+  void refresh() const;
 };
 
 using Parameters = std::vector<Parameter*>;

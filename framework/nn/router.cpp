@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/kernels/matmul/matmul.h"
+#include "rhea/kernels/gemm/dense/matmul.h"
 #include "rhea/kernels/top_experts/top_experts.h"
 
 namespace rhea {
@@ -129,7 +129,7 @@ Choices Router::operator()(const Tensor& x, const Batch& batch) {
                        batch);
   }
   if (z_loss_) z_loss_->add(z_loss(logits), batch);
-  return {routed_ids, carry_losses(context(), {weights})[0]};  // A program may run a router outside any pass.
+  return {routed_ids, carry_losses({weights})[0]};  // A program may run a router outside any pass.
 }
 
 Tensor Router::end_step(const Tensor& skip) const {

@@ -7,9 +7,8 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/framework/nn/deferred_gradients.h"
+#include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/runtime/set_for_now.h"
-#include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
 namespace {
@@ -27,11 +26,10 @@ class Chunking {
     // A product with fewer rows leaves multiprocessors idle, and more chunks hide hardly more.
     constexpr int64_t kFewestRows = 4096;
     constexpr int64_t kMostChunks = 4;
-    const int64_t wanted = context.tensor_chunks > 0
-                               ? context.tensor_chunks
+    const int64_t wanted = context.layers.tensor_chunks > 0
+                               ? context.layers.tensor_chunks
                                : std::clamp<int64_t>(share_ * tp_.size() / kFewestRows, 1, kMostChunks);
-    part_ = std::max<int64_t>(
-        1, round_up(ceil_div(share_, wanted), context.float8 != nullptr ? kernels::kFloat8Multiple : 1));
+    part_ = std::max<int64_t>(1, round_up(ceil_div(share_, wanted), context.recipe->token_multiple()));
   }
 
   int count() const { return static_cast<int>(std::max<int64_t>(1, ceil_div(share_, part_))); }
@@ -83,9 +81,10 @@ class ChunkGraph {
     return y.detach();
   }
 
-  /// The weights' gradients go to `deferred`, unless a schedule puts them off anyway.
-  Tensor backward(Tensor grad, Context& context, DeferredGradients& deferred) {
-    const auto put_off = set_for_now(context.deferred, context.deferred != nullptr ? context.deferred : &deferred);
+  /// The weights' gradients go to `deferred`, unless a schedule defers them anyway.
+  Tensor backward(Tensor grad, DeferredGradients& deferred) {
+    DeferredGradients*& queue = PassState::current().deferred;
+    const auto later = set_for_now(queue, queue != nullptr ? queue : &deferred);
     ends_->output_grad = std::move(grad);
     const Tensor root = std::exchange(root_, {});
     backpropagate({root}, {root.detach()});
@@ -103,18 +102,19 @@ class ChunkGraph {
 
 class ChunkedFunction {
  public:
-  ChunkedFunction(Context& context, const Tensor& x, Tokens from, Tokens to)
+  ChunkedFunction(const Context& context, const Tensor& x, Tokens from, Tokens to)
       : context_(context),
         chunking_(context, x, from),
         from_(from),
-        to_(to),
+        to_(to == Tokens::kAll ? to : Tokens::kShare),
+        is_unread_(to == Tokens::kUnreadShare),
         // A recomputed block's backward pass follows at once, so it may as well keep what it has gathered.
-        keeps_inputs_(context.block_run == Context::BlockRun::kRecomputation),
+        keeps_inputs_(PassState::current().block_run == PassState::BlockRun::kRecomputation),
         chunks_(chunking_.count()) {}
 
-  Tensor forward(const Tensor& x, const std::function<Tensor(const Tensor&)>& f, bool wants_values) {
+  Tensor forward(const Tensor& x, const std::function<Tensor(const Tensor&)>& f) {
     const at::AutoGradMode recording(at::GradMode::is_enabled() &&
-                                     context_.block_run != Context::BlockRun::kFirstOfTwo);
+                                     PassState::current().block_run != PassState::BlockRun::kFirstOfTwo);
     for (int c = 0; c < std::ssize(chunks_); ++c) {
       chunks_[c].input = chunking_.blank(x, c);
       chunks_[c].arrival = chunking_.read(chunks_[c].input, c, x, from_);
@@ -125,11 +125,11 @@ class ChunkedFunction {
       chunk.arrival.wait();
       const Tensor result = chunk.graph.forward(chunk.input, f);
       if (!y.defined()) y = chunking_.blank(result, to_);
-      if (wants_values) chunk.departure = chunking_.write(result, c, y, to_);
+      if (!is_unread_) chunk.departure = chunking_.write(result, c, y, to_);
       if (!keeps_inputs_) free_storage(chunk.input);
     }
     for (Chunk& chunk : chunks_) chunk.departure.wait();
-    return y;
+    return is_unread_ ? y.new_full({}, NAN).expand_as(y) : y;
   }
 
   Tensor backward(const Tensor& grad, const Tensor& x) {
@@ -144,10 +144,10 @@ class ChunkedFunction {
     const Tensor input_grad = chunking_.blank(x, from_);
     for (int c = 0; c < std::ssize(chunks_); ++c) {
       Chunk& chunk = chunks_[c];
-      DeferredGradients weight_gradients;  // Only they read the input, except that FP8 transposes it at once.
-      if (context_.float8 != nullptr) chunk.arrival.wait();
+      DeferredGradients weight_gradients;  // Only they read the input, unless the recipe copies it first.
+      if (context_.recipe->copies_to_transpose()) chunk.arrival.wait();
       chunk.grad_arrival.wait();
-      const Tensor result = chunk.graph.backward(std::move(chunk.grad), context_, weight_gradients);
+      const Tensor result = chunk.graph.backward(std::move(chunk.grad), weight_gradients);
       chunk.departure = chunking_.write(result, c, input_grad, from_);
       chunk.arrival.wait();
       weight_gradients.run();
@@ -164,21 +164,21 @@ class ChunkedFunction {
     ChunkGraph graph;
   };
 
-  Context& context_;
+  const Context& context_;
   Chunking chunking_;
   Tokens from_, to_;
-  bool keeps_inputs_;
+  bool is_unread_, keeps_inputs_;
   std::vector<Chunk> chunks_;
 };
 
 }  // namespace
 
-Tensor over_all_tokens(Context& context, const Tensor& x, Tokens from, Tokens to,
-                       const std::function<Tensor(const Tensor&)>& f, bool wants_values) {
+Tensor over_all_tokens(const Context& context, const Tensor& x, Tokens from, Tokens to,
+                       const std::function<Tensor(const Tensor&)>& f) {
   if (context.dims.tp.size() == 1) return f(x);
   const Tensor rows = x.contiguous();
   const auto function = std::make_shared<ChunkedFunction>(context, rows, from, to);
-  const Tensor y = function->forward(rows.detach(), f, wants_values);
+  const Tensor y = function->forward(rows.detach(), f);
   const auto backward = [function](const Tensors& grads, const Tensors& saved) {
     return Tensors{function->backward(grads[0], saved[0].detach())};
   };

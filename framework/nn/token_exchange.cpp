@@ -19,6 +19,13 @@ double expected_share(int64_t top_k, int64_t experts_per_rank, int ranks) {
   return 1 - missed;
 }
 
+/// Validation drops no token for lack of an expert's capacity.
+ExpertDispatchOptions dispatch_of(const Context& context) {
+  ExpertDispatchOptions options = context.layers.expert_dispatch;
+  if (!Context::is_training) options.capacity_factor.reset();
+  return options;
+}
+
 Shape on_host(const Tensor& counts) {
   const Tensor host = counts.cpu();
   return {host.const_data_ptr<int64_t>(), host.const_data_ptr<int64_t>() + host.numel()};
@@ -27,14 +34,14 @@ Shape on_host(const Tensor& counts) {
 }  // namespace
 
 bool TokenExchange::is_exact_for(const Context& context, int64_t top_k, int64_t experts_per_rank) {
-  const auto& [mode, capacity_factor] = context.expert_dispatch;
+  const auto [mode, capacity_factor] = dispatch_of(context);
   const bool is_mostly_padding = expected_share(top_k, experts_per_rank, context.dims.ep.size()) < 0.5;
   return mode == Dispatch::kExact || (mode == Dispatch::kAuto && !capacity_factor && is_mostly_padding);
 }
 
 TokenExchange::TokenExchange(const Context& context, const Tensor& ids, int64_t experts_per_rank)
     : ep_(context.dims.ep) {
-  const std::optional<double>& capacity_factor = context.expert_dispatch.capacity_factor;
+  const std::optional<double> capacity_factor = dispatch_of(context).capacity_factor;
   const double share = expected_share(ids.size(1), experts_per_rank, ep_.size());
   const auto tokens_for = [&](double fraction) {
     return std::llround(std::ceil(std::min(fraction, 1.0) * static_cast<double>(ids.size(0))));
@@ -82,7 +89,7 @@ Tensor TokenExchange::land(Flight& flight, bool outward) const {
 // other. Autograd goes through functions in reverse order, so what ran between the two does so in the backward pass as
 // well.
 TokenExchange::Arrival TokenExchange::start(const Tensor& rows, bool outward,
-                                            std::shared_ptr<DeferredGradients> put_off) const {
+                                            std::shared_ptr<DeferredGradients> deferred) const {
   const auto flight = std::make_shared<Flight>();
   const auto take_off = [&] {
     *flight = send(rows, outward);
@@ -91,10 +98,10 @@ TokenExchange::Arrival TokenExchange::start(const Tensor& rows, bool outward,
   const auto finish_return = [*this, flight, outward](const Tensors& /*grads*/, const Tensors& /*saved*/) {
     return Tensors{land(*flight, !outward)};
   };
-  const auto start_return = [*this, flight, outward, put_off = std::move(put_off)](const Tensors& grads,
-                                                                                   const Tensors& /*saved*/) {
+  const auto start_return = [*this, flight, outward, deferred = std::move(deferred)](const Tensors& grads,
+                                                                                     const Tensors& /*saved*/) {
     *flight = send(grads[0], !outward);
-    if (put_off) put_off->run();
+    if (deferred) deferred->run();
     return Tensors{grads[0].new_empty({0})};
   };
   return [*this, flight, outward, start_return, link = differentiable({rows}, take_off, finish_return)] {
@@ -103,8 +110,8 @@ TokenExchange::Arrival TokenExchange::start(const Tensor& rows, bool outward,
 }
 
 TokenExchange::Arrival TokenExchange::start_dispatch(const Tensor& x,
-                                                     std::shared_ptr<DeferredGradients> put_off) const {
-  return start(x, /*outward=*/true, std::move(put_off));
+                                                     std::shared_ptr<DeferredGradients> deferred) const {
+  return start(x, /*outward=*/true, std::move(deferred));
 }
 
 Choices TokenExchange::dispatch(const Choices& choices) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/framework/nn/deferred_gradients.h"
+#include "rhea/framework/nn/pass_state.h"
 #include "rhea/framework/nn/router.h"
 #include "rhea/kernels/routing/routing.h"
 
@@ -17,9 +17,9 @@ class TokenExchange {
   /// In the backward pass it runs in the same place, and hides the gradient's transfer.
   using Arrival = std::function<Tensor()>;
 
-  /// The result is the rows that reach this rank, with zeros in unused slots. `put_off` also runs while their gradient
+  /// The result is the rows that reach this rank, with zeros in unused slots. `deferred` also runs while their gradient
   /// travels back.
-  Arrival start_dispatch(const Tensor& x, std::shared_ptr<DeferredGradients> put_off = {}) const;
+  Arrival start_dispatch(const Tensor& x, std::shared_ptr<DeferredGradients> deferred = {}) const;
   Choices dispatch(const Choices& choices) const;
 
   /// The result is, for each of this rank's tokens, the sum of the rows that the ranks return for it.
@@ -39,7 +39,7 @@ class TokenExchange {
   Flight send(const Tensor& rows, bool outward) const;
   Tensor land(Flight& flight, bool outward) const;
 
-  Arrival start(const Tensor& rows, bool outward, std::shared_ptr<DeferredGradients> put_off) const;
+  Arrival start(const Tensor& rows, bool outward, std::shared_ptr<DeferredGradients> deferred) const;
 
   Mesh ep_;
   bool is_exact_ = false;

@@ -51,7 +51,10 @@ AdoptedModule::AdoptedModule(const Scope& scope, const std::function<std::shared
 }
 
 torch::nn::Module& AdoptedModule::ready() const {
-  for (const Weight* weight : weights()) weight->value();
+  for (Weight* weight : weights()) {
+    weight->value();
+    weight->expect_gradient();
+  }
   // With one accumulating node for each call, the gradients of several calls meet in the weight's buffer. Autograd
   // would otherwise add them itself, in the compute dtype.
   for (const Tensor& parameter : module_->parameters()) torch::autograd::impl::set_grad_accumulator(parameter, {});

@@ -5,7 +5,7 @@
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/framework/runtime/set_for_now.h"
+#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/random/counter.h"
 #include "rhea/kernels/random/random.h"
 
@@ -30,65 +30,107 @@ Shape with_rows(Shape shape, int64_t rows) {
 }  // namespace
 
 void Parameter::initialise(uint64_t seed) const {
-  kernels::fill_normal(master.local(), layout().box().offsets, layout().global_shape(), random_key(seed, name),
-                       init.mean, init.deviation, init.cutoff, init.is_uniform);
+  const auto draw = [&](const Tensor& part, const Shape& offsets) {
+    kernels::fill_normal(part, offsets, layout().global_shape(), random_key(seed, name), init.mean, init.deviation,
+                         init.cutoff, init.is_uniform);
+    return part;
+  };
+  const Tensor& shard = master.local();
+  if (!first_values) {
+    draw(shard, layout().box().offsets);
+  } else if (!shard.is_meta()) {  // The function sees the whole tensor, so that it gives the same on any mesh.
+    const Shape& shape = layout().global_shape();
+    const Tensor whole = first_values(draw(shard.new_empty(shape), Shape(shape.size())));
+    if (whole.sizes() != shape)
+      throw Error("the first values of ", name, " are ", whole.sizes(), ", but it is ", at::IntArrayRef(shape));
+    shard.copy_(layout().box().of(whole));
+  }
   refresh();
 }
 
-Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) : context_(context) {
+void Parameter::refresh() const {
+  if (has_compute_copy()) compute.local().copy_(master.local());
+  if (quantized) kernels::requantize({*quantized}, {compute.local()});
+}
+
+Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) {
   if (specs.empty()) throw Error("a weight needs at least one parameter");
-  shard_mesh_ = layout_of(specs[0], context).cuts().back().mesh;
   const ParallelDims& dims = context.dims;
-  gradient_mesh_ = shard_mesh_.name() == dims.efsdp.name() ? dims.efsdp_gradients : dims.dp_shard_gradients;
+  shards_.mesh = layout_of(specs[0], context).cuts().back().mesh;
+  shards_.gradient_mesh = shards_.mesh.name() == dims.efsdp.name() ? dims.efsdp_gradients : dims.dp_shard_gradients;
   std::vector<Layout> layouts;
   Shape shard_rows;
-  shape_ = with_rows(layout_of(specs[0], context).outer().box().sizes, 0);
+  Shape shape = with_rows(layout_of(specs[0], context).outer().box().sizes, 0);
   for (const ParameterSpec& spec : specs) {
     const Layout& layout = layouts.emplace_back(layout_of(spec, context));
     const Shape sizes = layout.outer().box().sizes;
-    if (with_rows(sizes, shape_[0]) != shape_) throw Error(spec.name, " cannot be stacked on ", specs[0].name);
-    shape_[0] += sizes[0];
+    if (with_rows(sizes, shape[0]) != shape || spec.in_float32 != specs[0].in_float32)
+      throw Error(spec.name, " cannot be stacked on ", specs[0].name);
+    shape[0] += sizes[0];
     shard_rows.push_back(layout.padded_shape()[0]);
   }
 
-  const Shape shard_shape = with_rows(shape_, c10::sum_integers(shard_rows));
+  const Shape shard_shape = with_rows(shape, c10::sum_integers(shard_rows));
   const Tensor master = at::zeros(shard_shape, context.options().dtype(at::kFloat));
-  shard_value_ = context.dtype == at::kFloat ? master : at::zeros(shard_shape, context.options());
+  const bool is_float32 = context.dtype == at::kFloat || specs[0].in_float32;
   const bool is_matrix = specs[0].role == Role::kMatrix || specs[0].role == Role::kExpert;
-  shard_grad_ = master.new_zeros(shard_shape, is_matrix ? context.matrix_gradient_dtype : at::kFloat);
+  shards_.value = is_float32 ? master : at::zeros(shard_shape, context.options());
+  shards_.grad =
+      master.new_zeros(shard_shape, is_matrix && !is_float32 ? context.layers.matrix_gradient_dtype : at::kFloat);
   for (int64_t i = 0, row = 0; i < std::ssize(specs); row += shard_rows[i++]) {
     const auto part = [&](const Tensor& all) { return ShardedTensor(all.narrow(0, row, shard_rows[i]), layouts[i]); };
-    parameters_.push_back({specs[i].name, specs[i].role, part(master), part(shard_grad_), part(shard_value_)});
-    parameters_.back().interleaved = specs[i].interleaved;
-    parameters_.back().init = specs[i].init;
-    if (context.draws_weights || !specs[i].init.is_random()) parameters_.back().initialise(context.seed);
+    Parameter& parameter = parameters_.emplace_back(
+        Parameter{specs[i].name, specs[i].role, part(master), part(shards_.grad), part(shards_.value)});
+    parameter.interleaved = specs[i].interleaved;
+    parameter.init = specs[i].init;
+    parameter.first_values = specs[i].first_values;
+    if (context.draws_weights || !parameter.init.is_random()) parameter.initialise(context.seed);
   }
 
-  gathered_ = !is_sharded();
-  value_ = shard_value_;
-  if (is_sharded()) {
-    whole_ = shard_value_.new_empty(with_rows(shape_, shard_shape[0] * shard_mesh_.size()));
-    value_ = whole_.narrow(0, 0, shape_[0]).variable_data();  // Autograd must not take a new gather for a change.
-    free_storage(whole_);
-  }
-}
-
-const Tensor& Weight::value() const {
-  ++reads_;
-  return gathered();
+  value_ = shards_.value;
+  if (shards_.mesh.size() == 1) return;
+  shards_.whole = value_.new_empty(with_rows(shape, shard_shape[0] * shards_.mesh.size()));
+  value_ = shards_.whole.narrow(0, 0, shape[0]).variable_data();  // Autograd must not take a new gather for a change.
+  free_storage(shards_.whole);
 }
 
 void Weight::require_here() const {
   if (const Placement& placement = parameters_[0].layout().placement(); !placement.is_here()) {
     throw InputError(parameters_[0].name, " is used in ", Activity::current(), " on pipeline rank ",
                      placement.pp.rank(), ", but lives on rank ", placement.ranks[0],
-                     ". For every stage to get a copy, give it to the model, ", "and leave its module out of parts().");
+                     ". For every stage to get a copy, give it to the model, and leave its module out of parts().");
   }
 }
 
+OptionalTensor Weight::read(bool takes_quantized) const {
+  require_here();
+  if (stays_sharded_) throw Error(parameters_[0].name, " stays sharded, so only its own layer can read it");
+  if (gatherer_ != nullptr) return gatherer_->read(takes_quantized);
+  if (shards_.mesh.size() > 1) throw Error(parameters_[0].name, " is used while it is not gathered");
+  return takes_quantized ? if_defined(shards_.quantized) : std::nullopt;
+}
+
+const Tensor& Weight::value() const {
+  read(/*takes_quantized=*/false);
+  return value_;
+}
+
+Tensor Weight::quantized_or_value() const { return read(/*takes_quantized=*/true).value_or(value_); }
+
 const Tensor& Weight::shard() const {
   require_here();
-  return shard_value_;
+  return shards_.value;
+}
+
+Tensor Weight::tensor() {
+  expect_gradient();
+  // detach() makes the result that of an op, so that rhea can tell which block made it.
+  return differentiable(
+      {}, [&] { return Forward{{value().variable_data().detach()}}; },
+      [this](const Tensors& grads, const Tensors& /*saved*/) {
+        if (grads[0].defined()) add_gradient(grads[0]);
+        return Tensors{};
+      })[0];
 }
 
 std::vector<ShardedTensor> Weight::by_parameter(const Tensor& shards) const {
@@ -100,54 +142,29 @@ std::vector<ShardedTensor> Weight::by_parameter(const Tensor& shards) const {
   return parts;
 }
 
-void Weight::keep_codes(const Tensor& range) {
-  shard_codes_ = at::zeros_like(shard_value_, at::kFloat8_e4m3fn);
-  for (size_t i = 0; const ShardedTensor& part : by_parameter(shard_codes_))
-    parameters_[i++].codes = {part.local(), range};
+void Weight::keep_quantized(at::ScalarType dtype, const Tensor& range) {
+  shards_.quantized = at::zeros_like(shards_.value, dtype);
+  for (size_t i = 0; const ShardedTensor& part : by_parameter(shards_.quantized))
+    parameters_[i++].quantized = {part.local(), range};
 }
 
-Tensor Weight::value_or_codes(bool counts) const {
-  is_read_narrow_ = true;
-  if (gathered_ && gathers_codes()) return codes_.narrow(0, 0, shape_[0]);
-  const auto unchanged = set_for_now(is_read_wide_, is_read_wide_);
-  const Tensor& wide = counts ? value() : gathered();
-  return !is_sharded() && shard_codes_.defined() ? shard_codes_ : wide;
+// Only a step's own forward pass counts. A program that runs the model between steps must not move a buffer that the
+// graph writes to.
+void Weight::expect_gradient() {
+  const PassState& pass = PassState::current();
+  if (pass.block_runner == nullptr || !pass.is_training || pass.block_run == PassState::BlockRun::kRecomputation)
+    return;
+  if (std::exchange(expects_gradient_, true)) widen_gradient();
 }
 
-void Weight::gather_in_float8() {
-  if (!is_sharded() || !shard_codes_.defined() || !is_read_narrow_ || is_read_wide_) return;
-  codes_ = at::empty_like(whole_, at::kFloat8_e4m3fn);
-  free_storage(codes_);
-}
-
-const Tensor& Weight::gathered() const {
-  require_here();
-  is_read_wide_ = true;
-  if (stays_sharded_) throw Error(parameters_[0].name, " stays sharded, so only its own layer can read it");
-  if (gathered_ && gathers_codes()) {
-    throw InputError(parameters_[0].name,
-                     " is gathered as FP8, because the first step read it only in FP8 products. To ",
-                     "read it in later steps, set parallelism.fsdp_float8_all_gather=false.");
-  }
-  if (!gathered_) {
-    throw Error(parameters_[0].name, " is used while it is not gathered. Use a block's weights only inside that ",
-                "block, and give weights that several blocks share to the model.");
-  }
-  return value_;
-}
-
-Tensor Weight::tensor() {
-  // detach() makes the result that of an op, so that rhea can tell which block made it.
-  return differentiable(
-      {}, [&] { return Forward{{value().variable_data().detach()}}; },
-      [this](const Tensors& grads, const Tensors& /*saved*/) {
-        if (grads[0].defined()) add_gradient(grads[0]);
-        return Tensors{};
-      })[0];
+void Weight::widen_gradient() {
+  if (shards_.grad.scalar_type() == at::kFloat) return;
+  shards_.grad = shards_.grad.to(at::kFloat);
+  for (size_t i = 0; const ShardedTensor& part : by_parameter(shards_.grad)) parameters_[i++].grad = part;
 }
 
 void Weight::require_open_gradient() const {
-  if (is_being_summed_) {
+  if (is_closed_) {
     throw Error(parameters_[0].name, " gets a gradient after its block's have been sent to the other replicas. Use a ",
                 "block's weights only inside that block, and give weights that several blocks share to the model.");
   }
@@ -155,56 +172,42 @@ void Weight::require_open_gradient() const {
 
 Weight::GradientTarget Weight::claim_shard_gradient() {
   require_open_gradient();
-  const bool accumulate = has_grad();
-  set_has_grad(true);
-  return {shard_grad_, accumulate};
+  const bool accumulate = has_gradient();
+  if (accumulate) widen_gradient();  // For a layer that has not called expect_gradient().
+  set_has_gradient(true);
+  return {shards_.grad, accumulate};
 }
 
-// A matrix's gradient that will travel in bf16 is written in bf16, as long as nothing is added to it.
 Weight::GradientTarget Weight::claim_gradient() {
-  if (!is_sharded()) return claim_shard_gradient();
+  if (gatherer_ == nullptr) return claim_shard_gradient();
   require_open_gradient();
-  const bool accumulate = whole_grad_.defined();
-  const Role role = parameters_[0].role;
-  const bool is_narrow = context_.reduce_dtype == context_.dtype && (role == Role::kMatrix || role == Role::kExpert) &&
-                         context_.dims.tp.size() == 1 && context_.dims.pp.size() == 1 && !context_.keeps_gradients;
-  whole_grad_ = accumulate ? whole_grad_.to(at::kFloat)
-                           : shard_grad_.new_empty(whole_.sizes(), is_narrow ? context_.dtype : at::kFloat);
-  return {whole_grad_.narrow(0, 0, shape_[0]), accumulate};
+  return gatherer_->claim_gradient();
 }
 
 void Weight::add_gradient(const Tensor& gradient) {
   const auto [buffer, accumulate] = claim_gradient();
   if (accumulate) {
-    buffer.add_(gradient.view(shape_));
+    buffer.add_(gradient.view(value_.sizes()));
   } else {
-    buffer.copy_(gradient.view(shape_));
+    buffer.copy_(gradient.view(value_.sizes()));
   }
 }
 
-void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> product) {
-  if (context_.deferred == nullptr) return product(operands, claim_gradient());
-  context_.deferred->add(
-      parameters_[0].name, std::move(operands),
-      [this, product = std::move(product)](const Tensors& kept) { product(kept, claim_gradient()); });
-}
-
-void Weight::widen_gradient_if_reused() {
-  if (reads_ < 2 || shard_grad_.scalar_type() == at::kFloat) return;
-  shard_grad_ = shard_grad_.to(at::kFloat);
-  for (size_t i = 0; const ShardedTensor& part : by_parameter(shard_grad_)) parameters_[i++].grad = part;
+void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> write) {
+  DeferredGradients* deferred = PassState::current().deferred;
+  if (deferred == nullptr) return write(operands, claim_gradient());
+  deferred->add(parameters_[0].name, std::move(operands),
+                [this, write = std::move(write)](const Tensors& kept) { write(kept, claim_gradient()); });
 }
 
 void Weight::forget_gradient() {
-  reads_ = 0;
-  is_read_narrow_ = is_read_wide_ = false;
-  is_being_summed_ = false;
-  set_has_grad(false);
-  whole_grad_.reset();
+  expects_gradient_ = is_closed_ = false;
+  set_has_gradient(false);
+  if (gatherer_ != nullptr) gatherer_->forget_gradient();
 }
 
-void Weight::set_has_grad(bool has_grad) {
-  for (Parameter& parameter : parameters_) parameter.has_grad = has_grad;
+void Weight::set_has_gradient(bool has_gradient) {
+  for (Parameter& parameter : parameters_) parameter.has_grad = has_gradient;
 }
 
 }  // namespace rhea

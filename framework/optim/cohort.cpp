@@ -8,7 +8,7 @@ kernels::UpdateTarget Cohort::target(const Parameter& parameter, int64_t offset)
   using kernels::address;
   const Tensor& copy = parameter.compute.local();
   const Tensor update = is_on_ball ? updates.at(&parameter) : parameter.update ? parameter.update->local() : Tensor();
-  const kernels::Float8 codes = copy.is_cuda() ? parameter.codes.value_or(kernels::Float8()) : kernels::Float8();
+  const Operand codes = copy.is_cuda() ? parameter.quantized.value_or(Operand()) : Operand();
   return {.weight = address<float>(parameter.master.local()) + offset,
           .copy = copy.is_cuda() && parameter.has_compute_copy() ? address<uint16_t>(copy) + offset : nullptr,
           .update = update.defined() ? address<float>(update) + offset : nullptr,

@@ -4,6 +4,7 @@
 
 #include "rhea/framework/optim/cohort.h"
 #include "rhea/framework/runtime/device_struct.h"
+#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
 
 namespace rhea {
@@ -59,10 +60,10 @@ void MatrixBatch::set_weights(const Tensor& parts) const {
   const Tensors kept = at::where(skipped(), weights(), parts).unbind();
   at::_foreach_copy_(views_in(&Parameter::master, *this), kept);
   if (example.has_compute_copy()) at::_foreach_copy_(views_in(&Parameter::compute, *this), kept);
-  std::vector<kernels::Float8> codes;
+  std::vector<Operand> codes;
   Tensors copies;
   for (size_t i = 0; const Tensor& copy : views_in(&Parameter::compute, *this)) {
-    if (const std::optional<kernels::Float8>& all = parameters[i]->codes) {
+    if (const std::optional<Operand>& all = parameters[i]->quantized) {
       codes.push_back({all->values.flatten().narrow(0, offsets[i], copy.numel()).view(copy.sizes()), all->range});
       copies.push_back(copy);
     }

@@ -182,7 +182,7 @@ class MatrixUpdater final : public Updater {
     for (const MatrixPlan::State& state : plan_.states) group_.state.push_back(like.new_full(state.shape, state.start));
     group_.totals = like.new_zeros({plan_.totals}, at::kDouble);
     group_.world_size = world_.size();
-    for (const auto& [name, reduction] : plan_.metrics) group_.metrics.try_emplace(name, in_training_, name, reduction);
+    for (const auto& [name, reduction] : plan_.metrics) group_.metrics.try_emplace(name, name, reduction);
   }
 
   void start(const Tensor& control, bool has_loaded_state) override {
@@ -274,7 +274,6 @@ class MatrixUpdater final : public Updater {
   Mesh world_;
   GroupPlan plan_ = rule_.group_plan();
   Shape refreshes_ = first_refreshes(rule_);
-  Context in_training_;  // All that a metric asks of its context.
   GroupStep group_;
   std::list<MatrixStack> stacks_;
   std::vector<Refresher> refreshers_;

@@ -13,9 +13,6 @@ bool is_a(const Rule& rule) {
   return dynamic_cast<const Kind*>(&rule) != nullptr;
 }
 
-/// A plugin may have had an option of this name before rhea did, and keeps it.
-bool is_free(const Schema& s, std::string_view name) { return s.resolved().find(name) == nullptr; }
-
 std::vector<Role> describe_roles(Schema& s, std::string_view name, std::string_view help) {
   Strings names;
   s.choices(name, names, {kRoleNames.begin(), kRoleNames.end()}, help);
@@ -53,13 +50,9 @@ void check_rule(Schema& s, const GroupOptions& group) {
 
 void describe_own_rate(Schema& s, GroupOptions& group) {
   double scale = 1;
-  if (is_free(s, "lr_scale"))
-    s.field("lr_scale", scale, "Multiplies this group's lr, which by default is the main one")
-        .in_fp32()
-        .between(0, 1e9);
+  s.field("lr_scale", scale, "Multiplies this group's lr, which by default is the main one").in_fp32().between(0, 1e9);
   group.step.lr *= scale;
-  if (is_free(s, "lr_scheduler"))
-    group.schedule_changes = s.changes("lr_scheduler", "Keys of the section lr_scheduler that differ for this group");
+  group.schedule_changes = s.changes("lr_scheduler", "Keys of the section lr_scheduler that differ for this group");
 }
 
 /// A group shares the main learning rate, weight decay, state dtype and Hyperball, and with the same rule all its other
@@ -93,10 +86,8 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
   group.ramps = s.with_ramps(1, [&](Schema& own) { group.rule->describe(own); });
   group.rule->settle(s, group.step);
   if (main != nullptr) group.hyperball = main->hyperball && may_have_matrices(group) && !gives_new_weight(*group.rule);
-  if (is_free(s, "hyperball")) {
-    s.field("hyperball", group.hyperball,
-            "Keep each of the blocks' matrices at its first norm, without weight decay; lr is then its relative step");
-  }
+  s.field("hyperball", group.hyperball,
+          "Keep each of the blocks' matrices at its first norm, without weight decay; lr is then its relative step");
   if (main != nullptr) describe_own_rate(s, group);
   check_rule(s, group);
   group.values = s.resolved();
@@ -124,7 +115,7 @@ void describe_selection(Schema& s, GroupOptions& group) {
 }  // namespace
 
 Registry<Rule>& optimizer_registry() {
-  static Registry<Rule> registry("optimizer", {"adamw", "dion2", "dion3", "disco", "lion", "muon", "normuon", "scion"});
+  static Registry<Rule> registry("optimizer");
   return registry;
 }
 
@@ -170,10 +161,10 @@ void QkClipOptions::describe(Schema& s) {
   s.field("query_share", query_share, "The queries take this power of the factor, and the keys the rest").between(0, 1);
 }
 
-void OptimizerOptions::derive_schedules(const Schedule& of_run, int64_t training_steps) {
+void OptimizerOptions::derive_schedules(const LrSchedule& of_run, int64_t training_steps) {
   for (GroupOptions& group : groups) {
     if (group.schedule_changes.items.empty()) continue;
-    Schedule own = of_run;
+    LrSchedule own = of_run;
     const std::string key = split(group.label, ' ').back() + ".lr_scheduler";
     Schema::read(group.schedule_changes, [&](Schema& s) { own.describe(s); }, key);
     own.total_steps = own.total_steps.value_or(training_steps);
@@ -187,8 +178,8 @@ void OptimizerOptions::describe(Schema& s) {
   const Value own_values = s.resolved();
   const std::vector<Companion> companions = own.rule->companions();
 
-  if (is_free(s, "ema")) s.section("ema", ema);
-  if (is_free(s, "qk_clip")) s.section("qk_clip", qk_clip);
+  s.section("ema", ema);
+  s.section("qk_clip", qk_clip);
 
   groups.clear();
   s.list("groups",

@@ -19,9 +19,9 @@ struct GroupOptions {
 
   bool hyperball = false;
   std::vector<Schema::RampedOption> ramps;
-  Value values;                      ///< The group's section, resolved.
-  Value schedule_changes;            ///< Its lr_scheduler, as the user wrote it.
-  std::optional<Schedule> schedule;  ///< If it has one of its own. That has total_steps.
+  Value values;                        ///< The group's section, resolved.
+  Value schedule_changes;              ///< Its lr_scheduler, as the user wrote it.
+  std::optional<LrSchedule> schedule;  ///< If it has one of its own. That has total_steps.
 
   bool selects(const std::string& parameter, Role role) const;
 
@@ -56,7 +56,7 @@ struct OptimizerOptions {
   const GroupOptions& main() const { return groups.back(); }
 
   /// Gives each group that changes the run's schedule one of its own.
-  void derive_schedules(const Schedule& of_run, int64_t training_steps);
+  void derive_schedules(const LrSchedule& of_run, int64_t training_steps);
 };
 
 }  // namespace rhea

@@ -5,7 +5,7 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/kernels/batched_matmul/batched_matmul.h"
+#include "rhea/kernels/gemm/batched/batched_matmul.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
 #include "rhea/kernels/slices/slices.h"
 
@@ -41,23 +41,23 @@ constexpr std::array<Quintic, 8> kUndampedPolarExpress{{{8.28721201814563, -23.5
                                                         {1.875001480853448, -1.250001645399949, 0.3750001645474248},
                                                         {1.875, -1.25, 0.375}}};
 
-struct Recipe {
+struct Iteration {
   std::vector<Quintic> steps;
   double safety = 1;  // Keeps the largest singular value below 1 despite rounding.
 };
 
-Recipe recipe_for(Method method, int ns_steps) {
+Iteration iteration_for(Method method, int ns_steps) {
   if (method == Method::kPolarExpress) return {{kPolarExpress.begin(), kPolarExpress.end()}, 1.02};
   if (method == Method::kQuintic5) return {{kQuintic5.begin(), kQuintic5.end()}};
   if (method == Method::kJordan) return {std::vector(ns_steps, kJordan)};
   const bool gram = method == Method::kGram;
-  Recipe recipe{.safety = gram ? 1 : 1.01};
+  Iteration iteration{.safety = gram ? 1 : 1.01};
   for (int i = 0; i < (gram ? 5 : ns_steps); ++i) {
     const bool tabled = i + 1 < std::ssize(kUndampedPolarExpress);
-    recipe.steps.push_back(tabled ? kUndampedPolarExpress.at(i).damped(gram ? 1.05 : 1.01)
-                                  : kUndampedPolarExpress.back());
+    iteration.steps.push_back(tabled ? kUndampedPolarExpress.at(i).damped(gram ? 1.05 : 1.01)
+                                     : kUndampedPolarExpress.back());
   }
-  return recipe;
+  return iteration;
 }
 
 bool is_tall(const Tensor& x) { return x.size(1) > x.size(2); }
@@ -155,11 +155,11 @@ Tensor Orthogonalizer::operator()(Matrices x) const {
   if (!iterates()) return method == Method::kSvd ? by_svd(x.values) : x.values;
   const bool gram = method == Method::kGram;
   const at::ScalarType dtype = x.values.scalar_type();
-  const Recipe recipe = recipe_for(method, ns_steps);
-  Tensor start = normalised(x, recipe.safety, eps, gram && dtype == at::kBFloat16 ? at::kHalf : dtype);
+  const Iteration iteration = iteration_for(method, ns_steps);
+  Tensor start = normalised(x, iteration.safety, eps, gram && dtype == at::kBFloat16 ? at::kHalf : dtype);
   x.values.reset();  // So that the iteration can free its input.
   const auto iterate = gram && start.size(1) != start.size(2) ? gram_newton_schulz : newton_schulz;
-  return iterate(std::move(start), recipe.steps, dtype);
+  return iterate(std::move(start), iteration.steps, dtype);
 }
 
 }  // namespace rhea

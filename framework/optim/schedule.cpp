@@ -7,7 +7,7 @@
 namespace rhea {
 namespace {
 
-using Curve = Schedule::Curve;
+using Curve = LrSchedule::Curve;
 
 double remaining(Curve curve, double progress) {
   const double p = std::clamp(progress, 0.0, 1.0);
@@ -26,7 +26,7 @@ double remaining(Curve curve, double progress) {
 
 }  // namespace
 
-void Schedule::describe(Schema& s) {
+void LrSchedule::describe(Schema& s) {
   const Schema::Choices<Curve> curves{
       {"linear", Curve::kLinear}, {"sqrt", Curve::kSqrt}, {"cosine", Curve::kCosine}, {"constant", Curve::kConstant}};
   s.field("warmup_steps", warmup_steps, "Steps over which the learning rate rises to its peak").at_least(0);
@@ -39,7 +39,7 @@ void Schedule::describe(Schema& s) {
            "Shape along which weight decay falls to zero over the whole schedule");
 }
 
-ScheduleFactors Schedule::at(int64_t step, int64_t training_steps) const {
+ScheduleFactors LrSchedule::at(int64_t step, int64_t training_steps) const {
   const auto n = static_cast<double>(step);
   const auto total = static_cast<double>(total_steps.value_or(training_steps));
   const double warmup = std::min(static_cast<double>(warmup_steps), total);

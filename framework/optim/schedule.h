@@ -9,7 +9,7 @@ struct ScheduleFactors {
 };
 
 /// Warm-up, a stable phase, and decay.
-struct Schedule {
+struct LrSchedule {
   enum class Curve : uint8_t { kConstant, kLinear, kSqrt, kCosine };
 
   int64_t warmup_steps = 200;

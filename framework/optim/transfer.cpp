@@ -8,15 +8,6 @@
 namespace rhea {
 namespace {
 
-template <class M>
-std::vector<const M*> modules_of(const Module& model) {
-  std::vector<const M*> found;
-  for (const Module* module : model.modules()) {
-    if (const auto* wanted = dynamic_cast<const M*>(module)) found.push_back(wanted);
-  }
-  return found;
-}
-
 /// The blocks that make the depth, and then any others, such as those of multi-token prediction.
 std::array<std::vector<const Block*>, 2> blocks_of(Model& model) {
   std::vector<const Block*> all = modules_of<Block>(model);

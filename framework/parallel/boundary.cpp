@@ -1,6 +1,6 @@
 #include "rhea/framework/parallel/boundary.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 Boundary boundary_of(Residual x) {
   Boundary boundary = x.sides();
@@ -46,4 +46,4 @@ Tensors all_tensors(const Residual& x) {
   return tensors;
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

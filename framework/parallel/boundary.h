@@ -5,7 +5,7 @@
 #include "rhea/framework/base/text.h"
 #include "rhea/framework/nn/residual.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 using Boundary = std::map<std::string, Tensor>;
 
@@ -30,4 +30,4 @@ Boundary detached(Boundary boundary);
 /// The stream's terms, and then the side tensors.
 Tensors all_tensors(const Residual& x);
 
-}  // namespace rhea::parallel
+}  // namespace rhea

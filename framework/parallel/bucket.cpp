@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/parallel/handover_check.h"
 #include "rhea/framework/runtime/autograd.h"
 
 namespace rhea {
@@ -43,16 +45,84 @@ void wait_for(std::vector<Pending>& collectives) {
 
 }  // namespace
 
-Tensors Bucket::Transfer::wholes() const { return split_rows(whole, *weight, padded_rows); }
-Tensors Bucket::Transfer::shards() const { return split_rows(shard, *weight, shard_rows); }
+Tensors Bucket::Transfer::wholes() const { return split_rows(whole, of->weight, padded_rows); }
+Tensors Bucket::Transfer::shards() const { return split_rows(shard, of->weight, shard_rows); }
 
-Bucket::Bucket(Weights weights, const ParallelDims& dims, bool coalesce)
-    : weights_(std::move(weights)), replicas_(dims.dp_replicate), coalesce_(coalesce) {
+Bucket::Whole::Whole(Weight& sharded, const Bucket& owner) : weight(sharded), bucket(owner) {
+  weight.set_gatherer(this);
+}
+
+bool Bucket::Whole::travels_quantized() const {
+  return bucket.options_.gathers_quantized && weight.shards().quantized.defined() && !needs_value &&
+         Context::is_training;
+}
+
+Bucket::Transfer Bucket::Whole::prepare_gather() {
+  const Weight::Shards& shards = weight.shards();
+  if (travels_quantized()) {
+    quantized = at::empty_like(shards.whole, shards.quantized.dtype());
+  } else {
+    allocate_storage(shards.whole);
+  }
+  const Tensor stack = quantized.defined() ? quantized.view(at::kByte) : shards.whole;
+  return {this, has_inner_padding(weight) ? at::empty_like(stack) : stack,
+          quantized.defined() ? shards.quantized.view(at::kByte) : shards.value, stack};
+}
+
+void Bucket::Whole::finish_gather(const Transfer& transfer) {
+  if (!transfer.whole.is_same(transfer.tight))
+    restack(weight, transfer.tight, transfer.whole,
+            [](const Tensor& tight, const Tensor& padded) { tight.copy_(padded); });
+  is_gathered = true;
+}
+
+void Bucket::Whole::release() {
+  free_storage(weight.shards().whole);
+  quantized.reset();
+  is_gathered = false;
+}
+
+// A layer may read a matmul's weight for something else, as a tied embedding or a penalty does. All ranks run the same
+// layers, so they can gather it again on the spot. From then on it travels in the compute dtype.
+OptionalTensor Bucket::Whole::read(bool takes_quantized) {
+  if (!is_gathered) {
+    throw Error(weight.parameters()[0].name, " is used while it is not gathered. Use a block's weights only inside ",
+                "that block, and give weights that several blocks share to the model.");
+  }
+  if (!quantized.defined()) return std::nullopt;
+  if (takes_quantized) return quantized.narrow(0, 0, weight.memory().size(0));
+  const HandoverCheck::Scope unwatched(nullptr, nullptr);
+  needs_value = true;
+  release();
+  const Transfer transfer = prepare_gather();
+  weight.shards().mesh.start_all_gather(transfer.wholes(), transfer.shards()).wait();
+  finish_gather(transfer);
+  return std::nullopt;
+}
+
+// A matrix's gradient that will travel in bf16 is written in bf16, as long as nothing is added to it.
+Weight::GradientTarget Bucket::Whole::claim_gradient() {
+  const Context& context = bucket.context_;
+  const Role role = weight.parameters()[0].role;
+  const at::ScalarType dtype = weight.memory().scalar_type();
+  const bool stays_in_dtype = context.layers.reduce_dtype == dtype &&
+                              (role == Role::kMatrix || role == Role::kExpert) && context.dims.tp.size() == 1 &&
+                              context.dims.pp.size() == 1 && !bucket.options_.keeps_gradients;
+  const bool accumulate = grad.defined();
+  grad = accumulate ? grad.to(at::kFloat) : at::empty_like(weight.shards().whole, stays_in_dtype ? dtype : at::kFloat);
+  return {grad.narrow(0, 0, weight.memory().size(0)), accumulate};
+}
+
+Bucket::Bucket(Weights weights, const Context& context, const GatherOptions& options)
+    : weights_(std::move(weights)), context_(context), options_(options) {
   std::erase_if(weights_, [](Weight* weight) { return !weight->parameters()[0].layout().placement().is_here(); });
+  for (Weight* weight : weights_) {
+    if (weight->shards().mesh.size() > 1 && !weight->stays_sharded()) wholes_.emplace_back(*weight, *this);
+  }
 }
 
 template <class Start>
-std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, Mesh Weight::* mesh_of,
+std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, Mesh Weight::Shards::* mesh_of,
                                     const Start& start) const {
   struct Launch {
     const Mesh* mesh;
@@ -61,9 +131,9 @@ std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, Mesh
   };
   std::vector<Launch> launches;
   for (const Transfer& transfer : transfers) {
-    const Mesh& mesh = transfer.weight->*mesh_of;
+    const Mesh& mesh = transfer.of->weight.shards().*mesh_of;
     auto found = std::ranges::find_if(launches, [&](const Launch& other) {
-      return coalesce_ && other.mesh->name() == mesh.name() && other.dtype == transfer.whole.scalar_type();
+      return options_.coalesces && other.mesh->name() == mesh.name() && other.dtype == transfer.whole.scalar_type();
     });
     Launch& joined =
         found != launches.end() ? *found : launches.emplace_back(Launch{&mesh, transfer.whole.scalar_type()});
@@ -78,16 +148,11 @@ std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, Mesh
 
 void Bucket::start_gather() {
   if (!gathering_.empty()) return;
-  for (Weight* weight : weights_) {
-    if (weight->gathered_ || weight->stays_sharded_) continue;
-    const bool is_codes = weight->gathers_codes();
-    allocate_storage(is_codes ? weight->codes_ : weight->whole_);
-    const Tensor stack = is_codes ? weight->codes_.view(at::kByte) : weight->whole_;
-    gathering_.push_back({weight, has_inner_padding(*weight) ? at::empty_like(stack) : stack,
-                          is_codes ? weight->shard_codes_.view(at::kByte) : weight->shard_value_, stack});
+  for (Whole& whole : wholes_) {
+    if (!whole.is_gathered) gathering_.push_back(whole.prepare_gather());
   }
   gathers_ =
-      launch(gathering_, &Weight::shard_mesh_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
+      launch(gathering_, &Weight::Shards::mesh, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
         return mesh.start_all_gather(wholes, shards);
       });
 }
@@ -95,97 +160,86 @@ void Bucket::start_gather() {
 void Bucket::gather() {
   start_gather();
   wait_for(gathers_);
-  for (const auto& [weight, whole, shard, stack] : std::exchange(gathering_, {})) {
-    if (!whole.is_same(stack))
-      restack(*weight, stack, whole, [](const Tensor& tight, const Tensor& padded) { tight.copy_(padded); });
-    weight->gathered_ = true;
-  }
+  for (const Transfer& transfer : std::exchange(gathering_, {})) transfer.of->finish_gather(transfer);
 }
 
 void Bucket::release() {
   if (!gathering_.empty()) gather();  // A prefetch that was not needed after all.
-  for (Weight* weight : weights_) {
-    if (!weight->is_sharded()) continue;
-    free_storage(weight->whole_);
-    if (weight->codes_.defined()) free_storage(weight->codes_);
-    weight->gathered_ = false;
-  }
+  for (Whole& whole : wholes_) whole.release();
 }
 
 void Bucket::start_reduce() {
   finish_reduce();
-  for (Weight* weight : weights_) {
-    Tensor whole = std::exchange(weight->whole_grad_, {});
+  for (Whole& of : wholes_) {
+    Tensor whole = std::exchange(of.grad, {});
     if (!whole.defined()) continue;
-    if (has_inner_padding(*weight)) {
+    if (has_inner_padding(of.weight)) {
       const Tensor stack = std::exchange(whole, at::empty_like(whole));
-      restack(*weight, stack, whole, [](const Tensor& tight, const Tensor& padded) { padded.copy_(tight); });
+      restack(of.weight, stack, whole, [](const Tensor& tight, const Tensor& padded) { padded.copy_(tight); });
     }
-    whole = whole.to(weight->context_.reduce_dtype);
-    const bool is_in_place = !weight->has_grad() && whole.dtype() == weight->shard_grad_.dtype();
-    reducing_.push_back(
-        {weight, whole, is_in_place ? weight->shard_grad_ : whole.new_empty(weight->shard_grad_.sizes())});
+    whole = whole.to(context_.layers.reduce_dtype);
+    const Tensor& shard = of.weight.shards().grad;
+    const bool is_in_place = !of.weight.has_gradient() && whole.dtype() == shard.dtype();
+    reducing_.push_back({&of, whole, is_in_place ? shard : whole.new_empty(shard.sizes())});
   }
-  reductions_ =
-      launch(reducing_, &Weight::gradient_mesh_, [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
-        return mesh.start_reduce_scatter(shards, wholes);
-      });
+  reductions_ = launch(reducing_, &Weight::Shards::gradient_mesh,
+                       [](const Mesh& mesh, const Tensors& wholes, const Tensors& shards) {
+                         return mesh.start_reduce_scatter(shards, wholes);
+                       });
 }
 
 void Bucket::finish_reduce() {
   wait_for(reductions_);
-  for (const auto& [weight, whole, shard, tight] : std::exchange(reducing_, {})) {
-    if (!shard.is_same(weight->shard_grad_))
-      weight->has_grad() ? weight->shard_grad_.add_(shard) : weight->shard_grad_.copy_(shard);
-    weight->set_has_grad(true);
+  for (const auto& [of, whole, sum, tight] : std::exchange(reducing_, {})) {
+    const Tensor& shard = of->weight.shards().grad;
+    if (!sum.is_same(shard)) of->weight.has_gradient() ? shard.add_(sum) : shard.copy_(sum);
+    of->weight.set_has_gradient(true);
   }
 }
 
 bool Bucket::has_gradients() const {
-  return std::ranges::any_of(weights_, [](const Weight* weight) { return weight->whole_grad_.defined(); });
+  return std::ranges::any_of(wholes_, [](const Whole& whole) { return whole.grad.defined(); });
 }
 
 bool Bucket::gathers_embedding() const {
-  return std::ranges::any_of(weights_, [](Weight* weight) {
-    return weight->is_sharded() && !weight->stays_sharded_ && weight->parameters()[0].role == Role::kEmbedding;
-  });
+  return std::ranges::any_of(wholes_,
+                             [](const Whole& whole) { return whole.weight.parameters()[0].role == Role::kEmbedding; });
 }
 
 double Bucket::gathered_bytes() const {
   double bytes = 0;
-  for (const Weight* weight : weights_) {
-    if (weight->is_sharded() && !weight->stays_sharded_)
-      bytes += static_cast<double>((weight->gathers_codes() ? weight->codes_ : weight->whole_).nbytes());
+  for (const Whole& whole : wholes_) {
+    const Weight::Shards& shards = whole.weight.shards();
+    bytes += static_cast<double>(shards.whole.numel() *
+                                 (whole.travels_quantized() ? shards.quantized : shards.value).element_size());
   }
   return bytes;
 }
 
 double Bucket::whole_gradient_bytes() const {
   double bytes = 0;
-  for (const Weight* weight : weights_) {
-    if (weight->is_sharded() && !weight->stays_sharded_)
-      bytes += static_cast<double>(weight->whole_.numel()) * sizeof(float);
-  }
+  for (const Whole& whole : wholes_) bytes += static_cast<double>(whole.weight.shards().whole.numel()) * sizeof(float);
   return bytes;
 }
 
 std::vector<Pending> Bucket::start_replica_sum() const {
-  if (replicas_.size() == 1) return {};
+  const Mesh& replicas = context_.dims.dp_replicate;
+  if (replicas.size() == 1) return {};
   std::vector<Pending> pending;
   Tensors shards;
   std::vector<std::pair<Tensor, Tensor>> sums;  // Each shard, and what travels for it: itself, or a copy in bf16.
   for (Weight* weight : weights_) {
-    weight->is_being_summed_ = true;
-    if (const Tensor& shard = weight->shard_grad_; weight->has_grad() && shard.numel() > 0)
-      sums.emplace_back(shard, shards.emplace_back(shard.to(weight->context_.reduce_dtype)));
-    if (!coalesce_ || weight == weights_.back())
-      pending.push_back(replicas_.start_all_reduce(std::exchange(shards, {})));
+    weight->close_gradient(true);
+    if (const Tensor& shard = weight->shards().grad; weight->has_gradient() && shard.numel() > 0)
+      sums.emplace_back(shard, shards.emplace_back(shard.to(context_.layers.reduce_dtype)));
+    if (!options_.coalesces || weight == weights_.back())
+      pending.push_back(replicas.start_all_reduce(std::exchange(shards, {})));
   }
   pending.emplace_back([this, sums] {
     for (const auto& [shard, sum] : sums) {
       if (!sum.is_same(shard)) shard.copy_(sum);
     }
-    for (Weight* weight : weights_) weight->is_being_summed_ = false;
+    for (Weight* weight : weights_) weight->close_gradient(false);
   });
   return pending;
 }

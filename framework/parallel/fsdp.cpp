@@ -2,10 +2,10 @@
 
 #include "rhea/framework/base/error.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
-Fsdp::Fsdp(Model& model, bool bucket_blocks) : model_(model), prefetches_(bucket_blocks) {
-  const ParallelDims& dims = model.context().dims;
+Fsdp::Fsdp(Model& model, const StageOptions& options)
+    : model_(model), reshard_(options.reshard), options_{options.bucket_blocks, options.gathers_quantized} {
   std::set<Weight*> taken;
   for (const Module* module : model.modules()) {
     if (dynamic_cast<const Block*>(module) == nullptr && module != &model.head()) continue;
@@ -13,11 +13,11 @@ Fsdp::Fsdp(Model& model, bool bucket_blocks) : model_(model), prefetches_(bucket
       if (!taken.insert(weight).second)
         throw Error("the block ", module->path(), " lies inside another; blocks cannot nest");
     }
-    bucket_of_[module] = &buckets_.emplace_back(module->weights(), dims, bucket_blocks);
+    bucket_of_[module] = &buckets_.emplace_back(module->weights(), model.context(), options_);
   }
   Weights others = model.weights();
   std::erase_if(others, [&](Weight* weight) { return taken.contains(weight); });
-  buckets_.emplace_front(std::move(others), dims, bucket_blocks);
+  buckets_.emplace_front(std::move(others), model.context(), options_);
 }
 
 std::vector<Bucket*> Fsdp::buckets() {
@@ -27,14 +27,32 @@ std::vector<Bucket*> Fsdp::buckets() {
   return all;
 }
 
-void Fsdp::gather(Bucket& bucket, Bucket* next) const {
+void Fsdp::before_use(Bucket& bucket, Bucket* next) const {
   bucket.start_gather();
-  if (next != nullptr && prefetches_) next->start_gather();
+  if (next != nullptr && options_.coalesces) next->start_gather();
   bucket.gather();
 }
 
+// A pipeline needs the weights again for the next micro-batch. One stage needs only the last bucket's at once.
+void Fsdp::after_forward(Bucket& bucket, bool is_last) const {
+  using enum ParallelismOptions::Reshard;
+  const bool is_needed_soon =
+      Context::is_training && (reshard_ == kNever || keeps_ != ParallelismOptions::Keep::kNothing || is_last);
+  if (reshard_ == kAlways || (model_.context().dims.pp.size() == 1 && !is_needed_soon)) bucket.release();
+}
+
+void Fsdp::after_backward(Bucket& bucket) const {
+  if (reshard_ == ParallelismOptions::Reshard::kAlways) bucket.release();
+}
+
+void Fsdp::keep_between_passes(ParallelismOptions::Keep keep) {
+  keeps_ = keep;
+  options_.keeps_gradients = keep == ParallelismOptions::Keep::kWeightsAndGradients;
+}
+
+// The root's weights stay until the end of the step.
 void Fsdp::reduce(Bucket& bucket, bool is_last) {
-  if (is_last || (!keeps_weights_ && &bucket != &root())) bucket.release();
+  if (is_last || (keeps_ == ParallelismOptions::Keep::kNothing && &bucket != &root())) bucket.release();
   if (!is_last && !bucket.has_gradients()) return;
   finish_reduce();
   bucket.start_reduce();
@@ -73,4 +91,4 @@ void Fsdp::sum_over_tp() const {
   dims.tp.start_all_reduce(partial).wait();
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -9,10 +9,10 @@
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/attention/score_watch.h"
-#include "rhea/framework/nn/float8_scales.h"
+#include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/runtime/autograd.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
 
 /// The one free dispatch key that comes before both autograd and the fuser, and so sees ops as the model calls them.
@@ -146,11 +146,11 @@ void HandoverCheck::require_nothing_kept() const {
   for (const Module* module : model_.modules()) {
     if (const auto* watch = dynamic_cast<const ScoreWatch*>(module)) may_change.insert(memory_of(watch->largest()));
   }
-  if (context.float8 != nullptr) may_change.insert(memory_of(context.float8->table()));
+  for (const auto& entry : context.recipe->state()) may_change.insert(memory_of(entry.second));
   for (const auto& [memory, writer] : writers_) {
     if (const auto alive = memory.lock(); alive && !may_change.contains(alive.get()))
       refuse(*writer, " changes a tensor");
   }
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -6,7 +6,7 @@
 
 #include "rhea/framework/nn/module.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// Finds the tensors that a model hands from block to block past the Residual, such as in a member of the model.
 ///
@@ -74,4 +74,4 @@ class HandoverCheck {
   std::map<const c10::StorageImpl*, std::string> remote_buffers_;
 };
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -5,7 +5,7 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/runtime/host_transfer.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
 
 Json describe(const Boundary& message) {
@@ -96,4 +96,4 @@ void Links::wait_for(int64_t ticket) {
   }
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

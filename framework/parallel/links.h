@@ -6,7 +6,7 @@
 #include "rhea/framework/distributed/mesh.h"
 #include "rhea/framework/parallel/boundary.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// The messages between this rank and the other ranks of its pipeline. Sends and receives only start a transfer, which
 /// then runs beside the computation.
@@ -43,4 +43,4 @@ class Links {
   int64_t started_ = 0;
 };
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -22,15 +22,12 @@ struct RecomputeOptions {
   bool recomputes_ops() const { return mode == Mode::kAuto || (mode == Mode::kSelective && selective_option == "op"); }
 };
 
-namespace parallel {
-
 /// How a stage runs its passes.
 struct StageOptions {
   RecomputeOptions recompute;
   ParallelismOptions::Reshard reshard = ParallelismOptions::Reshard::kDefault;
   bool bucket_blocks = true;
-  bool keeps_weights = false;  ///< Gathered, from one pass to the next.
+  bool gathers_quantized = true;  ///< parallelism.fsdp_float8_all_gather.
 };
 
-}  // namespace parallel
 }  // namespace rhea

@@ -5,7 +5,7 @@
 
 #include "rhea/framework/base/error.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
 
 using Order = PipelineOptions::Order;
@@ -60,7 +60,7 @@ Partition::Partition(const ModelOptions& model, const PipelineOptions& pipeline,
     : shape_{pipeline.degree, 1, static_cast<int>(micro_batches)} {
   if (pipeline.degree == 1) return;
   context.device = at::kMeta;
-  context.float8 = nullptr;
+  context.recipe = plain_recipe();
   const std::unique_ptr<Model> outline = model.build(context);
   auto* sequential = dynamic_cast<SequentialModel*>(outline.get());
   if (sequential == nullptr) {
@@ -162,4 +162,4 @@ std::vector<Schedule> Partition::evaluation_schedules(int micro_batches) const {
   return complete(orders, costs_);
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -4,7 +4,7 @@
 #include "rhea/framework/parallel/options.h"
 #include "rhea/framework/parallel/schedules/schedule.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// Places in a list of blocks. By default, all of them.
 struct Range {
@@ -55,4 +55,4 @@ class Partition {
   std::shared_ptr<std::map<std::string, Placement>> placements_;
 };
 
-}  // namespace rhea::parallel
+}  // namespace rhea

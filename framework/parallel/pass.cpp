@@ -5,15 +5,11 @@
 
 #include "rhea/framework/base/activity.h"
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/framework/nn/last_layer.h"
-#include "rhea/framework/nn/recompute.h"
 #include "rhea/framework/parallel/recompute_block.h"
 #include "rhea/framework/runtime/set_for_now.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
-
-using Reshard = ParallelismOptions::Reshard;
 
 /// Passes the stream and the differentiable side tensors through one autograd function.
 void pass_through(Residual& x, const std::function<Tensors(const Tensors&)>& function) {
@@ -31,9 +27,8 @@ void hook_into_backward(Residual& x, std::function<void()> hook) {
   pass_through(x, [&](const Tensors& tensors) { return on_backward(tensors, std::move(hook)); });
 }
 
-void carry_losses_in(Residual& x, Context& context) {
-  if (!context.pending_losses.empty())
-    pass_through(x, [&](const Tensors& tensors) { return carry_losses(context, tensors); });
+void carry_losses_in(Residual& x) {
+  if (!PassState::current().pending_losses.empty()) pass_through(x, carry_losses);
 }
 
 /// LibTorch's complaints do not say where they arose. On a later stage, a likely cause is a tensor that an earlier one
@@ -55,9 +50,9 @@ void naming_failures(const std::string& part, const Mesh& pp, const std::functio
 
 }  // namespace
 
-Pass::Pass(Context& context, Fsdp& fsdp, const StageOptions& options, HandoverCheck* check)
-    : context_(context), fsdp_(fsdp), options_(options), check_(check) {
-  context.pending_losses.clear();  // A pass that has failed may have left some.
+Pass::Pass(const Context& context, PassState start, Fsdp& fsdp, const StageOptions& options, HandoverCheck* check)
+    : state(std::move(start)), context_(context), fsdp_(fsdp), options_(options), check_(check) {
+  state.block_runner = this;
 }
 
 Residual Pass::start_from(const Boundary& inputs) {
@@ -84,7 +79,6 @@ void Pass::end_at(const Boundary& outputs) {
 }
 
 void Pass::run_outside_blocks(const std::string& name, const Tensors& inputs, const std::function<void()>& code) {
-  const auto reachable = set_for_now(context_.block_runner, this);
   if (check_ != nullptr) {
     outside_blocks_ = check_->add_part({name, /*is_recomputed=*/false});
     check_->give(outside_blocks_, inputs);
@@ -97,19 +91,18 @@ void Pass::run(std::span<Block* const> blocks, Residual& x, const Batch& batch) 
   const HandoverCheck::Scope unwatched(nullptr, nullptr);
   const bool has_head = context_.dims.pp.size() == 1;
   run_blocks(blocks, {}, x, batch, has_head ? &fsdp_.head() : nullptr);
-  if (has_head) fsdp_.gather(fsdp_.head());
+  if (has_head) fsdp_.before_use(fsdp_.head());
   if (check_ != nullptr) check_->give(outside_blocks_, all_tensors(x));
 }
 
 void Pass::with_head(const std::function<void()>& use) {
   const HandoverCheck::Scope unwatched(nullptr, nullptr);
-  fsdp_.gather(fsdp_.head());
+  fsdp_.before_use(fsdp_.head());
   use();
 }
 
 void Pass::run_blocks(std::span<Block* const> blocks, Range range, Residual& x, const Batch& batch, Bucket* next) {
-  const auto reachable = set_for_now(context_.block_runner, this);
-  carry_losses_in(x, context_);
+  carry_losses_in(x);
   const size_t end = std::min(range.end, blocks.size());
   for (size_t i = range.first; i < end; ++i) {
     Block& block = *blocks[i];
@@ -117,22 +110,22 @@ void Pass::run_blocks(std::span<Block* const> blocks, Range range, Residual& x, 
     RECORD_USER_SCOPE(block.path());
     Bucket& bucket = fsdp_.bucket_of(block);
     Bucket* previous = i > range.first ? &fsdp_.bucket_of(*blocks[i - 1]) : nullptr;
-    fsdp_.gather(bucket, i + 1 < end ? &fsdp_.bucket_of(*blocks[i + 1]) : next);
+    fsdp_.before_use(bucket, i + 1 < end ? &fsdp_.bucket_of(*blocks[i + 1]) : next);
 
     awaited_backwards_[&block] += at::GradMode::is_enabled() ? 1 : 0;
     hook_into_backward(x, [this, &block] { finish_block(block); });
     const std::shared_ptr<Recomputer> dropped = compute(block, i, x, batch);
-    const bool puts_off = i == 0 && std::exchange(hides_root_reduction, false);
-    hook_into_backward(x, [this, &block, &bucket, previous, dropped, puts_off] {
-      fsdp_.gather(bucket, previous);
+    const bool defers = i == 0 && std::exchange(hides_root_reduction, false);
+    hook_into_backward(x, [this, &block, &bucket, previous, dropped, defers] {
+      fsdp_.before_use(bucket, previous);
       if (dropped) dropped->restore();
-      if (puts_off && reduction_ && context_.deferred == nullptr) {
-        put_off_block_ = &block;
-        context_.deferred = &deferred_;
+      if (defers && reduction_ && state.deferred == nullptr) {
+        deferring_block_ = &block;
+        state.deferred = &deferred_;
       }
     });
     if (i == range.first + 1) fsdp_.finish_reduce();  // That of the pass before, whose memory this frees.
-    if (!keeps_weights(/*is_last_block=*/i + 1 == end)) bucket.release();
+    fsdp_.after_forward(bucket, /*is_last=*/i + 1 == end);
   }
 }
 
@@ -142,61 +135,53 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
   const bool is_recomputed = trains && options_.recompute.recomputes_block(index);
   const std::string name = "the block " + block.path();
   const bool is_compared = check_ != nullptr && !context_.device.is_meta();  // The check reads both runs' outputs.
-  const auto last_layer = is_recomputed && !is_compared ? std::make_shared<LastLayer>() : nullptr;
-  const auto run_block = [this, &block, batch, name, is_recomputed, last_layer,
+  const auto run_block = [this, &block, batch, name, is_recomputed, is_compared,
                           runs = std::make_shared<int>()](Residual& stream) {
-    using Run = Context::BlockRun;
-    const auto told = set_for_now(context_.block_run, !is_recomputed ? Run::kOnly
-                                                      : ++*runs == 1 ? Run::kFirstOfTwo
-                                                                     : Run::kRecomputation);
+    using enum PassState::BlockRun;
+    const auto told = set_for_now(state.block_run, !is_recomputed ? kOnly
+                                                   : ++*runs == 1 ? kFirstOfTwo
+                                                                  : kRecomputation);
+    const auto unread = set_for_now(state.unread_layer,
+                                    state.block_run == kRecomputation && !is_compared ? block.last_layer() : nullptr);
     const HandoverCheck::Part* part = check_ != nullptr ? check_->add_part({name, is_recomputed}) : nullptr;
     if (part != nullptr) check_->give(part, all_tensors(stream));
     const HandoverCheck::Scope watching(check_, part);
-    const auto forward = [&] { naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); }); };
-    if (!last_layer) {
-      forward();
-    } else if (*runs == 1) {
-      last_layer->first_run(context_, forward);
-    } else {
-      last_layer->second_run(context_, forward);
-    }
+    naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); });
     block.report_activation_rms(stream);
-    carry_losses_in(stream, context_);
+    carry_losses_in(stream);
   };
   if (is_recomputed) {
     x = recompute_in_backward(std::move(x), run_block, block.path(), /*checked=*/check_ != nullptr);
     return nullptr;
   }
   auto recomputer = trains && options_.recompute.recomputes_ops() ? std::make_shared<Recomputer>() : nullptr;
-  const auto reachable = set_for_now(context_.recomputer, recomputer.get());
+  const auto reachable = set_for_now(state.recomputer, recomputer.get());
   run_block(x);
   if (recomputer) recomputer->drop(all_tensors(x));
   return recomputer;
 }
 
-/// Whether a block's weights stay gathered after its forward pass. A pipeline needs them again for the next
-/// micro-batch. One stage needs only the last block's at once, for the backward pass.
-bool Pass::keeps_weights(bool is_last_block) const {
-  if (options_.reshard == Reshard::kAlways) return false;
-  if (context_.dims.pp.size() > 1) return true;
-  return at::GradMode::is_enabled() && (options_.reshard == Reshard::kNever || options_.keeps_weights || is_last_block);
-}
-
 void Pass::finish_block(const Block& block) {
   if (--awaited_backwards_[&block] > 0) return;
   Bucket& bucket = fsdp_.bucket_of(block);
-  if (options_.reshard == Reshard::kAlways) bucket.release();
+  fsdp_.after_backward(bucket);
   const auto reduce = [this, &bucket](const Tensors& /*operands*/) {
     if (reduction_) fsdp_.reduce(bucket, *reduction_);
   };
-  if (context_.deferred == nullptr) return reduce({});
+  if (state.deferred == nullptr) return reduce({});
   deferred_.add(block.path(), {}, reduce);  // Behind the block's own products.
-  if (put_off_block_ == &block) context_.deferred = nullptr;
+  if (deferring_block_ == &block) state.deferred = nullptr;
+}
+
+void Pass::run_deferred() {
+  const PassState::Scope running(state);
+  deferred_.run();
 }
 
 Boundary Pass::backward(Boundary output_grads, bool defers) {
   const Activity activity("the backward pass");
-  const auto reachable = set_for_now(context_.deferred, defers ? &deferred_ : nullptr);
+  const PassState::Scope running(state);
+  const auto reachable = set_for_now(state.deferred, defers ? &deferred_ : nullptr);
   output_grads_ = std::move(output_grads);
   const Tensor root = std::exchange(root_, {});
   backpropagate({root}, {root.detach()});
@@ -205,11 +190,11 @@ Boundary Pass::backward(Boundary output_grads, bool defers) {
       throw Error("the loss does not depend on the input of the block ", block->path(),
                   ", so no gradient gets past it");
   }
-  if (put_off_block_ != nullptr) {
+  if (deferring_block_ != nullptr) {
     fsdp_.reduce(fsdp_.root(), /*is_last=*/false);  // The block may still add to a weight that it shares.
     run_deferred();
   }
   return std::exchange(input_grads_, {});
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -5,7 +5,7 @@
 #include "rhea/framework/parallel/handover_check.h"
 #include "rhea/framework/parallel/partition.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// All that belongs to one micro-batch on one stage, from its forward pass to its last weight gradient: the autograd
 /// graph with the saved activations, what is to be recomputed, and the products that were put off. A stage of a
@@ -16,7 +16,7 @@ namespace rhea::parallel {
 class Pass final : public BlockRunner {
  public:
   /// `check` may be null.
-  Pass(Context& context, Fsdp& fsdp, const StageOptions& options, HandoverCheck* check);
+  Pass(const Context& context, PassState start, Fsdp& fsdp, const StageOptions& options, HandoverCheck* check);
   Pass(const Pass&) = delete;
   Pass& operator=(const Pass&) = delete;
 
@@ -35,11 +35,12 @@ class Pass final : public BlockRunner {
   /// From the gradients of the outputs to those of the inputs. With `defers`, the weights' gradients wait for
   /// run_deferred().
   Boundary backward(Boundary output_grads, bool defers);
-  void run_deferred() { deferred_.run(); }
+  void run_deferred();
 
   /// From now on, each block's gradients are reduced as soon as they are complete.
   void reduce_block_by_block(bool is_last_in_step) { reduction_ = is_last_in_step; }
 
+  PassState state;
   Boundary outputs;    ///< For the next stage.
   Tensor loss;         ///< On the last stage: this rank's part of the sum of the tokens' losses.
   Tensor grad_hidden;  ///< On the last stage: where the backward pass starts.
@@ -58,9 +59,8 @@ class Pass final : public BlockRunner {
 
   std::shared_ptr<Recomputer> compute(Block& block, size_t index, Residual& x, const Batch& batch);
   void finish_block(const Block& block);
-  bool keeps_weights(bool is_last_block) const;
 
-  Context& context_;
+  const Context& context_;
   Fsdp& fsdp_;
   const StageOptions& options_;
   HandoverCheck* check_;
@@ -69,8 +69,8 @@ class Pass final : public BlockRunner {
   Boundary output_grads_, input_grads_;
   std::map<const Block*, int> awaited_backwards_;  // More than one if the model runs the block several times.
   DeferredGradients deferred_;
-  const Block* put_off_block_ = nullptr;  // Whose weight gradients wait for the root's reduction.
-  std::optional<bool> reduction_;         // If the pass reduces: whether for the last time in the step.
+  const Block* deferring_block_ = nullptr;  // Whose weight gradients wait for the root's reduction.
+  std::optional<bool> reduction_;           // If the pass reduces: whether for the last time in the step.
 };
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -2,17 +2,19 @@
 
 #include <ATen/ATen.h>
 
-namespace rhea::parallel {
+namespace rhea {
 
-/// One walk through a schedule: the passes in flight, and the messages that wait for their action.
-class Pipeline::Walk {
+/// One run through a schedule: the passes in flight, and the messages that wait for their action.
+class Pipeline::ScheduleRun {
  public:
   /// `check` may be null.
-  Walk(Pipeline& pipeline, Links& links, const MicroBatches& micro_batches, int count, HandoverCheck* check)
+  ScheduleRun(Pipeline& pipeline, Links& links, const MicroBatches& micro_batches, int count, PassState start,
+              HandoverCheck* check)
       : pipeline_(pipeline),
         links_(links),
         micro_batches_(micro_batches),
         count_(count),
+        start_(std::move(start)),
         check_(check),
         loss_(at::zeros({}, pipeline.model_.context().options().dtype(at::kFloat))) {}
 
@@ -61,8 +63,8 @@ class Pipeline::Walk {
     // The second micro-batch shows what a model reads of the one before, and the last what it keeps.
     HandoverCheck* check = action.micro_batch < 2 || is_last(action) ? check_ : nullptr;
     const auto [kind, stage, index] = action;
-    std::unique_ptr<Pass> pass =
-        stage_of(action).forward(micro_batches_(index), collect({Action::kReceiveActivations, stage, index}), check);
+    std::unique_ptr<Pass> pass = stage_of(action).forward(
+        micro_batches_(index), collect({Action::kReceiveActivations, stage, index}), start_, check);
     if (pass->loss.defined()) {
       loss_ += pass->loss;
     } else {
@@ -115,6 +117,7 @@ class Pipeline::Walk {
   Links& links_;
   const MicroBatches& micro_batches_;
   int count_;
+  PassState start_;  // Of each pass.
   HandoverCheck* check_;
   Tensor loss_;
   std::map<std::pair<int, int>, std::unique_ptr<Pass>> passes_;  // By stage and micro-batch.
@@ -128,7 +131,7 @@ Pipeline::Pipeline(Model& model, const Partition& partition, StageOptions option
     : model_(model),
       partition_(partition),
       options_(std::move(options)),
-      fsdp_(model, options_.bucket_blocks),
+      fsdp_(model, options_),
       links_(model.context().dims.pp, model.context().device),
       shared_(model) {
   reschedule();
@@ -140,7 +143,7 @@ Pipeline::Pipeline(Model& model, const Partition& partition, StageOptions option
 
 double Pipeline::bytes_to_keep(ParallelismOptions::Keep keep) {
   using enum ParallelismOptions::Keep;
-  if (keep == kNothing || options_.keeps_weights || partition_.stages() > 1 || partition_.micro_batches() == 1)
+  if (keep == kNothing || fsdp_.keeps() != kNothing || partition_.stages() > 1 || partition_.micro_batches() == 1)
     return 0;
   double bytes = 0;
   for (const Bucket* bucket : fsdp_.buckets())
@@ -150,27 +153,27 @@ double Pipeline::bytes_to_keep(ParallelismOptions::Keep keep) {
 
 void Pipeline::keep_between_passes(ParallelismOptions::Keep keep) {
   if (bytes_to_keep(keep) == 0) return;
-  options_.keeps_weights = true;
-  fsdp_.keep_weights();
-  model_.context().keeps_gradients = keep == ParallelismOptions::Keep::kWeightsAndGradients;
+  fsdp_.keep_between_passes(keep);
   reschedule();
 }
 
 void Pipeline::reschedule() {
   schedule_ = partition_.training_schedules().at(model_.context().dims.pp.rank());
-  if (!model_.context().keeps_gradients) return;
+  if (fsdp_.keeps() != ParallelismOptions::Keep::kWeightsAndGradients) return;
   std::erase_if(schedule_, [&](const Action& action) {
     return action.kind == Action::kReduce && action.micro_batch + 1 < partition_.micro_batches();
   });
 }
 
-Tensor Pipeline::train(const MicroBatches& micro_batches) {
+Tensor Pipeline::train(const MicroBatches& micro_batches, const Tensor& token_weight) {
   const at::AutoGradMode recording(true);
   const bool is_cut = partition_.stages() > 1;
   const bool is_checked =
       std::exchange(is_first_step_, false) && (is_cut || options_.recompute.mode != RecomputeOptions::Mode::kNone);
   const auto check = is_checked ? std::make_unique<HandoverCheck>(model_) : nullptr;
-  Tensor loss = Walk(*this, links_, micro_batches, partition_.micro_batches(), check.get()).run(schedule_);
+  Tensor loss =
+      ScheduleRun(*this, links_, micro_batches, partition_.micro_batches(), {.token_weight = token_weight}, check.get())
+          .run(schedule_);
   fsdp_.finish_step();
   if (check) check->require_nothing_kept();
   shared_.sum_gradients();
@@ -181,10 +184,10 @@ Tensor Pipeline::evaluate(const MicroBatches& micro_batches, int count) {
   const at::NoGradGuard no_grad;
   const Context& context = model_.context();
   Links links(context.dims.pp, context.device);  // The batch may have another shape each time.
-  Tensor loss = Walk(*this, links, micro_batches, count, nullptr)
+  Tensor loss = ScheduleRun(*this, links, micro_batches, count, {.is_training = false}, nullptr)
                     .run(partition_.evaluation_schedules(count).at(context.dims.pp.rank()));
   fsdp_.release_all();
   return loss;
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -4,7 +4,7 @@
 #include "rhea/framework/parallel/shared_weights.h"
 #include "rhea/framework/parallel/stage.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// This rank's stages, and the loop that takes them through a schedule. A job without pipeline parallelism is a
 /// pipeline of one stage, whose schedule is gradient accumulation.
@@ -17,7 +17,7 @@ class Pipeline {
 
   /// Adds the gradient of batch.grad_scale * (the sum of the tokens' losses) over the step's micro-batches. Afterwards,
   /// each gradient shard holds the sum over all ranks. Returns this rank's part of the summed loss.
-  Tensor train(const MicroBatches& micro_batches);
+  Tensor train(const MicroBatches& micro_batches, const Tensor& token_weight);
 
   /// Returns the same loss, and changes nothing.
   Tensor evaluate(const MicroBatches& micro_batches, int count);
@@ -38,7 +38,7 @@ class Pipeline {
   std::function<void(int64_t)> on_action;
 
  private:
-  class Walk;
+  class ScheduleRun;
 
   Model& model_;
   const Partition& partition_;
@@ -51,4 +51,4 @@ class Pipeline {
   bool is_first_step_ = true;
 };
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -11,7 +11,7 @@
 #include "rhea/framework/parallel/boundary.h"
 #include "rhea/framework/runtime/host_transfer.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
 
 /// Runs a block, and later runs it again in the same way: on the same inputs and random numbers, and with gradients on.
@@ -121,4 +121,4 @@ Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>&
   return residual_of(with_tensors(std::move(outputs), output_names, results));
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -4,7 +4,7 @@
 
 #include "rhea/framework/nn/residual.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// Activation checkpointing: runs `block` without keeping its activations, and runs it again in the backward pass, with
 /// the same random numbers.
@@ -13,4 +13,4 @@ namespace rhea::parallel {
 Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>& block, const std::string& name,
                                bool checked);
 
-}  // namespace rhea::parallel
+}  // namespace rhea

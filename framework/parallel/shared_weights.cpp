@@ -5,7 +5,7 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/runtime/host_transfer.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 SharedWeights::SharedWeights(const Module& model) : context_(model.context()) {
   for (Parameter* parameter : model.parameters()) {
@@ -47,4 +47,4 @@ void SharedWeights::sum_gradients() {
   context_.dims.pp_ends.start_all_reduce(on_both_ends).wait();
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

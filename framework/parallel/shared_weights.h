@@ -2,7 +2,7 @@
 
 #include "rhea/framework/nn/module.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// The parameters of which several ranks of a pipeline have a copy, such as a tied embedding. Each copy gets the sum of
 /// all their gradients, so they all take the same update and stay equal.
@@ -26,4 +26,4 @@ class SharedWeights {
   bool has_agreed_ = false;
 };
 
-}  // namespace rhea::parallel
+}  // namespace rhea

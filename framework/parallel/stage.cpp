@@ -1,8 +1,6 @@
 #include "rhea/framework/parallel/stage.h"
 
-#include "rhea/framework/nn/attention/context_parallel.h"
-
-namespace rhea::parallel {
+namespace rhea {
 
 Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partition& partition, int index)
     : model_(model),
@@ -25,45 +23,35 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
   if (is_last_) buckets_.push_back(&fsdp.head());
 }
 
-std::unique_ptr<Pass> Stage::forward(const Batch& batch, const Boundary& inputs, HandoverCheck* check) {
-  auto pass = std::make_unique<Pass>(model_.context(), fsdp_, options_, check);
-  fsdp_.gather(fsdp_.root(), first_block_);
-  const int64_t shared_before = shared_attention_count();
-  const int head_reads_before = head_reads();
+std::unique_ptr<Pass> Stage::forward(const Batch& batch, const Boundary& inputs, PassState start,
+                                     HandoverCheck* check) {
+  auto pass = std::make_unique<Pass>(model_.context(), std::move(start), fsdp_, options_, check);
+  const PassState::Scope running(pass->state);
+  fsdp_.before_use(fsdp_.root(), first_block_);
   const Tensor hidden = run_model(*pass, batch, inputs);
-  pass->keeps_head = head_reads() > head_reads_before;
+  pass->keeps_head = std::ranges::any_of(model_.head().weights(), &Weight::expects_gradient);
   const int cp = batch.cp.size();
-  if (cp > 1 && blocks_.end > blocks_.first && shared_attention_count() == shared_before) {
+  if (cp > 1 && blocks_.end > blocks_.first && !pass->state.has_crossed_ranks) {
     throw InputError("parallelism.context_parallel_degree ", cp,
                      " gives a rank only a part of each sequence, and no block has looked at the other parts. The "
                      "model should use the Attention layer, or attention() with AttentionSpec::of(batch).");
-  }
-  if (model_.context().matrix_gradient_dtype != at::kFloat && at::GradMode::is_enabled()) {
-    for (Weight* weight : model_.weights()) weight->widen_gradient_if_reused();
   }
   if (!is_last_) return pass;
 
   // The head is outside autograd: it takes each chunk of tokens through its logits, the loss and both gradients at
   // once.
-  fsdp_.gather(fsdp_.head());
   const Head::Loss loss = model_.head().loss(hidden, batch);
-  if (options_.reshard == ParallelismOptions::Reshard::kAlways && !pass->keeps_head) fsdp_.head().release();
+  if (!pass->keeps_head) fsdp_.after_backward(fsdp_.head());
   pass->loss = loss.sum;
   pass->grad_hidden = loss.grad_hidden;
   pass->end_at({{kStream, hidden}});
   return pass;
 }
 
-int Stage::head_reads() const {
-  int reads = 0;
-  for (const Weight* weight : model_.head().weights()) reads += weight->reads();
-  return reads;
-}
-
 /// Returns the hidden states on the last stage. Any other leaves its outputs in the pass.
 Tensor Stage::run_model(Pass& pass, const Batch& batch, const Boundary& inputs) {
   Tensor hidden;
-  const auto with_losses = [&](const Tensor& x) { return carry_losses(model_.context(), {x})[0]; };
+  const auto with_losses = [&](const Tensor& x) { return carry_losses({x})[0]; };
   auto* sequential = dynamic_cast<SequentialModel*>(&model_);
   if (sequential == nullptr) {
     pass.run_outside_blocks("the model's forward()", {}, [&] { hidden = with_losses(model_.forward(batch)); });
@@ -74,7 +62,7 @@ Tensor Stage::run_model(Pass& pass, const Batch& batch, const Boundary& inputs) 
   if (is_first_) pass.run_outside_blocks("before_blocks()", {}, [&] { x = sequential->before_blocks(batch); });
   pass.run_blocks(sequential->parts().blocks.all(), blocks_, x, batch, is_last_ ? &fsdp_.head() : nullptr);
   if (is_last_) {
-    fsdp_.gather(fsdp_.head());
+    fsdp_.before_use(fsdp_.head());
     pass.run_outside_blocks("after_blocks()", all_tensors(x),
                             [&] { hidden = with_losses(sequential->after_blocks(x, batch)); });
   } else {
@@ -111,4 +99,4 @@ void Stage::reduce(bool is_last_in_step) {
   if (is_last_in_step) fsdp_.finish_reduce();  // Otherwise the next pass starts beside it.
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

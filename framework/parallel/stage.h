@@ -2,7 +2,7 @@
 
 #include "rhea/framework/parallel/pass.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// A run of a model's blocks on one rank. The first stage also runs what comes before the blocks, and the last one what
 /// comes after them, the head and the loss. Without a pipeline, one stage is the whole model.
@@ -14,7 +14,7 @@ class Stage {
   Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partition& partition, int index);
 
   /// `inputs` are the outputs of the stage before. With gradients off, it only evaluates. `check` may be null.
-  std::unique_ptr<Pass> forward(const Batch& batch, const Boundary& inputs, HandoverCheck* check);
+  std::unique_ptr<Pass> forward(const Batch& batch, const Boundary& inputs, PassState start, HandoverCheck* check);
 
   /// From the gradients of the pass's outputs, which the last stage has already, to those of its inputs. backward()
   /// also adds the weights' gradients, layer by layer. backward_input() leaves those to backward_weights().
@@ -29,7 +29,6 @@ class Stage {
   void reduce(bool is_last_in_step);
 
  private:
-  int head_reads() const;
   Tensor run_model(Pass& pass, const Batch& batch, const Boundary& inputs);
   Boundary run_backward(Pass& pass, Boundary output_grads, bool defers) const;
 
@@ -42,4 +41,4 @@ class Stage {
   Bucket* first_block_ = nullptr;  // If it is known.
 };
 
-}  // namespace rhea::parallel
+}  // namespace rhea

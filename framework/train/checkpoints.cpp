@@ -164,6 +164,12 @@ Progress Checkpoints::resume(const fs::path& path, bool is_own) {
     if (loads("grad_scaler") && name.starts_with(kScalerPrefix) && reader.manifest().tensors.contains(name))
       reader.read(name, tensor.layout().box(), tensor.local());
   }
+  // Older checkpoints have the scales in the model's order. If that has another length now, they are measured afresh.
+  for (const auto& [name, tensor] : model_.context().recipe->state_by_position()) {
+    const auto saved = reader.manifest().tensors.find(kScalerPrefix + name);
+    if (loads("grad_scaler") && saved != reader.manifest().tensors.end() && saved->second.type.shape == tensor.sizes())
+      reader.read(saved->first, Box::whole(saved->second.type.shape), tensor);
+  }
   if (!loads("dataloader")) progress.samples = 0;
   for (const auto& callback : reader.holds(kScalerPrefix) ? options_.callbacks : PluginCallbacks())
     load_if_saved(reader, str(kCallbackPrefix, callback.first, "/"), "the callback " + callback.first);

@@ -5,10 +5,10 @@
 #include "rhea/framework/base/folder_lock.h"
 #include "rhea/framework/checkpoint/writer.h"
 #include "rhea/framework/hugging_face/export.h"
+#include "rhea/framework/job/step.h"
 #include "rhea/framework/train/data_progress.h"
 #include "rhea/framework/train/deferred_error.h"
 #include "rhea/framework/train/starting_point.h"
-#include "rhea/framework/train/step.h"
 
 namespace rhea {
 

@@ -4,7 +4,7 @@
 
 #include "rhea/framework/data/corpus.h"
 #include "rhea/framework/data/turns.h"
-#include "rhea/framework/train/options.h"
+#include "rhea/framework/job/options.h"
 
 namespace rhea {
 namespace {

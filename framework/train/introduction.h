@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/framework/train/plan.h"
+#include "rhea/framework/plan/plan.h"
 
 namespace rhea {
 

@@ -4,8 +4,8 @@
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 
+#include "rhea/framework/plan/tuning.h"
 #include "rhea/framework/runtime/set_for_now.h"
-#include "rhea/framework/train/tuning.h"
 
 namespace rhea {
 
@@ -154,7 +154,7 @@ void Trainer::Loop::queue_step() {
   inputs.step = static_cast<float>(step % (1 << 24));  // A float holds no larger integer exactly.
   // A vote makes the next step the last, so the data must be known two steps ahead.
   inputs.stop = stop_vote.is_requested() || data_failure(step + 2) ? 1 : 0;
-  train_step->set_inputs(loader->load(first_sample, micro_batches_at(step)), inputs);
+  train_step->set_inputs(loader->load(first_sample, micro_batches_at(step)), inputs, first_sample);
   const SeededGenerator generator = seeded("", step);
   train_step->optimizer().before_step(step);
   graph->run();

@@ -3,10 +3,13 @@
 
 #include "rhea/framework/metrics/meter.h"
 #include "rhea/framework/metrics/readback.h"
+#include "rhea/framework/plan/fit_to_memory.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
+#include "rhea/framework/train/callbacks/norm_tracker.h"
+#include "rhea/framework/train/callbacks/profiler.h"
+#include "rhea/framework/train/callbacks/validator.h"
 #include "rhea/framework/train/checkpoints.h"
-#include "rhea/framework/train/fit_to_memory.h"
 #include "rhea/framework/train/stall_guard.h"
 #include "rhea/framework/train/trainer.h"
 #include "rhea/kernels/common/slow_path.h"
@@ -49,9 +52,9 @@ struct Trainer::Loop {
   /// The first two steps warm up and capture the graph, and so take long.
   Wait next_step() const { return progress.step < graph_started_at + 2 ? Wait::kForStart : Wait::kForStep; }
 
-  /// LibTorch's generator for this step of one part of the run.
+  /// LibTorch's generator for this step of one part of the run. Ranks that share sequences draw the same numbers.
   SeededGenerator seeded(std::string_view part, int64_t step) const {
-    return {device, random_bits(random_key(options.debug.seed, str(part, "rank ", dims.world.rank())), step)};
+    return {device, random_bits(random_key(options.debug.seed, str(part, "rank ", dims.batch.rank())), step)};
   }
 
   bool is_complete() const { return progress.step >= options.training.steps && !owes_validation; }

@@ -1,14 +1,14 @@
 // From a config to a run that can take its next step.
 #include "rhea/framework/base/python_hooks.h"
 #include "rhea/framework/distributed/delayed.h"
+#include "rhea/framework/inference/data_checks.h"
 #include "rhea/framework/metrics/json_line.h"
+#include "rhea/framework/plan/tuning.h"
 #include "rhea/framework/train/callbacks/progress_log.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 #include "rhea/framework/train/callbacks/tensorboard.h"
-#include "rhea/framework/train/data_checks.h"
 #include "rhea/framework/train/introduction.h"
 #include "rhea/framework/train/loop.h"
-#include "rhea/framework/train/tuning.h"
 
 namespace rhea {
 namespace {
@@ -115,7 +115,7 @@ void Trainer::Loop::start() {
   });
   if (dims.world.size() > 1) {
     train_step->pipeline().on_action = [this](int64_t place) {
-      const parallel::Schedule& schedule = train_step->pipeline().schedule();
+      const Schedule& schedule = train_step->pipeline().schedule();
       if (place > 0 && schedule[place - 1].computes()) stall_guard.renew_on_device();
     };
   }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "rhea/framework/base/watchdog.h"
+#include "rhea/framework/job/options.h"
 #include "rhea/framework/runtime/heartbeat.h"
-#include "rhea/framework/train/options.h"
 
 namespace rhea {
 

@@ -20,7 +20,7 @@ bool is_left_behind(const std::optional<CheckpointReader>& newest) {
 }
 
 void require_no_run_elsewhere(const Options& options) {
-  const CheckpointFolder last(last_checkpoint_folder(options));
+  const CheckpointFolder last(options.last_checkpoint_folder());
   const Shape steps = last.steps();
   if (steps.empty() || is_left_behind(manifest_at(last.of_step(steps.back())))) return;
   throw InputError("the run in ", quote(options.job.dump_folder), " has its checkpoints in ",
@@ -62,17 +62,6 @@ bool is_idle_rope_length(const Difference& change, const Value& config) {
 }
 
 }  // namespace
-
-fs::path last_checkpoint_folder(const Options& options) {
-  const fs::path run = options.job.dump_folder;
-  try {
-    const Value config = parse_resolved(read_text(run / "config.yaml", INT64_MAX), "config.yaml");
-    const Value* section = config.find("checkpoint");
-    if (const Value* folder = section != nullptr ? section->find("folder") : nullptr) return run / folder->text;
-  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): no run has written its config there.
-  }
-  return options.checkpoint_folder();
-}
 
 StartingPoint find_starting_point(const Options& options, World& world, Logger& logger) {
   const std::string found = world.decide("", [&](const Strings& /*texts*/) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "rhea/framework/checkpoint/reader.h"
-#include "rhea/framework/train/options.h"
+#include "rhea/framework/job/options.h"
 
 namespace rhea {
 
@@ -15,9 +15,6 @@ struct StartingPoint {
 
   bool loads_weights() const { return !own_steps.empty() || !initial.empty(); }
 };
-
-/// Where the run that wrote the dump folder's config.yaml has its checkpoints. Without one, where `options` have them.
-fs::path last_checkpoint_folder(const Options& options);
 
 /// Rank 0 looks, since another host's view of a folder may be stale, and all ranks get its answer. It also clears away
 /// what a killed job has left. Throws InputError if a run that does not resume would start among another's checkpoints.

@@ -1,10 +1,9 @@
 #pragma once
 
 #include "rhea/framework/base/watchdog.h"
-#include "rhea/framework/nn/float8_scales.h"
+#include "rhea/framework/job/callback.h"
 #include "rhea/framework/optim/optimizer.h"
-#include "rhea/framework/train/callback.h"
-#include "rhea/framework/train/plan.h"
+#include "rhea/framework/plan/plan.h"
 
 namespace rhea {
 

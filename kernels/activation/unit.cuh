@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rhea/kernels/activation/nonlinearity.h"
-#include "rhea/kernels/swiglu/formula.cuh"
+#include "rhea/kernels/activation/swiglu.cuh"
 
 namespace rhea::kernels {
 

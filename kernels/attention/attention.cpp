@@ -149,18 +149,6 @@ Triple backward(const Tensor& q, const Tensor& k, const Tensor& v, double scale,
   return {grads.q, grads.k, grads.v};
 }
 
-AttentionProblem causal_problem(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask) {
-  ArgCheck("attention")("q", q).dims(4);
-  AttentionProblem p{q, k, v, 1 / std::sqrt(q.size(3))};
-  if (const auto documents = documents_of(mask)) {
-    p.starts = documents->starts();
-    p.ends = documents->ends();
-  } else {
-    p.mask = mask;
-  }
-  return p;
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
@@ -188,16 +176,6 @@ AttentionGradients attention_backward(const AttentionProblem& p, const Attention
       call<backward>("rhea::attention_backward", p.q, p.k, p.v, p.scale, p.causal, p.first_query, p.window, p.softcap,
                      p.starts, p.ends, p.mask, u.out, u.log_sum_exp, u.grad_out, u.grad_log_sum_exp);
   return {q, k, v};
-}
-
-AttentionResult attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask) {
-  const AttentionOutputs outputs = attention_forward(causal_problem(q, k, v, mask));
-  return {outputs.out, outputs.log_sum_exp};
-}
-
-AttentionGradients attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
-                                      const AttentionResult& result, const OptionalTensor& mask) {
-  return attention_backward(causal_problem(q, k, v, mask), {result.out, result.log_sum_exp, grad});
 }
 
 }  // namespace rhea::kernels

@@ -45,14 +45,4 @@ struct AttentionGradients {
 
 AttentionGradients attention_backward(const AttentionProblem& problem, const AttentionUpstream& upstream);
 
-// The two passes for causal attention that is scaled by 1 / sqrt(size).
-
-struct AttentionResult {
-  Tensor out, log_sum_exp;
-};
-
-AttentionResult attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask = {});
-AttentionGradients attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
-                                      const AttentionResult& result, const OptionalTensor& mask = {});
-
 }  // namespace rhea::kernels

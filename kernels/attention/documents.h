@@ -20,23 +20,20 @@ class DocumentBounds {
   Tensor starts_, ends_, positions_;
 };
 
+/// [batch, 1, length, length], to be added to attention's scores: 0 between the tokens of one document, and far below
+/// that elsewhere. It is not causal.
+Tensor document_mask(const DocumentBounds& documents, at::ScalarType dtype);
+
 namespace kernels {
-
-/// Keeps attention within documents. documents: each token's number, [batch, length]. The result is added to the
-/// scores, and is [batch, 1, length, length].
-Tensor document_mask(const Tensor& documents, at::ScalarType dtype);
-
-/// The same mask, as a tensor that takes no memory until something reads it.
-Tensor lazy_document_mask(const DocumentBounds& documents, at::ScalarType dtype);
-
-/// The documents of a mask from lazy_document_mask() that has not been changed since.
-std::optional<DocumentBounds> documents_of(const OptionalTensor& mask);
 
 /// What a mask adds to a score that does not count. It is finite, since a tile's row may have nothing else.
 double excluded_score(at::ScalarType dtype);
 
 /// Zeros for a mask, whose rows are aligned as the fused kernels need.
 Tensor blank_mask(int64_t batch, int64_t length, const at::TensorOptions& options);
+
+/// Like document_mask(), for [batch, length] ids that the tokens of one document share.
+Tensor same_id_mask(const Tensor& ids, at::ScalarType dtype);
 
 }  // namespace kernels
 }  // namespace rhea

@@ -71,7 +71,7 @@ class PackedRows {
             .scale = p_.scale,
             .causal = p_.causal,
             .window = p_.window < span_ ? p_.window : std::nullopt,
-            .mask = document_mask(in_spans(starts_, -1), p_.q.scalar_type())};
+            .mask = same_id_mask(in_spans(starts_, -1), p_.q.scalar_type())};
   }
 
   Tensor count_to(int64_t end) const { return at::arange(end, starts_.options()); }

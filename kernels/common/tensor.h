@@ -15,4 +15,14 @@ using Tensors = std::vector<Tensor>;
 using OptionalTensor = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
 
+/// A matrix as a matmul reads it. If it is quantized, `range` has its scale (see float8/float8.h).
+struct Operand {
+  Tensor values, range;
+};
+
+/// One matrix in both layouts. One that was not asked for has no values.
+struct Operands {
+  Operand plain, transposed;
+};
+
 }  // namespace rhea

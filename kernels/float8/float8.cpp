@@ -1,10 +1,11 @@
 #include "rhea/kernels/float8/float8.h"
 
+#include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/embedding/embedding.h"
 #include "rhea/kernels/float8/launch.h"
-#include "rhea/kernels/matmul/cublas_lt.h"
-#include "rhea/kernels/swiglu/swiglu.h"
+#include "rhea/kernels/gemm/dense/cublas_lt.h"
+#include "rhea/kernels/rms_norm/rms_norm.h"
 
 namespace rhea::kernels {
 namespace {
@@ -101,7 +102,7 @@ Pair moved(const Tensor& codes, const OptionalTensor& index, const OptionalTenso
 bool has_plain(Layouts layouts) { return layouts != Layouts::kTransposed; }
 bool has_transposed(Layouts layouts) { return layouts != Layouts::kPlain; }
 
-Quantized with_range(const Pair& codes, const Tensor& range) {
+Operands with_range(const Pair& codes, const Tensor& range) {
   return {{std::get<0>(codes), range}, {std::get<1>(codes), range}};
 }
 
@@ -133,7 +134,7 @@ Tensor normed(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight
 Tensor gated(const Tensor& gate_up, const Tensor& range) {
   const ArgCheck check("quantized_swiglu");
   check_quantizable(check, gate_up, range);
-  if (gate_up.is_cpu()) return std::get<0>(quantize_twin(swiglu(gate_up.to(at::kFloat)), range, true, false));
+  if (gate_up.is_cpu()) return std::get<0>(quantize_twin(activate(gate_up.to(at::kFloat), {}), range, true, false));
   Tensor out = blank_codes(gate_up, gate_up.size(0), gate_up.size(1) / 2);
   run(out, {Source::kSwiglu, out.size(0), out.size(1), address(gate_up), nullptr, nullptr, {target(out, {}, range)}});
   return out;
@@ -150,8 +151,8 @@ std::tuple<Tensor, Tensor, Tensor> gated_backward(const Tensor& grad, const Tens
   if (grad.is_cpu()) {
     const Tensor wide = gate_up.to(at::kFloat);
     const auto [plain, transposed] =
-        quantize_twin(swiglu_backward(grad.to(at::kFloat), wide), grad_range, true, transposes);
-    return {plain, transposed, std::get<1>(quantize_twin(swiglu(wide), hidden_range, false, true))};
+        quantize_twin(activate_backward(grad.to(at::kFloat), wide, {}).x, grad_range, true, transposes);
+    return {plain, transposed, std::get<1>(quantize_twin(activate(wide, {}), hidden_range, false, true))};
   }
   const Tensor plain = blank_codes(grad, rows, 2 * width);
   const Tensor transposed = blank(grad, 2 * width, rows, transposes);
@@ -216,33 +217,33 @@ Tensor blank_codes(const Tensor& like, int64_t rows, int64_t columns) {
   return like.new_empty({rows, columns}, at::kFloat8_e4m3fn);
 }
 
-Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts) {
+Operands quantize(const Tensor& x, const Tensor& range, Layouts layouts) {
   return with_range(cast_to(layouts, x, range, std::nullopt, /*e5m2=*/false), range);
 }
 
-Quantized quantize_sorted(const Tensor& x, const Tensor& ends, const Tensor& range, Layouts layouts) {
+Operands quantize_sorted(const Tensor& x, const Tensor& ends, const Tensor& range, Layouts layouts) {
   return with_range(cast_to(layouts, x, range, ends, /*e5m2=*/false), range);
 }
 
-Quantized quantize_to_e5m2(const Tensor& x, const Tensor& range) {
+Operands quantize_to_e5m2(const Tensor& x, const Tensor& range) {
   const Pair codes = cast_to(Layouts::kBoth, x, range, std::nullopt, /*e5m2=*/true);
   return with_range(codes, range * (kLargestFloat8 / kLargestE5m2));
 }
 
-Quantized gather_sorted(const Float8& x, const Tensor& index, const Tensor& ends, Layouts layouts) {
+Operands gather_sorted(const Operand& x, const Tensor& index, const Tensor& ends, Layouts layouts) {
   return with_range(call<moved>("rhea::move_float8", x.values, OptionalTensor(index), OptionalTensor(ends),
                                 has_plain(layouts), has_transposed(layouts)),
                     x.range);
 }
 
-Float8 transposed_float8(const Float8& x) {
+Operand transposed_float8(const Operand& x) {
   if (reads_either_way(x.values)) return {x.values.t(), x.range};
   return with_range(call<moved>("rhea::move_float8", x.values, OptionalTensor(), OptionalTensor(), false, true),
                     x.range)
       .transposed;
 }
 
-void requantize(const std::vector<Float8>& codes, const Tensors& weights, bool only_new_units) {
+void requantize(const std::vector<Operand>& codes, const Tensors& weights, bool only_new_units) {
   const ArgCheck check("requantize");
   check.that(codes.size() == weights.size(), codes.size(), " codes do not match ", weights.size(), " weights");
   std::vector<CodesSlot> slots;
@@ -259,11 +260,11 @@ void requantize(const std::vector<Float8>& codes, const Tensors& weights, bool o
   if (!slots.empty()) RHEA_LAUNCH(weights[0], launch_requantize, slots, only_new_units);
 }
 
-Float8 transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range) {
+Operand transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range) {
   return {call<normed>("rhea::transposed_rms_norm", sum, inverse_rms, weight, range), range};
 }
 
-Float8 quantized_swiglu(const Tensor& gate_up, const Tensor& range) {
+Operand quantized_swiglu(const Tensor& gate_up, const Tensor& range) {
   return {call<gated>("rhea::quantized_swiglu", gate_up, range), range};
 }
 
@@ -275,7 +276,7 @@ QuantizedSwigluGradient quantized_swiglu_backward(const Tensor& grad, const Tens
   return {with_range({plain, views ? plain.t() : transposed}, grad_range), {hidden, hidden_range}};
 }
 
-void float8_matmul_into(const Tensor& out, const Float8& a, const Float8& b, const Float8Sum& sum) {
+void float8_matmul_into(const Tensor& out, const Operand& a, const Operand& b, const Float8Sum& sum) {
   call<product>("rhea::float8_matmul_into", out, a.values, a.range, b.values, b.range, sum.bias, sum.accumulate,
                 sum.fast);
 }

@@ -15,41 +15,30 @@ class ArgCheck;
 constexpr int64_t kFloat8Multiple = 16;
 constexpr float kLargestFloat8 = 448;
 
-struct Float8 {
-  Tensor values, range;
-};
-
 enum class Layouts : uint8_t { kPlain, kTransposed, kBoth };
 
-struct Quantized {
-  Float8 plain, transposed;  ///< One that was not asked for has no values.
-};
+Operands quantize(const Tensor& x, const Tensor& range, Layouts layouts);
 
-Quantized quantize(const Tensor& x, const Tensor& range, Layouts layouts);
-
-Float8 transposed_float8(const Float8& x);
+Operand transposed_float8(const Operand& x);
 
 /// For rows that sort_by_expert() has laid out in groups. Those after the last of `ends` are neither read nor written.
-Quantized quantize_sorted(const Tensor& x, const Tensor& ends, const Tensor& range, Layouts layouts);
+Operands quantize_sorted(const Tensor& x, const Tensor& ends, const Tensor& range, Layouts layouts);
 
 /// The same for rows that are copies: each is row index[i] of x, or zeros for -1.
-Quantized gather_sorted(const Float8& x, const Tensor& index, const Tensor& ends, Layouts layouts);
+Operands gather_sorted(const Operand& x, const Tensor& index, const Tensor& ends, Layouts layouts);
 
 /// E5M2 in both layouts, for the gradient of logits, whose values span more powers of two than E4M3 has.
-Quantized quantize_to_e5m2(const Tensor& x, const Tensor& range);
+Operands quantize_to_e5m2(const Tensor& x, const Tensor& range);
 
 /// Rewrites the codes of weights of any shape, perhaps only of those whose unit is new. It may leave
 /// out of a range what lies below its peak.
-void requantize(const std::vector<Float8>& codes, const Tensors& weights, bool only_new_units = false);
+void requantize(const std::vector<Operand>& codes, const Tensors& weights, bool only_new_units = false);
 
-/// The transpose of what add_rms_norm gave with this range and no offset, from what it saved.
-Float8 transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range);
-
-Float8 quantized_swiglu(const Tensor& gate_up, const Tensor& range);
+Operand quantized_swiglu(const Tensor& gate_up, const Tensor& range);
 
 struct QuantizedSwigluGradient {
-  Quantized gate_up;
-  Float8 transposed_hidden;  ///< Made again here, so that the forward pass need not keep it.
+  Operands gate_up;
+  Operand transposed_hidden;  ///< Made again here, so that the forward pass need not keep it.
 };
 
 QuantizedSwigluGradient quantized_swiglu_backward(const Tensor& grad, const Tensor& gate_up, const Tensor& grad_range,
@@ -62,7 +51,7 @@ struct Float8Sum {
 };
 
 /// Writes a @ b^T into `out`, or adds it there.
-void float8_matmul_into(const Tensor& out, const Float8& a, const Float8& b, const Float8Sum& sum = {});
+void float8_matmul_into(const Tensor& out, const Operand& a, const Operand& b, const Float8Sum& sum = {});
 
 /// Uninitialised E4M3 on the device of `like`.
 Tensor blank_codes(const Tensor& like, int64_t rows, int64_t columns);

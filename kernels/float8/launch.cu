@@ -1,9 +1,9 @@
 // A block takes a tile of 128 x 128 values from a source, and writes them in E4M3 as they lie, transposed, or both.
 // A thread holds four rows of eight, so it can transpose bytes into words before shared memory transposes the words.
+#include "rhea/kernels/activation/swiglu.cuh"
 #include "rhea/kernels/float8/launch.h"
 #include "rhea/kernels/float8/quantizer.cuh"
 #include "rhea/kernels/multi_tensor/launcher.cuh"
-#include "rhea/kernels/swiglu/formula.cuh"
 
 namespace rhea::kernels {
 namespace {

@@ -40,4 +40,21 @@ struct RandomArgs {
 
 void launch_random(const RandomArgs& args, Stream stream);
 
+struct RowDrawArgs {
+  void* out;
+  const void* x;            ///< If set, the draws are not written, but drop elements of this.
+  const int64_t* row_keys;  ///< [rows].
+  int64_t rows, width;
+  uint64_t key;
+  float rate;
+  Dtype dtype;
+
+  /// Uniform in (0, 1).
+  RHEA_HOST_DEVICE float draw(int64_t row, int64_t column) const {
+    return (random_uniform(random_bits(key, row_keys[row]), column) + 1) / 2;
+  }
+};
+
+void launch_row_draws(const RowDrawArgs& args, Stream stream);
+
 }  // namespace rhea::kernels

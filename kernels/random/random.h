@@ -11,4 +11,11 @@ namespace rhea::kernels {
 void fill_normal(const Tensor& part, const Shape& offsets, const Shape& global_shape, uint64_t key, float mean,
                  float deviation, float cutoff = 0, bool uniform = false);
 
+/// fp32 [rows, width], uniform in (0, 1). Each number depends only on `key`, its row's key (int64 [rows]) and its
+/// column.
+Tensor uniform_rows(const Tensor& row_keys, int64_t width, uint64_t key);
+
+/// x / (1 - rate), but 0 where the number of uniform_rows() is below `rate`. x: contiguous [rows, width].
+Tensor dropout_rows(const Tensor& x, const Tensor& row_keys, uint64_t key, double rate);
+
 }  // namespace rhea::kernels

@@ -17,6 +17,9 @@ struct RmsNormResult {
 RmsNormResult add_rms_norm(const Tensor& x, const OptionalTensor& addend, const Tensor& weight, double eps,
                            const OptionalTensor& range = {}, double offset = 0);
 
+/// The transpose of what add_rms_norm gave with this range and no offset, from what it saved.
+Operand transposed_rms_norm(const Tensor& sum, const Tensor& inverse_rms, const Tensor& weight, const Tensor& range);
+
 struct RmsNormGradients {
   Tensor input;   ///< Of x and of the addend alike; includes grad_sum.
   Tensor weight;  ///< fp32, summed in a fixed order.

@@ -94,6 +94,7 @@ class DeepSeekBlock : public Block {
         ffn_norm_(add<RmsNorm>("ffn_norm", o.dim, o.norm_eps)) {
     if (layer < o.n_dense_layers) {
       dense_ = &add<GatedMlp>("feed_forward", o.dim, o.mlp(), kInit, llama::deep_init(layer));
+      if (layer < o.n_layers) ends_with(dense_->down());  // A Predictor goes on from there.
     } else {
       moe_ = &add<MixtureOfExperts>("moe", o.dim, o.mixture, kInit, llama::deep_init(layer));
     }

@@ -2,7 +2,7 @@
 // Parameter names and initial deviations are torchtitan's.
 #pragma once
 
-#include "rhea/framework/nn/gated_mlp.h"
+#include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/model.h"
 #include "rhea/framework/nn/norm.h"
 #include "rhea/models/llama/options.h"
@@ -28,7 +28,9 @@ class TransformerBlock final : public Block {
         attention_norm_(add<RmsNorm>("attention_norm", o.dim, o.norm_eps)),
         attention_(add<Attention>("attention", o.attention(layer), rope, kInit, deep_init)),
         ffn_norm_(add<RmsNorm>("ffn_norm", o.dim, o.norm_eps)),
-        feed_forward_(add<FeedForward>(name, o.dim, shape, kInit, deep_init)) {}
+        feed_forward_(add<FeedForward>(name, o.dim, shape, kInit, deep_init)) {
+    if constexpr (std::is_base_of_v<Mlp, FeedForward>) ends_with(feed_forward_.down());
+  }
 
   void forward(Residual& x, const Batch& batch) override {
     x += attention_(attention_norm_.for_linear(x), batch);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rhea/framework/nn/attention.h"
-#include "rhea/framework/nn/gated_mlp.h"
+#include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/rope.h"
 
 namespace rhea::llama {

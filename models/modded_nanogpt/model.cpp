@@ -6,7 +6,6 @@
 
 #include "rhea/framework/nn/attention.h"
 #include "rhea/framework/nn/rope.h"
-#include "rhea/framework/nn/ungated_mlp.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 
 namespace rhea::modded_nanogpt {
@@ -51,7 +50,9 @@ class GptBlock final : public Block {
         ffn_norm_(add<RmsNorm>("ffn_norm", o.dim, kEps)),
         feed_forward_(add<UngatedMlp>("feed_forward", o.dim,
                                       GatedMlp::Form{4 * o.dim, /*bias=*/true, Nonlinearity::kReluSquared}, o.init(),
-                                      kZero)) {}
+                                      kZero)) {
+    ends_with(feed_forward_.down());
+  }
 
   void forward(Residual& x, const Batch& batch) override {
     x += attention_(attention_norm_.for_linear(x), batch);

@@ -8,7 +8,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/train/callback.h"
+#include "rhea/framework/job/callback.h"
 
 namespace rhea::python {
 

@@ -101,25 +101,14 @@ TEST_P(AttentionFunction, RandomCombinationsMatchExplicitScores) {
   check_random_cases(device(), at::kBFloat16, on_gpu() ? 40 : 10, 1);
 }
 
-TEST_P(AttentionFunction, TheMaskOfABatchTakesMemoryOnlyWhenItIsRead) {
+TEST_P(AttentionFunction, DocumentsGivePositionsAndADenseMask) {
   const Tensor is_first = at::tensor({0, 0, 1, 1, 0}).view({1, 5}).to(device(), at::kBool);
-  const Batch batch{.tokens = is_first.to(at::kLong),
-                    .attention_mask = kernels::lazy_document_mask(DocumentBounds(is_first), at::kFloat)};
+  const DocumentBounds documents(is_first);
+  const Batch batch{.tokens = is_first.to(at::kLong), .documents = documents};
   EXPECT_TRUE(at::equal(batch.positions()[0].cpu(), at::tensor({0, 1, 0, 0, 1})));
-  const Tensor mask = batch.attention_mask.value_or(Tensor());
-  const Tensor expected = kernels::document_mask(is_first.cumsum(1), at::kFloat);
-  EXPECT_TRUE(at::equal(mask, expected));
-  EXPECT_TRUE(at::equal(mask[0][0] + 1, expected[0][0] + 1));
   EXPECT_TRUE(AttentionSpec::of(batch).documents && !AttentionSpec::of(batch).mask);
-  mask.select(3, 0).fill_(-1);
-  EXPECT_TRUE(!AttentionSpec::of(batch).documents && AttentionSpec::of(batch).mask);
-
-  // As a dense tensor, this one would take 16 TiB.
-  const Tensor long_row = is_first.new_zeros({1, 1 << 21});
-  const Batch huge{.tokens = long_row,
-                   .attention_mask = kernels::lazy_document_mask(DocumentBounds(long_row), at::kFloat)};
-  EXPECT_TRUE(AttentionSpec::of(huge).documents);
-  EXPECT_EQ(huge.positions()[0][-1].item<int>(), (1 << 21) - 1);
+  const Tensor seen = at::block_diag({at::ones({2, 2}), at::ones({1, 1}), at::ones({2, 2})});
+  EXPECT_TRUE(at::equal(document_mask(documents, at::kFloat)[0][0].exp().cpu(), seen));
 }
 
 TEST(AttentionMisuse, IsNamed) {

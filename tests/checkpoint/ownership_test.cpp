@@ -5,7 +5,7 @@
 
 #include "rhea/framework/base/folder_lock.h"
 #include "rhea/framework/checkpoint/reader.h"
-#include "rhea/framework/train/trained_model.h"
+#include "rhea/framework/inference/trained_model.h"
 #include "support/process.h"
 #include "support/training.h"
 

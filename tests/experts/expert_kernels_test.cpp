@@ -1,6 +1,6 @@
-#include "rhea/kernels/grouped_matmul/grouped_matmul.h"
+#include "rhea/kernels/activation/activation.h"
+#include "rhea/kernels/gemm/grouped/grouped_matmul.h"
 #include "rhea/kernels/routing/routing.h"
-#include "rhea/kernels/swiglu/swiglu.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
 
@@ -53,8 +53,9 @@ TEST_P(ExpertKernels, WeightedSwigluAndSumRows) {
       y.backward(in[2].to(at::kDouble));
       const Tensor sums = (at::embedding(in[2].to(at::kDouble), in[3].clamp_min(0)) * (in[3] >= 0).unsqueeze(2)).sum(1);
       const Op op = [](const Tensors& t) {
-        const auto grads = kernels::weighted_swiglu_backward(t[2], t[0], t[1]);
-        return Tensors{kernels::swiglu(t[0], t[1]), grads.gate_up, grads.weights, kernels::sum_rows(t[2], t[3])};
+        const auto grads = kernels::activate_backward(t[2], t[0], {.weights = t[1]});
+        return Tensors{kernels::activate(t[0], {.weights = t[1]}), grads.x, grads.weights,
+                       kernels::sum_rows(t[2], t[3])};
       };
       check_op(device(), in, op, {y, x.grad(), weights.grad(), sums}, tolerance(dtype));
     }

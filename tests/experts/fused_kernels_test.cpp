@@ -1,6 +1,6 @@
 // The fused kernels for routing and for the experts' products, against plain loops and fp64.
 #include "rhea/kernels/common/beside_collectives.h"
-#include "rhea/kernels/expert_matmul/expert_matmul.h"
+#include "rhea/kernels/gemm/experts/expert_matmul.h"
 #include "rhea/kernels/routing/routing.h"
 #include "rhea/kernels/top_experts/top_experts.h"
 #include "support/formulas.h"

@@ -1,6 +1,6 @@
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/token_exchange.h"
-#include "rhea/framework/train/fit_to_memory.h"
+#include "rhea/framework/plan/fit_to_memory.h"
 #include "rhea/models/moe/options.h"
 #include "support/formulas.h"
 #include "support/process.h"
@@ -37,10 +37,13 @@ Tensor plain_mixture(const Named& weights, const std::string& prefix, const Mixt
 }
 
 void set_bias(const TestRun& run, const Tensor& bias) {
-  for (const MixtureOfExperts* layer : sparse_layers(run.trainer->model())) layer->router().bias().copy_(bias);
+  for (const MixtureOfExperts* layer : modules_of<MixtureOfExperts>(run.trainer->model()))
+    layer->router().bias().copy_(bias);
 }
 
-Tensor bias_of(const TestRun& run) { return sparse_layers(run.trainer->model()).back()->router().bias().cpu().clone(); }
+Tensor bias_of(const TestRun& run) {
+  return modules_of<MixtureOfExperts>(run.trainer->model()).back()->router().bias().cpu().clone();
+}
 
 void check_against_formula(const Config& config, double tolerance) {
   const auto data = masked_source(67, [](int64_t /*sample*/) { return 12; });

@@ -123,7 +123,7 @@ TEST(Config, EveryShippedConfigIsValid) {
 }
 
 TEST(Config, ANameCannotBeRegisteredTwice) {
-  EXPECT_TRUE(throws([] { optimizer_registry().add("AdamW", nullptr); }, {"AdamW", "already in use"}));
+  EXPECT_TRUE(throws([] { model_registry().add("Probe", nullptr); }, {"Probe", "already in use"}));
 }
 
 }  // namespace

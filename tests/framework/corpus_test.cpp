@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "rhea/framework/data/documents.h"
-#include "rhea/kernels/attention/attention.h"
+#include "rhea/framework/job/passes.h"
 #include "support/formulas.h"
 #include "support/token_files.h"
 
@@ -169,7 +169,7 @@ TEST_P(Documents, EditingTheFirstLeavesTheSecondsLogitsAlone) {
   const auto changed = [&](const DocumentOptions& documents) {
     const Tensor tokens = at::tensor({1L, 2L, 9L, 3L, 4L, 5L, 6L, 9L, 3L, 4L}).view({2, 5}).to(device());
     Batch batch{tokens};
-    if (documents.separator) batch.attention_mask = kernels::document_mask(documents.number(tokens), at::kFloat);
+    if (documents.separator) batch = make_batch(tokens, tokens, documents, run.trainer->model().context());
     const at::NoGradGuard no_grad;
     Model& model = run.trainer->model();
     const Tensor logits = model.head().logits(model.forward(batch)).view({2, 5, -1});

@@ -1,10 +1,10 @@
 // Named sets, bits per byte, and tasks. tests/interop holds the tasks against lm-eval.
 #include <numbers>
 
-#include "rhea/framework/train/evaluation/evaluation.h"
+#include "rhea/framework/inference/evaluation.h"
 
-#include "rhea/framework/train/evaluation/saved_model.h"
-#include "rhea/framework/train/trained_model.h"
+#include "rhea/framework/inference/saved_model.h"
+#include "rhea/framework/inference/trained_model.h"
 #include "support/formulas.h"
 #include "support/process.h"
 

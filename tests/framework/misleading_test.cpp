@@ -1,8 +1,8 @@
 // Set-ups that would train or score something else than the user meant.
 #include <numeric>
 
-#include "rhea/framework/train/dry_run.h"
-#include "rhea/framework/train/step.h"
+#include "rhea/framework/job/step.h"
+#include "rhea/framework/plan/dry_run.h"
 #include "support/process.h"
 #include "support/token_files.h"
 #include "support/training.h"

@@ -117,7 +117,7 @@ TEST(PluginLoading, WhatCannotBeLoadedIsNamed) {
   EXPECT_TRUE(throws([&] { load_plugin(dir.write("stale.so", stale)); },
                      {"stale.so", "built against \"rhea 9", "Build it again"}));
   for (int time = 0; time < 2; ++time)
-    EXPECT_TRUE(throws([] { load_plugin(plugin("clash")); }, {"clash.so", "\"AdamW\" is already in use"}));
+    EXPECT_TRUE(throws([] { load_plugin(plugin("clash")); }, {"clash.so", "\"Twin\" is already in use"}));
 }
 
 struct Descent {
@@ -127,7 +127,7 @@ struct Descent {
   int origin = 0;
 };
 
-TEST(PluginLoading, APluginTakesThePlaceOfANewerBuiltInAndTheLogSaysSo) {
+TEST(PluginLoading, APluginTakesThePlaceOfABuiltInAndTheLogSaysSo) {
   const auto add = [](const std::string& name, Registrant registrant) {
     optimizer_registry().add(
         name,

@@ -17,7 +17,8 @@ const Strings kHeadInFloat8{"training.float8_head=true", "model.vocab_size=80"};
 const Strings kAllExperts{"model.name=moe", "model.num_experts=4", "model.top_k=4", "model.moe_inter_dim=32",
                           "model.qkv_bias=false"};
 
-// E4M3 rounds by 2.7% in the mean, and a gradient has passed through some thirty quantized tensors.
+// E4M3 rounds by 2.7% in the mean, and a gradient has passed through some thirty quantized tensors. This only shows
+// that a model's parts fit together; float8_reference_test.cpp holds each part to FP8's own arithmetic.
 constexpr double kFloat8Noise = 0.15;
 
 ON_EACH_DEVICE(Precision);
@@ -37,7 +38,7 @@ TEST_P(Precision, Float8GradientsFollowBf16sFromTheFirstStepOn) {
     EXPECT_EQ(narrow.trainer->is_captured(), on_gpu());
     for (const Parameter* parameter : narrow.trainer->model().parameters()) {
       const bool is_multiplied = parameter->role == Role::kMatrix || parameter->role == Role::kExpert;
-      EXPECT_EQ(parameter->codes.has_value(), is_multiplied) << parameter->name;
+      EXPECT_EQ(parameter->quantized.has_value(), is_multiplied) << parameter->name;
       EXPECT_EQ(parameter->grad.local().scalar_type(), is_multiplied ? at::kBFloat16 : at::kFloat) << parameter->name;
     }
   }
@@ -66,7 +67,7 @@ TEST_P(Precision, AModelInFloat8RunsBeforeTheFirstStep) {
 }
 
 // The rate is so high that the weights outgrow their units. test_lamb clamps them after the update.
-TEST_P(Precision, TheOptimizerLeavesEachWeightsCodesCurrentAndUnsaturated) {
+TEST_P(Precision, TheOptimizerLeavesEachQuantizedWeightCurrentAndUnsaturated) {
   int changes = 0;
   for (const Strings& rule : {Strings{"optimizer.name=adamw"},
                               {"optimizer.name=muon"},
@@ -79,12 +80,13 @@ TEST_P(Precision, TheOptimizerLeavesEachWeightsCodesCurrentAndUnsaturated) {
     std::map<std::string, float> units;
     for (int step = 0; step < 4; ++step) {
       for (const Parameter* parameter : run.steps(1).trainer->model().parameters()) {
-        if (!parameter->codes) continue;
-        const auto unit = parameter->codes->range[0].item<float>();
+        if (!parameter->quantized) continue;
+        const auto unit = parameter->quantized->range[0].item<float>();
         changes += static_cast<int>(std::exchange(units[parameter->name], unit) != unit && step > 0);
         const Tensor in_units = parameter->compute.local().to(at::kFloat) / unit;
         EXPECT_LE(in_units.abs().max().item<float>(), 448) << parameter->name;
-        EXPECT_TRUE(at::equal(parameter->codes->values.to(at::kFloat), in_units.to(at::kFloat8_e4m3fn).to(at::kFloat)))
+        EXPECT_TRUE(
+            at::equal(parameter->quantized->values.to(at::kFloat), in_units.to(at::kFloat8_e4m3fn).to(at::kFloat)))
             << parameter->name;
       }
     }
@@ -162,10 +164,6 @@ TEST_P(PrecisionMesh, Float8ExpertsAndHeadUnderShardingAndEpWithAnExcess) {
       SCOPED_TRACE(join(mesh));
       TestRun run(tiny_config(device_name(), frozen + mesh), {.world = world});
       EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), 1e-3));
-      for (Weight* weight : run.trainer->model().weights()) {
-        const Role role = weight->parameters()[0].role;
-        EXPECT_EQ(weight->gathers_codes(), role == Role::kExpert || role == Role::kMatrix || role == Role::kHead);
-      }
     }
   });
 }
@@ -181,10 +179,6 @@ TEST_P(PrecisionMesh, ShardsWithPaddingAndTheHeadTravelAsFloat8AndChangeNoBit) {
       TestRun wide(tiny_config(device_name(), model + Strings{"parallelism.fsdp_float8_all_gather=false"}),
                    {.world = world});
       EXPECT_TRUE(all_close(narrow.steps(4).weights(), wide.steps(4).weights(), 0));
-      for (Weight* weight : narrow.trainer->model().weights()) {
-        const Parameter& first = weight->parameters()[0];
-        EXPECT_EQ(weight->gathers_codes(), first.role == Role::kMatrix || first.role == Role::kHead) << first.name;
-      }
     }
   });
 }
@@ -223,11 +217,25 @@ TEST_P(PrecisionMesh, Float8UnderShardingAndTp) {
           {.world = world});
       EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), tolerance));
       EXPECT_EQ(run.trainer->is_captured(), on_gpu());
-      const Tensor& table = run.trainer->model().context().float8->table();
+      Tensors rows;
+      for (const auto& scale : run.trainer->model().context().recipe->state()) rows.push_back(scale.second);
+      const Tensor table = at::stack(rows);
       const Tensor tables = run.trainer->dims().world.all_gather(table.unsqueeze(0));
       EXPECT_TRUE(at::equal(tables, table.expand_as(tables)));
     }
   });
+}
+
+// The shorter model has the longer one's scales at other places in its table.
+TEST(PrecisionOptions, ScalesAreKeptUnderTheirNames) {
+  const auto names = [](int layers) {
+    const TestRun run(tiny_config("cpu", kFloat8 + kHeadInFloat8 + Strings{str("model.n_layers=", layers)}));
+    Strings all;
+    for (const auto& scale : run.trainer->model().context().recipe->state()) all.push_back(scale.first);
+    return all;
+  };
+  EXPECT_TRUE(std::ranges::includes(names(2), names(1)));
+  EXPECT_TRUE(mentions(join(names(1)), {"float8/layers.0.attention.wo.weight/gradient", "float8/output/input"}));
 }
 
 TEST(PrecisionOptions, ANarrowMatrixStaysInBf16) {

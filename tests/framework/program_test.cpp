@@ -35,7 +35,8 @@ TEST(Program, WritesATraceThatNamesBlocksAndKernels) {
               Strings{"--profiling.enable_profiling", "--profiling.profile_freq=3", "--compile.cuda_graph=false"});
   ASSERT_EQ(run.wait(), 0) << run.output();
   const auto trace = nlohmann::json::parse(read_file(folder.path() / "profile/step-3/rank-0.json"));
-  EXPECT_TRUE(mentions(trace["traceEvents"].dump(), {"layers.5", "rhea::activate_backward"}));
+  EXPECT_TRUE(
+      mentions(trace["traceEvents"].dump(), {"layers.5", "rhea::activate_backward", "Mlp::with_fused_units backward"}));
 }
 
 TEST(Program, BadInputExitsWithTwoAndWritesNothing) {

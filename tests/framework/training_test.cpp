@@ -5,16 +5,16 @@ namespace rhea::test {
 namespace {
 
 TEST(Schedule, WarmsUpHoldsAndDecays) {
-  Schedule schedule{.warmup_steps = 4, .decay_ratio = 0.4, .min_lr_factor = 0.2};
+  LrSchedule schedule{.warmup_steps = 4, .decay_ratio = 0.4, .min_lr_factor = 0.2};
   const std::vector<double> expected{0.25, 0.5, 0.75, 1, 1, 1, 1, 0.8, 0.6, 0.4};
   for (int step = 1; step <= 10; ++step) EXPECT_NEAR(schedule.at(step, 10).lr, expected[step - 1], 1e-12) << step;
-  schedule.decay_type = Schedule::Curve::kSqrt;
+  schedule.decay_type = LrSchedule::Curve::kSqrt;
   EXPECT_NEAR(schedule.at(8, 10).lr, 0.6, 1e-12);
-  schedule.decay_type = Schedule::Curve::kCosine;
+  schedule.decay_type = LrSchedule::Curve::kCosine;
   EXPECT_NEAR(schedule.at(8, 10).lr, 0.2 + 0.4 * (1 + std::sqrt(0.5)), 1e-12);
-  EXPECT_EQ((Schedule{.warmup_steps = 0, .decay_ratio = 0}.at(10, 10).lr), 1);
-  EXPECT_EQ((Schedule{.warmup_steps = 0, .total_steps = 4}.at(3, 100).lr), 0.5);
-  EXPECT_EQ((Schedule{.weight_decay_type = Schedule::Curve::kLinear}.at(6, 10).weight_decay), 0.5);
+  EXPECT_EQ((LrSchedule{.warmup_steps = 0, .decay_ratio = 0}.at(10, 10).lr), 1);
+  EXPECT_EQ((LrSchedule{.warmup_steps = 0, .total_steps = 4}.at(3, 100).lr), 0.5);
+  EXPECT_EQ((LrSchedule{.weight_decay_type = LrSchedule::Curve::kLinear}.at(6, 10).weight_decay), 0.5);
 }
 
 ON_EACH_DEVICE(Training);

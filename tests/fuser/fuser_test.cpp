@@ -3,8 +3,8 @@
 
 #include "rhea/framework/compile/fuser/kernel_cache.h"
 #include "rhea/framework/optim/orthogonalizer.h"
+#include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
-#include "rhea/kernels/swiglu/swiglu.h"
 #include "support/kernel_check.h"
 #include "support/process.h"
 #include "support/training.h"
@@ -275,7 +275,8 @@ TEST_P(Fuser, LibraryCallsSplitTheRegionAndOtherOpsDrawOneWarning) {
   const auto dtype = on_gpu() ? at::kHalf : at::kFloat;
   expect_a_match(attends, {normal({1, 2, 24, 256}, dtype), normal({256, 256}, dtype)}, 10 * tolerance(dtype));
   const Tensor x = normal({4, 16});
-  EXPECT_TRUE(is_close(compile([](T a) { return kernels::swiglu(a * 2) + 1; })(x), kernels::swiglu(x * 2) + 1, 1e-6));
+  EXPECT_TRUE(is_close(compile([](T a) { return kernels::activate(a * 2, {}) + 1; })(x),
+                       kernels::activate(x * 2, {}) + 1, 1e-6));
   EXPECT_TRUE(
       mentions(join(dumped(".trace")), {"linear: library call", "attention: library call", "activate: library call"}));
   EXPECT_EQ(log->text, "");

@@ -4,7 +4,7 @@
 #include "rhea/framework/nn/attention/function.h"
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/float8_matmul/float8_matmul.h"
+#include "rhea/kernels/gemm/float8/float8_matmul.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 #include "rhea/kernels/rope/rope.h"
 #include "rhea/kernels/routing/routing.h"
@@ -16,7 +16,6 @@ namespace {
 
 using formula::gated;
 using formula::leaf;
-using kernels::Float8;
 
 ON_EACH_DEVICE(Float8Kernels);
 
@@ -26,12 +25,10 @@ TEST_P(Float8Kernels, CodesAreTransposedAsTheyAre) {
 }
 
 Tensor new_range(at::Device device, float unit) { return at::tensor({unit, 0.0F, 0.0F, 0.0F}).to(device); }
-Tensor decoded(const kernels::Float8& x) {
-  return x.values.cpu().to(at::kFloat).to(at::kDouble) * x.range[0].item<float>();
-}
+Tensor decoded(const Operand& x) { return x.values.cpu().to(at::kFloat).to(at::kDouble) * x.range[0].item<float>(); }
 
 /// Each value is the nearest that E4M3 has, or the largest. Some ops round to bf16 on the way.
-void expect_quantized(const kernels::Float8& actual, const Tensor& exact, bool is_rounded_twice = false) {
+void expect_quantized(const Operand& actual, const Tensor& exact, bool is_rounded_twice = false) {
   const double first_rounding = is_rounded_twice ? 0x1p-8 : 0;
   const auto unit = actual.range[0].item<float>();
   const Tensor wanted = exact.detach().clamp(-448 * unit, 448 * unit);
@@ -99,7 +96,7 @@ TEST_P(Float8Kernels, AttentionQuantizesTheResultThatItReturns) {
     spec.out_range = range;
     const Attended attended = attention(heads[0], heads[1], heads[2], spec);
     EXPECT_TRUE(at::equal(attended.out, wide));
-    expect_quantized({attended.codes, range}, leaf(wide));
+    expect_quantized({attended.quantized, range}, leaf(wide));
   }
 }
 
@@ -109,8 +106,8 @@ TEST_P(Float8Kernels, Float8ProductsApplyBothUnits) {
                              kernels::Layouts::kPlain)
         .plain;
   };
-  const kernels::Float8 a = operand(48, 0x1p-6);
-  const kernels::Float8 b = operand(80, 0x1p-3);
+  const Operand a = operand(48, 0x1p-6);
+  const Operand b = operand(80, 0x1p-3);
   const Tensor expected = decoded(a).mm(decoded(b).t());
   const Tensor bias = 10 * random({80}, at::kBFloat16).to(device());
   const Tensor out = bias.new_empty({48, 80});
@@ -131,9 +128,9 @@ TEST_P(Float8Kernels, E5m2KeepsValuesFarBelowTheLargestAndMultiplies) {
   const auto [plain, transposed] = kernels::quantize_to_e5m2(x, new_range(device(), 0x1p-8));
   EXPECT_LE((decoded(plain) / leaf(x) - 1).abs().max().item<double>(), 0x1p-3);
   EXPECT_TRUE(at::equal(decoded(transposed), decoded(plain).t()));
-  const Float8 b = kernels::quantize(random({48, 272}, at::kBFloat16).to(device()), new_range(device(), 0x1p-6),
-                                     kernels::Layouts::kPlain)
-                       .plain;
+  const Operand b = kernels::quantize(random({48, 272}, at::kBFloat16).to(device()), new_range(device(), 0x1p-6),
+                                      kernels::Layouts::kPlain)
+                        .plain;
   const Tensor out = x.new_empty({144, 48}, at::kFloat);
   kernels::float8_matmul_into(out, plain, b);
   EXPECT_TRUE(is_close(out, decoded(plain).mm(decoded(b).t()), 0x1p-11));
@@ -160,7 +157,7 @@ TEST_P(Float8Kernels, RopesDerivativeQuantizesWithAnyPairsAndNorm) {
 }
 
 /// Codes of -1, 0 and 1, whose sums are exact in the tensor cores and in bf16.
-Float8 signs(at::IntArrayRef shape, float unit, at::Device device) {
+Operand signs(at::IntArrayRef shape, float unit, at::Device device) {
   return {at::randint(-1, 2, shape, at::kFloat).to(at::kFloat8_e4m3fn).to(device), new_range(device, unit)};
 }
 
@@ -170,15 +167,15 @@ TEST_P(Float8Kernels, GatedUnitsAndTheirDerivative) {
        {std::array{32L, 48L, 16L}, {144L, 400L, 144L}, {on_gpu() ? 4368L : 272L, 144L, on_gpu() ? 2064L : 528L}}) {
     SCOPED_TRACE(rows);
     const kernels::BesideCollectives dealing_tiles_out(rows == 144);
-    const Float8 x = signs({rows, dim}, 0.5, device());
-    const Float8 weight = signs({2 * width, dim}, 0.25, device());
+    const Operand x = signs({rows, dim}, 0.5, device());
+    const Operand weight = signs({2 * width, dim}, 0.25, device());
     const auto [gate_up, hidden] = kernels::float8_units(x, weight, new_range(device(), 0x1p-4), at::kBFloat16);
     const Tensor exact = leaf(decoded(x).mm(decoded(weight).t()));
     EXPECT_TRUE(is_close(gate_up, exact, 0));
     expect_quantized(hidden, gated(exact));
 
-    const Float8 grad = signs({rows, dim}, 2, device());
-    const Float8 down = signs({width, dim}, 0x1p-4, device());
+    const Operand grad = signs({rows, dim}, 2, device());
+    const Operand down = signs({width, dim}, 0x1p-4, device());
     gated(exact).backward(decoded(grad).mm(decoded(down).t()));
     const auto [inner, units] =
         kernels::float8_units_backward(grad, down, gate_up, new_range(device(), 0x1p-3), new_range(device(), 0x1p-5))
@@ -195,11 +192,11 @@ void check_experts(at::Device device, int64_t dim, int64_t width, bool has_biase
   const Tensor ids = at::tensor({0L, 2L, 3L, -1L})
                          .repeat_interleave(at::tensor({500L, 70L, 270L, 167L}))
                          .index_select(0, at::randperm(1007));
-  const Float8 x = signs({1007, dim}, 0.5, device);
-  const Float8 grad = signs({1007, dim}, 2, device);
-  const Float8 w13 = signs({4, 2 * width, dim}, 0.25, device);
-  const Float8 stack = signs({width, 4, dim}, 0x1p-4, device);
-  const Float8 w2{stack.values.transpose(0, 1), stack.range};
+  const Operand x = signs({1007, dim}, 0.5, device);
+  const Operand grad = signs({1007, dim}, 2, device);
+  const Operand w13 = signs({4, 2 * width, dim}, 0.25, device);
+  const Operand stack = signs({width, 4, dim}, 0x1p-4, device);
+  const Operand w2{stack.values.transpose(0, 1), stack.range};
   const auto [row_of, index, ends] =
       kernels::sort_by_expert(ids.view({-1, 1}).to(device), 4, 0, 1007, kernels::float8_row_alignment(x.values));
   kernels::Routing routing{index, ends, {.weights = at::rand(index.sizes(), device) * (index >= 0)}};
@@ -211,12 +208,12 @@ void check_experts(at::Device device, int64_t dim, int64_t width, bool has_biase
   const auto used = ends[3].item<int64_t>();
   const Tensor token = index.cpu().slice(0, 0, used);
   const Tensor expert = at::bucketize(at::arange(used), ends.cpu().to(at::kLong), false, /*right=*/true);
-  const auto sorted = [&](const Float8& tokens) { return decoded(tokens).index({token}) * (token >= 0).unsqueeze(1); };
-  const auto times = [&](const Tensor& rows, const Float8& matrices) {
+  const auto sorted = [&](const Operand& tokens) { return decoded(tokens).index({token}) * (token >= 0).unsqueeze(1); };
+  const auto times = [&](const Tensor& rows, const Operand& matrices) {
     return at::matmul(rows, decoded(matrices).mT()).index({expert, at::arange(used)});
   };
-  const auto in_use = [&](const Float8& codes, int64_t axis) {
-    return Float8{codes.values.narrow(axis, 0, used), codes.range};
+  const auto in_use = [&](const Operand& codes, int64_t axis) {
+    return Operand{codes.values.narrow(axis, 0, used), codes.range};
   };
   const Tensor exact = leaf(times(sorted(x), w13));
   const Tensor p = leaf(routing.units.weights.value_or(Tensor()).slice(0, 0, used));
@@ -234,10 +231,10 @@ void check_experts(at::Device device, int64_t dim, int64_t width, bool has_biase
   expect_quantized(in_use(inner.transposed_hidden, 1), exact_hidden.t(), twice);
   EXPECT_TRUE(is_close(wide.weights.slice(0, 0, used), p.grad(), 1e-5));
 
-  const kernels::Quantized inputs = kernels::gather_sorted(x, index, ends, kernels::Layouts::kBoth);
+  const Operands inputs = kernels::gather_sorted(x, index, ends, kernels::Layouts::kBoth);
   EXPECT_TRUE(is_close(kernels::float8_expert_matmul(inputs.plain, w2, ends, at::kBFloat16).slice(0, 0, used),
                        times(sorted(x), w2), 0));
-  const Float8 other = signs({width, index.size(0)}, 0.25, device);
+  const Operand other = signs({width, index.size(0)}, 0.25, device);
   const Tensor outer = at::matmul(decoded(in_use(other, 1)) * (expert == at::arange(4).view({4, 1, 1})), sorted(x));
   for (const auto& [dtype, count] : {std::pair{at::kBFloat16, 1}, {at::kFloat, 2}}) {
     const Tensor out = gate_up.new_full(outer.sizes(), NAN, dtype);

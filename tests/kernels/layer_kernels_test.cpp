@@ -1,13 +1,13 @@
 // On the CPU these test each op's plain twin against a formula in double precision. On a GPU they test its kernel
 // against both.
-#include "rhea/kernels/attention/attention.h"
+#include "rhea/framework/nn/attention/function.h"
+#include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/cross_entropy/cross_entropy.h"
 #include "rhea/kernels/embedding/embedding.h"
-#include "rhea/kernels/matmul/matmul.h"
+#include "rhea/kernels/gemm/dense/matmul.h"
 #include "rhea/kernels/random/random.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 #include "rhea/kernels/rope/rope.h"
-#include "rhea/kernels/swiglu/swiglu.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
 
@@ -28,7 +28,7 @@ TEST_P(Kernels, Swiglu) {
       const Tensor y = gate / (1 + (-gate).exp()) * x.slice(1, width);
       y.backward(in[1].to(at::kDouble));
       const Op op = [](const Tensors& t) {
-        return Tensors{kernels::swiglu(t[0]), kernels::swiglu_backward(t[1], t[0])};
+        return Tensors{kernels::activate(t[0], {}), kernels::activate_backward(t[1], t[0], {}).x};
       };
       check_op(device(), in, op, {y, x.grad()}, tolerance(dtype));
     }
@@ -113,12 +113,15 @@ void check_attention(at::Device device, at::ScalarType dtype, const Shape& sizes
   const Tensor y = at::cat({within(0, cut), within(cut, sizes[0])}, 1);
   y.backward(in[1].to(at::kDouble));
   const Op op = [&](const Tensors& t) {
-    const Tensors qkv = t[0].split_with_sizes(heads, 2);
-    const Tensor documents = (at::arange(sizes[0], t[0].device()) >= cut).expand({2, -1});
-    const OptionalTensor mask = masked ? OptionalTensor(kernels::document_mask(documents, dtype)) : std::nullopt;
-    const auto result = kernels::attention(qkv[0], qkv[1], qkv[2], mask);
-    const auto [q, k, v] = kernels::attention_backward(t[1], qkv[0], qkv[1], qkv[2], result, mask);
-    return Tensors{result.out, at::cat({q, k, v}, 2)};
+    const at::AutoGradMode recording(true);
+    const Tensor joined = t[0].detach().requires_grad_();
+    const Tensors qkv = joined.split_with_sizes(heads, 2);
+    AttentionSpec spec;
+    if (masked)
+      spec.mask = document_mask(DocumentBounds((at::arange(sizes[0], t[0].device()) == cut).expand({2, -1})), dtype);
+    const Tensor out = attention(qkv[0], qkv[1], qkv[2], spec).out;
+    out.backward(t[1]);
+    return Tensors{out.detach(), joined.grad()};
   };
   check_op(device, in, op, {y, x.grad()}, 2 * tolerance(dtype), /*misalign=*/false);  // Probabilities are rounded too.
 }
@@ -223,7 +226,7 @@ TEST_P(Kernels, NormalNumbersDependOnlyOnKeyAndGlobalIndex) {
 }
 
 TEST(KernelChecks, NameTheOpAndTheArgument) {
-  EXPECT_TRUE(throws<std::invalid_argument>([] { kernels::swiglu_backward(at::ones({8, 3}), at::ones({8, 8})); },
+  EXPECT_TRUE(throws<std::invalid_argument>([] { kernels::activate_backward(at::ones({8, 3}), at::ones({8, 8}), {}); },
                                             {"activate_backward: grad has shape [8, 3]; expected [8, 4]"}));
   EXPECT_TRUE(
       throws<std::invalid_argument>([] { kernels::add_rms_norm(at::ones({2, 4}), {}, at::ones({4}, at::kHalf), 1); },

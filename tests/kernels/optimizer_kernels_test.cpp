@@ -1,4 +1,4 @@
-#include "rhea/kernels/batched_matmul/batched_matmul.h"
+#include "rhea/kernels/gemm/batched/batched_matmul.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
 #include "rhea/kernels/slices/slices.h"
 #include "support/kernel_check.h"

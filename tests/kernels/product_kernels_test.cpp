@@ -1,10 +1,10 @@
 // Products with gated units as their epilogue, and products through cuBLASLt.
 #include "rhea/kernels/activation/activation.h"
-#include "rhea/kernels/batched_matmul/batched_matmul.h"
 #include "rhea/kernels/common/beside_collectives.h"
-#include "rhea/kernels/gated_matmul/gated_matmul.h"
-#include "rhea/kernels/matmul/matmul.h"
-#include "rhea/kernels/matmul/own_product.h"
+#include "rhea/kernels/gemm/batched/batched_matmul.h"
+#include "rhea/kernels/gemm/dense/matmul.h"
+#include "rhea/kernels/gemm/dense/own_product.h"
+#include "rhea/kernels/gemm/gated/gated_matmul.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
 

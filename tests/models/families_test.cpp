@@ -1,6 +1,6 @@
 // tests/interop compares these models with transformers and with plain PyTorch. Here each is compared with itself.
-#include "rhea/framework/train/plan.h"
-#include "rhea/framework/train/trained_model.h"
+#include "rhea/framework/inference/trained_model.h"
+#include "rhea/framework/plan/plan.h"
 #include "support/formulas.h"
 #include "support/parity.h"
 #include "support/process.h"

@@ -139,7 +139,7 @@ TEST(ShiftedTokens, StayWithinTheirDocument) {
   const Tensor tokens = at::arange(1, 7).view({1, 6});
   Batch batch{.tokens = tokens};
   EXPECT_TRUE(at::equal(batch.shifted(tokens, 2)[0], at::tensor({3L, 4L, 5L, 6L, -1L, -1L})));
-  batch.attention_mask = kernels::lazy_document_mask(DocumentBounds(tokens == 4), at::kFloat);
+  batch.documents.emplace(tokens == 4);
   EXPECT_TRUE(at::equal(batch.shifted(tokens, 2)[0], at::tensor({3L, -1L, -1L, 6L, -1L, -1L})));
   EXPECT_TRUE(at::equal(batch.shifted(tokens, -1, 0)[0], at::tensor({0L, 1L, 2L, 0L, 4L, 5L})));
 }

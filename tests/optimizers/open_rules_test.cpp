@@ -2,7 +2,7 @@
 #include "optimizers/rules.h"
 #include "rhea/framework/checkpoint/safetensors.h"
 #include "rhea/framework/hugging_face/export.h"
-#include "rhea/framework/train/trained_model.h"
+#include "rhea/framework/inference/trained_model.h"
 #include "support/process.h"
 
 namespace rhea::test {

@@ -1,5 +1,5 @@
 // Each rank trains the same config alone and as part of the mesh, and compares. On a GPU the ranks use NCCL and graphs.
-#include "rhea/framework/train/step.h"
+#include "rhea/framework/job/step.h"
 #include "support/parity.h"
 #include "support/process.h"
 

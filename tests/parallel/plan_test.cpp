@@ -1,5 +1,5 @@
-#include "rhea/framework/train/fit_to_memory.h"
-#include "rhea/framework/train/step.h"
+#include "rhea/framework/job/step.h"
+#include "rhea/framework/plan/fit_to_memory.h"
 #include "support/process.h"
 #include "support/training.h"
 
@@ -53,6 +53,16 @@ TEST(Plan, ShardingDividesTheStateAndMovesEachByteAsOftenAsItShould) {
   EXPECT_EQ(traffic["all-gather"].bytes, parameters * 2 * 0.75);
   EXPECT_EQ(traffic["reduce-scatter"].bytes, parameters * 4 * 0.75);
   EXPECT_EQ(traffic["all-gather"].launches, 16 + 2);
+}
+
+TEST(Plan, Float8MatricesAreGatheredInOneByte) {
+  const auto gathered = [](const Strings& more) {
+    const Plan plan = plan_of(
+        4, Strings{"model.flavor=1b", "parallelism.fsdp_reshard_after_forward=never", "training.float8=true"} + more);
+    return std::ranges::find(plan.traffic, "all-gather", &Plan::Traffic::collective)->bytes;
+  };
+  constexpr double kInMatrices = 16.0 * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192);
+  EXPECT_EQ(gathered({"parallelism.fsdp_float8_all_gather=false"}) - gathered({}), 0.75 * kInMatrices);
 }
 
 TEST(Plan, MemoryFollowsTheOptions) {

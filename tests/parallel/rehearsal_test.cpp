@@ -1,8 +1,7 @@
 // rhea rehearse, automatic recomputation, and rhea check --cluster.
-#include "rhea/framework/train/rehearsal.h"
+#include "rhea/framework/plan/rehearsal.h"
 
-#include "rhea/framework/nn/last_layer.h"
-#include "rhea/framework/train/fit_to_memory.h"
+#include "rhea/framework/plan/fit_to_memory.h"
 #include "rhea/kernels/link/link.h"
 #include "support/kernel_check.h"
 #include "support/process.h"
@@ -89,27 +88,6 @@ TEST(AutoRecomputation, RecomputesNoMoreThanTheLimitDemands) {
   const Strings limited{"activation_checkpoint.mode=auto", str("training.memory_limit_gib=", (least + most) / 0x1p31)};
   EXPECT_TRUE(all_close(TestRun(tiny_config("cpu", job + limited)).steps(3).weights(),
                         TestRun(tiny_config("cpu", job)).steps(3).weights(), 0));
-}
-
-TEST(LastLayer, IsLeftOutOnlyIfNothingReadsItsResult) {
-  for (const bool is_read : {false, true}) {
-    Context context;
-    std::vector<bool> wanted;
-    const auto block = [&] {
-      Tensor y;
-      for (int i = 0; i < 2; ++i) {
-        y = LastLayer::run(context, [&](bool wants_values) {
-          wanted.push_back(wants_values);
-          return at::ones({2});
-        });
-      }
-      if (is_read) y = y.detach().max();
-    };
-    LastLayer last;
-    last.first_run(context, block);
-    last.second_run(context, block);
-    EXPECT_EQ(wanted, (std::vector{true, true, true, is_read}));
-  }
 }
 
 TEST_P(Rehearse, TheClusterCheckPassesOnTwoRanks) {

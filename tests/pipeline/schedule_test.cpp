@@ -6,7 +6,7 @@
 #include "rhea/framework/parallel/schedules/simulation.h"
 #include "support/support.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
 
 using test::mentions;
@@ -216,4 +216,4 @@ TEST(Schedules, AreDrawnAsText) {
 }
 
 }  // namespace
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -1,4 +1,4 @@
-// Takes a name that is in use.
+// Takes one name twice.
 #include "rhea/framework/optim/rule.h"
 
 namespace {
@@ -9,6 +9,7 @@ struct Descent {
   RHEA_HOST_DEVICE float direction(float grad, State& /*s*/) const { return grad; }
 };
 
-RHEA_REGISTER_ELEMENTWISE_OPTIMIZER("AdamW", Descent);
+RHEA_REGISTER_ELEMENTWISE_OPTIMIZER("twin", Descent);
+RHEA_REGISTER_ELEMENTWISE_OPTIMIZER("Twin", Descent);
 
 }  // namespace

@@ -135,8 +135,6 @@ def test_mistakes_in_a_rule_are_named(tmp_path):
     type("Again", (Hoarding,), {}, name="wrong")
     with pytest.raises(rhea.Error, match="only during the call"):
         rhea.Trainer(tiny(tmp_path / "b"), {"optimizer.name": "wrong"}).train()
-    with pytest.raises(rhea.InputError, match="already in use"):
-        type("Clash", (Hoarding,), {}, name="muon")
     with pytest.raises(rhea.InputError, match=r"optimizer\.keep"):
         rhea.Trainer(tiny(tmp_path), {"optimizer.name": "whitening", "optimizer.keep": "much"})
 

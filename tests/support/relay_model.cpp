@@ -161,8 +161,7 @@ class Relay final : public SequentialModel {
 
   Tensor after_blocks(Residual& x, const Batch& batch) override {
     if (via_ == "embedding_again") x += embedding_(batch.tokens);
-    const Tensor sum = x.value() + (via_ == "member_tail" ? members_.tensors["v0"] : x.side("v0"));
-    return sum.is_meta() ? sum : norm_(sum);  // LayerNorm has no meta kernel, and the tests make plans.
+    return norm_(x.value() + (via_ == "member_tail" ? members_.tensors["v0"] : x.side("v0")));
   }
 
   Head& head() override { return head_; }

@@ -1,7 +1,7 @@
 #include "support/training.h"
 
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/framework/nn/gated_mlp.h"
+#include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/norm.h"
 
 namespace rhea::test {

@@ -17,8 +17,6 @@ namespace {
 
 constexpr int kEarly = 0, kLate = 1;
 
-thread_local int64_t shared_passes = 0;
-
 /// The work of one group of heads. Keys and values travel side by side, as one tensor of [..., size + value size].
 class HeadGroup {
  public:
@@ -135,11 +133,8 @@ class HeadGroup {
 
 }  // namespace
 
-int64_t shared_attention_count() { return shared_passes; }
-
 kernels::AttentionOutputs shared_attention_forward(const kernels::AttentionProblem& own, const Mesh& cp) {
   if (cp.size() == 1) return kernels::attention_forward(own);
-  ++shared_passes;
   std::vector<HeadGroup> groups = HeadGroup::split(own, cp);
   const kernels::AttentionOutputs whole = kernels::blank_outputs(own);
   groups[0].start_gather();

@@ -11,7 +11,4 @@ kernels::AttentionOutputs shared_attention_forward(const kernels::AttentionProbl
 kernels::AttentionGradients shared_attention_backward(const kernels::AttentionProblem& own,
                                                       const kernels::AttentionUpstream& upstream, const Mesh& cp);
 
-/// How many forward passes this thread has shared with other ranks.
-int64_t shared_attention_count();
-
 }  // namespace rhea

@@ -6,7 +6,6 @@
 #include "rhea/framework/nn/attention/cache.h"
 #include "rhea/framework/nn/attention/context_parallel.h"
 #include "rhea/framework/nn/autograd.h"
-#include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
 namespace {
@@ -35,12 +34,6 @@ kernels::AttentionProblem with_heads(kernels::AttentionProblem p, const Tensors&
   return p;
 }
 
-/// In a pass of its own, for a result that the attention kernel has not quantized.
-Tensor quantized_heads(const Tensor& out, const Tensor& range) {
-  return kernels::quantize(out.flatten(2).flatten(0, 1), range, kernels::Layouts::kPlain)
-      .plain.values.view(out.sizes());
-}
-
 /// The kernels check the rest.
 void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionSpec& spec) {
   const auto refuse = [](const auto&... words) { throw Error(c10::str("attention: ", words...)); };
@@ -60,9 +53,7 @@ void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, const At
 }  // namespace
 
 AttentionSpec AttentionSpec::of(const Batch& batch) {
-  AttentionSpec spec{.documents = kernels::documents_of(batch.attention_mask), .cp = batch.cp, .cache = batch.cache};
-  if (!spec.documents) spec.mask = batch.attention_mask;
-  return spec;
+  return {.documents = batch.documents, .cp = batch.cp, .cache = batch.cache};
 }
 
 // A sink z takes the log-sum-exp from l to L = log(exp(l) + exp(z)), and shrinks the output by exp(l - L). Given those
@@ -73,18 +64,19 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
   const kernels::AttentionProblem settings = settings_of(spec, q.size(3));
   Tensors inputs{q, k, v};
   if (spec.cache != nullptr) inputs = {q, spec.cache->extend(k), spec.cache->extend(v)};
+  if (spec.cp.size() > 1) PassState::current().has_crossed_ranks = true;
   if (spec.sinks) inputs.push_back(spec.sinks->to(at::kFloat).unsqueeze(1));
 
   Tensor max_score;
-  Tensor codes;
+  Tensor quantized;
   const auto forward = [&] {
-    auto [out, log_sum_exp, row_max, own_codes] = shared_attention_forward(with_heads(settings, inputs), spec.cp);
+    auto [out, log_sum_exp, row_max, own_quantized] = shared_attention_forward(with_heads(settings, inputs), spec.cp);
     if (spec.wants_max_score) max_score = spec.cp.all_gather(row_max.amax({0, 2}).unsqueeze(0)).amax(0);
     if (spec.sinks) {
       out.mul_((log_sum_exp - inputs[3]).sigmoid_().transpose(1, 2).unsqueeze(3));
       log_sum_exp = at::logaddexp(log_sum_exp, inputs[3]);
     }
-    codes = spec.out_range && !own_codes.defined() ? quantized_heads(out, *spec.out_range) : own_codes;
+    quantized = own_quantized;
     return Forward{{out, log_sum_exp}, {q, k, v, out, log_sum_exp, spec.sinks ? inputs[3] : Tensor()}};
   };
   const auto backward = [settings, cp = spec.cp](const Tensors& grads, const Tensors& saved) {
@@ -100,7 +92,7 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
     return results;
   };
   const Tensors outputs = differentiable(inputs, forward, backward);
-  return {outputs[0], outputs[1], max_score, codes};
+  return {outputs[0], outputs[1], max_score, quantized};
 }
 
 }  // namespace rhea

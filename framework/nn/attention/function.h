@@ -20,14 +20,14 @@ struct AttentionSpec {
   bool wants_max_score = false;
   Mesh cp;                         ///< With more than one rank, q, k, v and the results are those of own_tokens().
   KeyValueCache* cache = nullptr;  ///< With one, they are those of the new tokens.
-  OptionalTensor out_range;        ///< For an FP8 product that follows: the range in which to quantize the result.
+  OptionalTensor out_range;        ///< For a matmul that follows: see Matmul::input_from().
 };
 
 struct Attended {
   Tensor out;          ///< [batch, length, heads, value size].
   Tensor log_sum_exp;  ///< fp32 [batch, heads, length], of the scores and the sink.
   Tensor max_score;    ///< If wanted: fp32 [heads], over the batch's sequences. It has no gradient.
-  Tensor codes;        ///< With an out_range: `out` in E4M3, without a gradient.
+  Tensor quantized;    ///< With an out_range, and if the kernel can: `out` quantized, without a gradient.
 };
 
 /// softmax(scores) v, differentiable in q, k, v and the sinks. Consecutive query heads share a key/value head.

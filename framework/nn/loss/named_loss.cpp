@@ -26,18 +26,21 @@ void NamedLoss::add(const Tensor& values, const Batch& batch) const {
   if (is_share) ignored = ignored.narrow(0, tp.rank() * rows, rows);
   const Tensor sum = values.to(at::kFloat).expand_as(ignored).masked_fill(ignored, 0).sum();
   log(sum);
-  if (coefficient_ != 0) context_->pending_losses.push_back({sum, (coefficient_ * batch.grad_scale).squeeze()});
+  if (coefficient_ != 0)
+    PassState::current().pending_losses.push_back({sum, (coefficient_ * batch.grad_scale).squeeze()});
 }
 
 void NamedLoss::log(const Tensor& sum) const {
-  if (metric_->is_wanted() && context_->token_weight.defined()) metric_->report(sum.detach() * context_->token_weight);
+  const Tensor& token_weight = PassState::current().token_weight;
+  if (metric_->is_wanted() && token_weight.defined()) metric_->report(sum.detach() * token_weight);
 }
 
-Tensors carry_losses(Context& context, const Tensors& carriers) {
-  if (context.pending_losses.empty()) return carriers;
+Tensors carry_losses(const Tensors& carriers) {
+  std::vector<PassState::PendingLoss>& pending = PassState::current().pending_losses;
+  if (pending.empty()) return carriers;
   Tensors inputs = carriers;
   Tensors loss_grads;
-  for (const auto& [value, grad] : std::exchange(context.pending_losses, {})) {
+  for (const auto& [value, grad] : std::exchange(pending, {})) {
     inputs.push_back(value);
     loss_grads.push_back(grad);
   }

@@ -8,7 +8,7 @@ namespace rhea {
 /// shows that mean without the coefficient, summed over the modules that use the name. Module::add_loss() makes one.
 class NamedLoss {
  public:
-  NamedLoss(Context& context, const ModelMetric& metric, double coefficient)
+  NamedLoss(const Context& context, const ModelMetric& metric, double coefficient)
       : context_(&context), metric_(&metric), coefficient_(coefficient) {}
 
   /// `values` are differentiable, and have one of these shapes:
@@ -26,7 +26,7 @@ class NamedLoss {
   /// Logs this rank's part of a sum over tokens.
   void log(const Tensor& sum) const;
 
-  Context* context_;
+  const Context* context_;
   const ModelMetric* metric_;
   double coefficient_;
 };
@@ -34,6 +34,6 @@ class NamedLoss {
 /// Returns `carriers` unchanged. When the backward pass reaches them, it also starts from the losses that have been
 /// added since the last call. A pass calls this at the end of each block, so that a block's losses need its weights
 /// only while they are gathered, and are recomputed with it.
-Tensors carry_losses(Context& context, const Tensors& carriers);
+Tensors carry_losses(const Tensors& carriers);
 
 }  // namespace rhea

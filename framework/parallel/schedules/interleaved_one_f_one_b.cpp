@@ -5,7 +5,7 @@
 
 #include "rhea/framework/parallel/schedules/schedule.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 Schedule interleaved_one_f_one_b(const PipelineShape& shape, int rank) {
   const auto [p, v, m] = shape;
@@ -35,4 +35,4 @@ Schedule interleaved_one_f_one_b(const PipelineShape& shape, int rank) {
   return actions;
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -5,7 +5,7 @@
 
 #include "rhea/framework/parallel/schedules/schedule.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 Schedule one_f_one_b(const PipelineShape& shape, int rank) {
   const int ahead = std::min(shape.ranks - rank - 1, shape.micro_batches);
@@ -17,4 +17,4 @@ Schedule one_f_one_b(const PipelineShape& shape, int rank) {
   return actions;
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

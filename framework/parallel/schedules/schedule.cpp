@@ -5,7 +5,7 @@
 
 #include "rhea/framework/parallel/schedules/simulation.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
 
 /// Where an action goes in its rank's list. Of those with one time, a computation that ends then comes first, then the
@@ -92,4 +92,4 @@ std::vector<Schedule> complete(const std::vector<Schedule>& orders, const std::v
   return schedules;
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace rhea::parallel {
+namespace rhea {
 
 struct Action {
   enum Kind : uint8_t {
@@ -72,4 +72,4 @@ struct StageCost {
 /// send blocks until it is received. Wrong costs can only lose time.
 std::vector<Schedule> complete(const std::vector<Schedule>& orders, const std::vector<StageCost>& costs);
 
-}  // namespace rhea::parallel
+}  // namespace rhea

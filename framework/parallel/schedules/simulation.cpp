@@ -8,7 +8,7 @@
 
 #include "rhea/framework/base/error.h"
 
-namespace rhea::parallel {
+namespace rhea {
 namespace {
 
 double time_for(const Action& action, const StageCost& cost) {
@@ -99,4 +99,4 @@ std::string draw(const std::vector<Schedule>& schedules) {
   return text;
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

@@ -2,7 +2,7 @@
 
 #include "rhea/framework/parallel/schedules/schedule.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 /// When each rank computes what.
 struct Timeline {
@@ -25,4 +25,4 @@ Timeline simulate(const std::vector<Schedule>& schedules, const std::vector<Stag
 /// The same for stages of equal cost, as text: a row for each rank, with time running to the right.
 std::string draw(const std::vector<Schedule>& schedules);
 
-}  // namespace rhea::parallel
+}  // namespace rhea

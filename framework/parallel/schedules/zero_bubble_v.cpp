@@ -7,7 +7,7 @@
 
 #include "rhea/framework/parallel/schedules/schedule.h"
 
-namespace rhea::parallel {
+namespace rhea {
 
 Schedule zero_bubble_v(const PipelineShape& shape, int rank) {
   const int p = shape.ranks;
@@ -40,4 +40,4 @@ Schedule zero_bubble_v(const PipelineShape& shape, int rank) {
   return actions;
 }
 
-}  // namespace rhea::parallel
+}  // namespace rhea

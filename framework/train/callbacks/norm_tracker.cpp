@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/base/name_pattern.h"
 #include "rhea/framework/metrics/norms.h"
 #include "rhea/framework/train/trainer.h"
 
@@ -39,41 +38,6 @@ Tensor whole_of(const ShardedTensor& tensor) {
 }
 
 }  // namespace
-
-void NormOptions::describe(Schema& s) {
-  s.field("log_norm_freq", log_norm_freq, "Log norms of weights and updates every this many steps; 0 is off")
-      .at_least(0);
-  Strings accepted{"default", "all", "rms_to_l1"};
-  accepted.insert(accepted.begin() + 2, norm_names().begin(), norm_names().end());
-  s.choices("norms_to_log", norms, accepted, "`default` is the first five; `rms_to_l1` is an old name of `rms_to_inf`");
-  s.require(!norms.empty() || log_norm_freq == 0, "norms_to_log",
-            "is empty. Name some norms, or set log_norm_freq to 0.");
-  s.field("norm_parameters", patterns,
-          "Regular expressions for the parameters to track; none means the embedding and the head");
-
-  const Strings asked = std::exchange(norms, {});
-  const auto has = [&](const std::string& word) { return std::ranges::count(asked, word) > 0; };
-  for (int i = 0; i < std::ssize(norm_names()); ++i) {
-    const std::string& name = norm_names()[i];
-    if (has(name) || has("all") || (has("default") && i < kDefaultNorms) || (name == "rms_to_inf" && has("rms_to_l1")))
-      norms.push_back(name);
-  }
-}
-
-void NormOptions::mark_tracked(const Parameters& parameters) const {
-  if (log_norm_freq == 0) return;
-  const auto track = [&](const std::function<bool(const Parameter&)>& is_wanted) {
-    for (Parameter* p : parameters) {
-      if (is_wanted(*p)) p->update.emplace(at::zeros_like(p->master.padded()), p->layout());
-    }
-  };
-  if (patterns.empty()) track([](const Parameter& p) { return p.role == Role::kEmbedding || p.role == Role::kHead; });
-  for (const std::string& text : patterns) {
-    const NamePattern pattern(text, "metrics.norm_parameters");
-    pattern.require_a_match(names_of(parameters));
-    track([&](const Parameter& p) { return pattern.matches(p.name); });
-  }
-}
 
 void NormTracker::after_step(Trainer& trainer) {
   if (!trainer.options().metrics.norms.is_due(trainer.steps_taken())) return;

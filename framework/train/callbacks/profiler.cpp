@@ -4,11 +4,6 @@
 
 namespace rhea {
 
-void ProfilingOptions::describe(Schema& s) {
-  s.field("enable_profiling", enable_profiling, "Write traces for Perfetto to profile/ in the dump folder");
-  s.field("profile_freq", profile_freq, "Trace every this many steps").at_least(3);
-}
-
 void Profiler::after_step(Trainer& trainer) {
   const Options& options = trainer.options();
   const int64_t step = trainer.steps_taken();

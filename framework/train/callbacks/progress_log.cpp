@@ -2,7 +2,7 @@
 
 #include <iomanip>
 
-#include "rhea/framework/train/evaluation/evaluation.h"
+#include "rhea/framework/inference/evaluation.h"
 
 namespace rhea {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "rhea/framework/base/log.h"
 #include "rhea/framework/data/source.h"
-#include "rhea/framework/train/callback.h"
+#include "rhea/framework/job/callback.h"
 
 namespace rhea {
 

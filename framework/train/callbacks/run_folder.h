@@ -3,7 +3,7 @@
 #include <fstream>
 
 #include "rhea/framework/base/file.h"
-#include "rhea/framework/train/callback.h"
+#include "rhea/framework/job/callback.h"
 
 namespace rhea {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rhea/framework/base/file.h"
-#include "rhea/framework/train/callback.h"
+#include "rhea/framework/job/callback.h"
 
 namespace rhea {
 

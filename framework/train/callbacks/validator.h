@@ -1,24 +1,11 @@
 #pragma once
 
-#include "rhea/framework/data/loader.h"
-#include "rhea/framework/train/callback.h"
+#include "rhea/framework/job/callback.h"
+#include "rhea/framework/job/monitoring.h"
 
 namespace rhea {
 
 class Evaluation;
-
-struct ValidationOptions {
-  bool enable = false;
-  DataOptions data{.shuffle = false, .keep_tail = true};
-  std::optional<int64_t> local_batch_size, seq_len;
-  int64_t freq = 10, steps = -1;
-  std::vector<std::pair<std::string, DataOptions>> sets;  ///< Further ones, by name.
-  Strings tasks;
-
-  void describe(Schema& s);
-
-  bool is_due(int64_t step, int64_t last_step) const { return enable && (step % freq == 0 || step == last_step); }
-};
 
 /// Reports what an Evaluation finds of a trainer's model.
 class Validator {

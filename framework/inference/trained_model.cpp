@@ -1,0 +1,199 @@
+#include "rhea/framework/inference/trained_model.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include "rhea/framework/data/tokenizer_record.h"
+#include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/tokenizer.h"
+#include "rhea/framework/nn/attention/cache.h"
+#include "rhea/kernels/attention/backend.h"
+
+namespace rhea {
+namespace {
+
+Shape steps_to_read(const CheckpointFolder& folder, const CheckpointOptions& options) {
+  if (options.load_step < 0 || !options.is_load_step_an_override) return folder.steps_up_to_current(options.load_step);
+  folder.require_step(options.load_step);
+  return {options.load_step};
+}
+
+/// As in training, checkpoint.skip_damaged goes back to the newest that is sound.
+CheckpointReader open_current(const CheckpointFolder& folder, const CheckpointOptions& options) {
+  for (size_t skipped = 0;; ++skipped) {
+    Shape steps;
+    try {
+      CheckpointReader reader = open_despite_pruning([&] {
+        steps = steps_to_read(folder, options);
+        return folder.of_step(steps.at(steps.size() - 1 - skipped));
+      });
+      if (options.skip_damaged) reader.verify();
+      return reader;
+    } catch (const CheckpointMisfit&) {
+      throw;
+    } catch (const InputError&) {
+      if (!options.skip_damaged || skipped + 1 >= steps.size()) throw;
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<CheckpointReader> find_checkpoint(const Options& options) {
+  const CheckpointOptions& checkpoint = options.checkpoint;
+  const CheckpointFolder folder(checkpoint.is_folder_named ? options.checkpoint_folder()
+                                                           : options.last_checkpoint_folder());
+  if (!steps_to_read(folder, checkpoint).empty()) return open_current(folder, checkpoint);
+  if (checkpoint.initial_load_in_hf) return std::nullopt;
+  if (!checkpoint.initial_load_path.empty())
+    return open_checkpoint_at(checkpoint.initial_load_path, "checkpoint.initial_load_path", checkpoint.folder);
+  throw InputError("there is no checkpoint in ", quote(folder.path().string()),
+                   ". Name the run's job.dump_folder, or a checkpoint.initial_load_path",
+                   fs::exists(folder.path() / "superseded") ? ", such as an earlier run's in superseded/." : ".");
+}
+
+SavedWeights::SavedWeights(const Options& options)
+    : checkpoint(find_checkpoint(options)),
+      path(checkpoint ? checkpoint->folder() : fs::path(options.checkpoint.initial_load_path)),
+      model(options.model),
+      training(options.training) {
+  if (!checkpoint) return;
+  const Value& run = checkpoint->config();
+  if (const std::string& name = run.at("model").at("name").text;
+      std::ranges::count(model_registry().names(), name) == 0)
+    throw InputError("the checkpoint's model ", quote(name), " is not built in. Name its library in job.plugins.");
+  model = Schema::read_known<ModelOptions>(run.at("model"));
+  if (!options.model.hf_assets_path.empty()) model.hf_assets_path = options.model.hf_assets_path;
+  training = Schema::read_known<TrainingOptions>(run.at("training"));
+  data = checkpoint->data_tokenizer();
+}
+
+void SavedWeights::load_into(Model& target) {
+  if (checkpoint) return checkpoint->load_evaluated_model(target);
+  load_hf_weights(path, model.name, target);
+}
+
+fs::path SavedWeights::tokenizer_folder() const {
+  const auto has_one = [](const fs::path& folder) { return !folder.empty() && fs::exists(folder / "tokenizer.json"); };
+  if (has_one(model.hf_assets_path)) return model.hf_assets_path;
+  return has_one(data.folder) ? data.folder : "";
+}
+
+void SamplingOptions::describe(Schema& s) {
+  s.field("max_new_tokens", max_new_tokens, "Tokens to generate").at_least(0);
+  s.field("temperature", temperature, "Divides the logits; 0 takes the likeliest token").at_least(0);
+  s.field("top_k", top_k, "Draw from this many of the likeliest tokens; 0 means all").at_least(0);
+  s.field("stop", stop, "Ids with which sampling ends").at_least(0);
+}
+
+struct TrainedModel::Loaded {
+  explicit Loaded(const Options& options);
+
+  /// With a cache, those of the ids that it does not hold yet.
+  Tensor hidden_states(std::span<const int64_t> ids, KeyValueCache* cache = nullptr) const;
+  std::string try_cache() const;
+
+  std::shared_ptr<CompileBackend> compiler;
+  Context context;
+  std::unique_ptr<Model> model;
+  fs::path assets;
+  std::set<int64_t> data_end_ids;
+  std::string cache_obstacle;
+};
+
+TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.backend(std::make_shared<Logger>())) {
+  const CompileScope compiling(compiler);
+  SavedWeights weights(options);
+  assets = weights.model.hf_assets_path;
+  data_end_ids = weights.data.end_ids;
+  context.device = choose_device(options.job.device, 0);
+  context.dtype = options.training.compute_dtype(context.device.is_cuda());
+  context.seed = options.debug.seed;
+  context.draws_weights = false;
+  context.max_length = weights.training.seq_len;
+  model = weights.model.build(context);
+  weights.load_into(*model);
+  if (model_registry().is_users(weights.model.name)) cache_obstacle = try_cache();
+}
+
+Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids, KeyValueCache* cache) const {
+  const int64_t count = std::ssize(ids);
+  if (count == 0 || count > context.max_length)
+    throw InputError("the prompt has ", count, " tokens, and the model takes 1 to ", context.max_length);
+  if (std::ranges::min(ids) < 0 || std::ranges::max(ids) >= model->head().vocab_size())
+    throw InputError("the prompt has an id outside model.vocab_size ", model->head().vocab_size());
+  // cuDNN plans each new length, so it sees only a few. The causal mask hides the padding.
+  const bool pads = context.device.is_cuda() && cache == nullptr;
+  const Tensor tokens = at::zeros({1, pads ? std::min(round_up(count, 256), context.max_length) : count}, at::kLong);
+  std::ranges::copy(ids, tokens.data_ptr<int64_t>());
+  const at::NoGradGuard no_grad;
+  const CompileScope compiling(compiler);
+  PassState sampling{.is_training = false, .cache = cache};
+  const PassState::Scope running(sampling);
+  if (cache == nullptr) return model->forward({tokens.to(context.device)}).narrow(0, 0, count);
+
+  const kernels::PreferredAttention any_length(kernels::kFlashAttention);
+  const auto end_pass = c10::make_scope_exit([&] { cache->end_pass(count); });
+  return model->forward({.tokens = tokens.to(context.device), .cache = cache});
+}
+
+/// A plugin's model may mix tokens outside attention(), which the cache would miss. Trying it on a few ids tells.
+std::string TrainedModel::Loaded::try_cache() const {
+  constexpr int64_t kIds = 8;
+  Shape ids;
+  for (int64_t i = 1; i <= std::min(kIds, context.max_length); ++i) ids.push_back(i * 37 % model->head().vocab_size());
+  try {
+    KeyValueCache cache(kIds);
+    Tensors rows;
+    for (size_t count = 1; count <= ids.size(); ++count)
+      rows.push_back(hidden_states(std::span(ids).first(count), &cache));
+    const Tensor whole = hidden_states(ids).to(at::kFloat);
+    const double tolerance = context.dtype == at::kFloat ? 1e-4 : 2e-2;
+    if (((at::cat(rows) - whole).norm() <= tolerance * whole.norm()).item<bool>()) return "";
+    return "it gives other results one token at a time";
+  } catch (const std::exception& error) {
+    return split(error.what(), '\n').at(0);
+  }
+}
+
+TrainedModel::TrainedModel(const Options& options) : loaded_(std::make_shared<Loaded>(options)) {}
+
+int64_t TrainedModel::vocab_size() const { return loaded_->model->head().vocab_size(); }
+
+Shape TrainedModel::end_ids() const {
+  std::set<int64_t> ids = loaded_->data_end_ids;
+  if (HfTokenizer::is_in(loaded_->assets)) ids.merge(HfTokenizer(loaded_->assets).end_ids());
+  return {ids.begin(), ids.end()};
+}
+
+const std::string& TrainedModel::cache_obstacle() const { return loaded_->cache_obstacle; }
+
+Tensor TrainedModel::logits(std::span<const int64_t> ids) const {
+  return loaded_->model->head().logits(loaded_->hidden_states(ids)).cpu();
+}
+
+void TrainedModel::generate(Shape ids, const SamplingOptions& sampling, int64_t limit,
+                            const std::function<void(int64_t)>& emit) const {
+  const at::Generator generator = at::detail::createCPUGenerator(loaded_->context.seed);
+  limit = std::min(limit, vocab_size());
+  const int64_t max_length = loaded_->context.max_length;
+  KeyValueCache cache(std::min(std::ssize(ids) + std::min(sampling.max_new_tokens, max_length), max_length));
+  for (int64_t i = 0; i < sampling.max_new_tokens; ++i) {
+    // Once the first ids drop out of sight, all others change their positions.
+    const bool is_cached = std::ssize(ids) <= max_length && cache_obstacle().empty();
+    const std::span<const int64_t> seen = std::span(ids).last(std::min(std::ssize(ids), max_length));
+    const Tensor last = loaded_->hidden_states(seen, is_cached ? &cache : nullptr).slice(0, -1);
+    const Tensor scores = loaded_->model->head().logits(last)[0].slice(0, 0, limit).to(at::kCPU, at::kDouble);
+    if (!scores.isfinite().all().item<bool>()) throw Error("the model's logits are not finite");
+    const auto [best, candidates] = scores.topk(sampling.top_k > 0 ? std::min(sampling.top_k, limit) : limit);
+    const int64_t place =
+        sampling.temperature == 0
+            ? 0
+            : ((best - best[0]) / sampling.temperature).exp().multinomial(1, false, generator).item<int64_t>();
+    emit(ids.emplace_back(candidates[place].item<int64_t>()));
+    if (std::ranges::count(sampling.stop, ids.back()) > 0) return;
+  }
+}
+
+}  // namespace rhea

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "rhea/framework/checkpoint/reader.h"
+#include "rhea/framework/job/options.h"
+
+namespace rhea {
+
+/// The checkpoint that training with these options would start from. Nothing if that is a Hugging Face folder.
+/// Throws InputError if there is neither.
+std::optional<CheckpointReader> find_checkpoint(const Options& options);
+
+/// The same weights, with the options that they were trained under.
+struct SavedWeights {
+  explicit SavedWeights(const Options& options);
+
+  /// Takes those that validation sees, where they are not training's.
+  void load_into(Model& target);
+
+  /// The folder with the model's tokenizer.json, or else with the copy that its prepared data has. It may be empty.
+  fs::path tokenizer_folder() const;
+
+  std::optional<CheckpointReader> checkpoint;
+  fs::path path;
+  ModelOptions model;
+  TrainingOptions training;
+  DataTokenizer data;
+};
+
+struct SamplingOptions {
+  int64_t max_new_tokens = 200;
+  double temperature = 0.8;
+  int64_t top_k = 50;
+  Shape stop;  ///< Sampling ends with any of these ids.
+
+  void describe(Schema& s);
+};
+
+/// A saved model on one device. The model's options are the checkpoint's.
+class TrainedModel {
+ public:
+  explicit TrainedModel(const Options& options);
+
+  int64_t vocab_size() const;
+
+  /// The end tokens of its tokenizer and of its training data, as far as they are known.
+  Shape end_ids() const;
+
+  /// Why generate() must run the whole sequence for each token. It is empty if the model works with a key/value cache.
+  const std::string& cache_obstacle() const;
+
+  /// fp32 [ids, vocabulary], on the host. Throws InputError for an unknown id, or more ids than training.seq_len.
+  Tensor logits(std::span<const int64_t> ids) const;
+
+  /// Hands each new id to `emit`. Only ids below `limit` are drawn. The model sees the last training.seq_len ids.
+  void generate(Shape ids, const SamplingOptions& sampling, int64_t limit,
+                const std::function<void(int64_t)>& emit) const;
+
+ private:
+  struct Loaded;
+
+  std::shared_ptr<const Loaded> loaded_;
+};
+
+}  // namespace rhea

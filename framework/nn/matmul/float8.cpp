@@ -1,0 +1,156 @@
+#include "rhea/framework/nn/matmul/float8.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/error.h"
+
+namespace rhea {
+namespace {
+
+using kernels::kFloat8Multiple;
+using kernels::Layouts;
+using Part = Float8Scales::Part;
+
+Operands quantize(const Tensor& x, const Quantizer& scale, Layouts layouts) {
+  return scale([&](const OptionalTensor& range) { return kernels::quantize(x, range.value(), layouts); });
+}
+
+class Float8Head final : public Float8Matmul {
+ public:
+  using Float8Matmul::Float8Matmul;
+
+  MatmulInput input(const Activation& x) const override {
+    if (const int64_t tokens = x.carrier().size(0); tokens % kFloat8Multiple != 0) {
+      throw InputError("training.float8_head needs a multiple of ", kFloat8Multiple,
+                       " tokens in each chunk, but one has ", tokens, ". See training.loss_chunk_tokens.");
+    }
+    return Float8Matmul::input(x);
+  }
+
+  // Probabilities span more powers of two than E4M3 has.
+  Operands gradient(const Tensor& grad) const override {
+    return gradient_quantizer()(
+        [&](const OptionalTensor& range) { return kernels::quantize_to_e5m2(grad, range.value()); });
+  }
+};
+
+class Float8Recipe final : public Recipe {
+ public:
+  explicit Float8Recipe(bool with_head) : with_head_(with_head) {}
+
+  // A matrix that is narrower than one FP8 tile, such as a gate's, has nothing to gain.
+  std::unique_ptr<Matmul> linear(Weight& weight) override {
+    const auto is_wide = [](const Parameter& parameter) {
+      return std::ranges::min(parameter.layout().global_shape()) >= kFloat8Multiple;
+    };
+    if (std::ranges::none_of(weight.parameters(), is_wide)) return Recipe::linear(weight);
+    return std::make_unique<Float8Matmul>(scales_, weight.parameters()[0].name, weight, Part::kLinears);
+  }
+  std::unique_ptr<Matmul> head(const std::string& name, Weight& weight) override {
+    return with_head_ ? std::make_unique<Float8Head>(scales_, name, weight, Part::kHead) : Recipe::head(name, weight);
+  }
+  std::unique_ptr<ExpertMatmuls> experts(Weight& gate_up, Weight& down) override {
+    return float8_experts(scales_, gate_up, down);
+  }
+  const Quantizer& quantizer(const std::string& name) override { return scales_.add(name + "/output", Part::kLinears); }
+
+  int64_t token_multiple() const override { return kFloat8Multiple; }
+  bool copies_to_transpose() const override { return true; }
+
+  void allocate(at::Device device) override { scales_.allocate(device); }
+  void start_step(const Mesh& world) override { scales_.start_step(world); }
+  void flag_overflow(const Tensor& skip) const override { skip.masked_fill_(scales_.overflowed(), 1); }
+  void end_step(const Mesh& world, const Tensor& skip) const override { scales_.end_step(world, skip); }
+  std::map<std::string, Tensor> state() const override { return scales_.state(); }
+  std::map<std::string, Tensor> state_by_position() const override { return scales_.state_by_position(); }
+
+ private:
+  bool with_head_;
+  Float8Scales scales_;
+};
+
+}  // namespace
+
+std::shared_ptr<Recipe> float8_recipe(bool with_head) { return std::make_shared<Float8Recipe>(with_head); }
+
+Float8Matmul::Float8Matmul(Float8Scales& scales, const std::string& name, Weight& weight, Part part)
+    : Matmul(weight),
+      unquantized_(weight),
+      input_(scales.add(name + "/input", part)),
+      matrix_(scales.add(weight.parameters()[0].name, part, &weight)),
+      gradient_(scales.add(name + "/gradient", part)) {
+  for (const Parameter& parameter : weight.parameters()) {
+    Shape sides = parameter.layout().global_shape();
+    for (const Layout outer = parameter.layout().outer(); const Cut& cut : outer.cuts())
+      sides[cut.axis] = sides[cut.axis] % cut.mesh.size() == 0 ? sides[cut.axis] / cut.mesh.size() : 1;
+    if (sides.end()[-2] % kFloat8Multiple == 0 && sides.back() % kFloat8Multiple == 0) continue;
+    throw InputError(part == Part::kHead ? "training.float8_head" : "training.float8",
+                     " needs each TP rank's part of a matrix to have sides that are multiples of ", kFloat8Multiple,
+                     ", but ", parameter.name, " is ", at::IntArrayRef(parameter.layout().global_shape()));
+  }
+}
+
+MatmulInput Float8Matmul::input_of(const Tensor& x, const Tensor& quantized) const {
+  return {{quantized, input_.row()}, x, [this](const Tensor& saved) {
+            return quantize(saved, input_, Layouts::kTransposed).transposed;
+          }};
+}
+
+MatmulInput Float8Matmul::input(const Activation& x) const {
+  if (const std::optional<MatmulInput>& quantized = x.quantized()) return *quantized;
+  const Tensor values = x.values().detach().contiguous();
+  return input_of(values, quantize(values, input_, Layouts::kPlain).plain.values);
+}
+
+Activation Float8Matmul::input_from(const InputKernel& kernel) const {
+  const auto [x, quantized] = input_([&](const OptionalTensor& range) {
+    auto made = kernel(range);
+    if (!made.second.defined())
+      made.second = kernels::quantize(made.first, range.value(), Layouts::kPlain).plain.values;
+    return made;
+  });
+  return {x, input_of(x.detach(), quantized.view(x.sizes()))};
+}
+
+Operands Float8Matmul::gradient(const Tensor& grad) const {
+  if (grad.scalar_type() != at::kFloat8_e4m3fn) return quantize(grad, gradient_, Layouts::kBoth);
+  const Operand plain{grad, gradient_.row()};
+  return {plain, transpose(plain)};
+}
+
+Operand Float8Matmul::weight(bool transposed) const {
+  const Operand whole{stored().quantized_or_value().flatten(0, -2), matrix_.row()};
+  if (whole.values.scalar_type() == at::kFloat8_e4m3fn) return transposed ? transpose(whole) : whole;
+  return transposed ? quantize(whole.values, matrix_, Layouts::kTransposed).transposed
+                    : quantize(whole.values, matrix_, Layouts::kPlain).plain;
+}
+
+Operand Float8Matmul::transpose(const Operand& x) const { return kernels::transposed_float8(x); }
+
+void Float8Matmul::multiply_into(const Tensor& out, const Operand& a, const Operand& b, const Sum& sum) const {
+  kernels::float8_matmul_into(out, a, b, {.bias = sum.bias, .accumulate = sum.accumulate, .fast = sum.is_forward});
+}
+
+Tensor Float8Matmul::aligned_output(int64_t tokens) const {
+  return stored().memory().new_empty({tokens, stored().memory().size(0)});
+}
+
+// The backward pass needs the hidden units transposed, so it always makes them again.
+Matmul::Units Float8Matmul::gated(const Operand& x, Nonlinearity /*f*/, const Matmul& next) const {
+  const Operand matrix = weight(/*transposed=*/false);
+  const auto [gate_up, hidden] = next.input_quantizer()([&](const OptionalTensor& range) {
+    return kernels::float8_units(x, matrix, range.value(), stored().memory().scalar_type());
+  });
+  return {gate_up, hidden};
+}
+
+Matmul::UnitGradients Float8Matmul::gated_backward(const Operands& grad, Nonlinearity /*f*/, const Matmul& first,
+                                                   const Tensor& gate_up, const Tensor& /*kept*/) const {
+  const auto [grad_gate_up, transposed_hidden] = first.gradient_quantizer()([&](const OptionalTensor& range) {
+    return kernels::float8_units_backward(grad.plain, weight(/*transposed=*/true), gate_up, range.value(), input_.row())
+        .codes;
+  });
+  return {grad_gate_up, transposed_hidden};
+}
+
+}  // namespace rhea

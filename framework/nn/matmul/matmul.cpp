@@ -1,0 +1,79 @@
+#include "rhea/framework/nn/matmul/matmul.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/nn/matmul/expert_matmuls.h"
+#include "rhea/kernels/common/types.h"
+#include "rhea/kernels/gemm/dense/matmul.h"
+#include "rhea/kernels/gemm/gated/gated_matmul.h"
+
+namespace rhea {
+
+std::shared_ptr<Recipe> plain_recipe() { return std::make_shared<Recipe>(); }
+
+std::unique_ptr<ExpertMatmuls> Recipe::experts(Weight& gate_up, Weight& down) {
+  return std::make_unique<ExpertMatmuls>(gate_up, down);
+}
+
+const Quantizer& Quantizer::none() {
+  static const Quantizer plain;
+  return plain;
+}
+
+Tensor Matmul::multiply(const Operand& a, const Operand& b, const Sum& sum) const {
+  Tensor out = weight_.memory().new_empty({a.values.size(0), b.values.size(0)});
+  multiply_into(out, a, b, sum);
+  return out;
+}
+
+Tensor Matmul::forward(const Operand& x, const OptionalTensor& bias) const {
+  return multiply(x, weight(/*transposed=*/false), {.bias = bias, .is_forward = true});
+}
+
+Tensor Matmul::input_gradient(const Operands& grad) const {
+  return multiply(grad.plain, weight(/*transposed=*/true), {});
+}
+
+void Matmul::add_weight_gradient(const Operands& grad, const Operand& transposed_x) const {
+  const auto write = [this, grad_range = grad.transposed.range, x_range = transposed_x.range](
+                         const Tensors& values, const Weight::GradientTarget& target) {
+    multiply_into(target.buffer, {values[0], grad_range}, {values[1], x_range}, {.accumulate = target.accumulate});
+  };
+  weight_.defer_gradient({grad.transposed.values, transposed_x.values}, write);
+}
+
+// In the compute dtype, an operand is the tensor itself, and its transpose is a view.
+
+MatmulInput Matmul::input(const Activation& x) const {
+  const Tensor values = x.values();
+  return {{values}, values, [](const Tensor& saved) { return Operand{saved.t()}; }};
+}
+
+Operands Matmul::gradient(const Tensor& grad) const { return {{grad}, {grad.t()}}; }
+Operand Matmul::weight(bool transposed) const { return {transposed ? weight_.value().t() : weight_.value()}; }
+Operand Matmul::transpose(const Operand& x) const { return {x.values.t()}; }
+
+void Matmul::multiply_into(const Tensor& out, const Operand& a, const Operand& b, const Sum& sum) const {
+  kernels::matmul_into(out, a.values, b.values.t(), sum.accumulate, sum.bias);
+}
+
+Tensor Matmul::aligned_output(int64_t tokens) const {
+  constexpr int64_t kRowAlignment = 64;
+  const int64_t outputs = weight_.memory().size(0);
+  return weight_.memory().new_empty({tokens, round_up(outputs, kRowAlignment)}).narrow(1, 0, outputs);
+}
+
+Matmul::Units Matmul::gated(const Operand& x, Nonlinearity f, const Matmul& /*next*/) const {
+  const auto [gate_up, hidden] = kernels::gated_matmul(x.values.contiguous(), weight_.value(), f);
+  return {gate_up, {hidden}, hidden};
+}
+
+Matmul::UnitGradients Matmul::gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first,
+                                             const Tensor& gate_up, const Tensor& kept) const {
+  const Tensor hidden = kept.defined() ? kept : gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
+  const OptionalTensor to_fill = kept.defined() ? OptionalTensor() : hidden;
+  return {first.gradient(kernels::gated_matmul_backward(grad.plain.values, weight_.value(), gate_up, f, to_fill)),
+          {hidden.t()}};
+}
+
+}  // namespace rhea

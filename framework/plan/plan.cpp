@@ -1,0 +1,160 @@
+#include "rhea/framework/plan/plan.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/job/step.h"
+#include "rhea/framework/nn/mixture_of_experts.h"
+#include "rhea/framework/parallel/schedules/simulation.h"
+#include "rhea/framework/plan/dry_run.h"
+
+namespace rhea {
+namespace {
+
+double bytes_of(const Tensor& tensor) { return static_cast<double>(tensor.nbytes()); }
+
+void count_state(TrainStep& step, Plan& plan) {
+  for (const Parameter* parameter : step.model().parameters()) {
+    plan.parameters += parameter->layout().global_numel();
+    plan.has_experts = plan.has_experts || parameter->role == Role::kExpert;
+    plan.master_bytes += bytes_of(parameter->master.padded());
+    plan.gradient_bytes += bytes_of(parameter->grad.padded());
+    plan.compute_copy_bytes += parameter->has_compute_copy() ? bytes_of(parameter->compute.padded()) : 0;
+    plan.compute_copy_bytes += parameter->quantized ? static_cast<double>(parameter->compute.padded().numel()) : 0;
+  }
+  plan.has_exact_dispatch =
+      std::ranges::all_of(modules_of<MixtureOfExperts>(step.model()), &MixtureOfExperts::has_exact_dispatch);
+  for (const StateTensor& state : step.optimizer().state()) plan.optimizer_bytes += bytes_of(state.value.padded());
+}
+
+/// Runs only the micro-batches that it takes to reach the peak. The second stands in for the traffic of those left out.
+void run_training(TrainStep& step, DryRank& rank) {
+  const int64_t all = step.partition().micro_batches();
+  step.set_micro_batches(step.partition().micro_batches_to_steady_state());
+  const int64_t left_out = all - step.partition().micro_batches();
+  step.pipeline().on_action = [&](int64_t place) {
+    const Schedule& schedule = step.pipeline().schedule();
+    rank.repeat_traffic(place < std::ssize(schedule) && schedule[place].micro_batch == 1 ? 1 + left_out : 1);
+  };
+  step.compute_gradients();
+  step.pipeline().on_action = nullptr;
+  step.optimizer().rehearse();
+}
+
+/// Returns the bytes that it takes on top of what persists.
+double run_validation(TrainStep& step, DryRank& rank, BatchPlan pass) {
+  if (const int ranks = rank.dims().pp.size(); ranks > 1) pass.size = std::min(pass.size, 3 * step.batch_plan().size);
+  rank.repeat_traffic(0);
+  rank.reset_peak();
+  const double before = rank.peak_bytes();
+  const Tensor tokens = at::empty({pass.size, pass.length}, at::device(at::kMeta).dtype(at::kLong));
+  step.forward_passes().loss(tokens, tokens);
+  return rank.peak_bytes() - before;
+}
+
+void run_passes(TrainStep& step, DryRank& rank, const Options& options, Plan& plan) {
+  try {
+    run_training(step, rank);
+    plan.peak_bytes = rank.peak_bytes();
+    if (options.validation.enable)
+      plan.validation_bytes = run_validation(step, rank, options.validation_pass(rank.dims()));
+  } catch (const c10::Error& error) {
+    plan.obstacle = error.msg().substr(0, error.msg().find(". "));
+  } catch (const NoMessage&) {
+    return;  // Another rank has met an obstacle, or an error.
+  }
+}
+
+std::string to_text(Range blocks) {
+  if (blocks.end == blocks.first) return "none";
+  return blocks.end == blocks.first + 1 ? str(blocks.first) : str(blocks.first, "-", blocks.end - 1);
+}
+
+Plan::Pipeline describe_pipeline(const std::string& schedule, const Partition& partition,
+                                 const std::vector<Plan>& plans) {
+  const std::vector<Schedule> schedules = partition.training_schedules();
+  const Timeline timeline = simulate(schedules, partition.costs());
+  Plan::Pipeline pipeline{
+      .summary = str(schedule, ", ", partition.stages(), " stages, ", partition.micro_batches(), " micro-batches"),
+      .even_idle_share = simulate(schedules, std::vector<StageCost>(partition.stages())).idle_share(0)};
+  for (int rank = 0; rank < std::ssize(plans); ++rank) {
+    Strings stages;
+    Strings layers;
+    for (int stage = 0; stage < partition.stages(); ++stage) {
+      if (partition.rank_of(stage) != rank) continue;
+      stages.push_back(str(stage));
+      layers.push_back(to_text(partition.blocks_of(stage)));
+    }
+    pipeline.ranks.push_back({join(stages), join(layers), plans[rank].persistent_bytes(), plans[rank].peak_bytes,
+                              timeline.idle_share(rank)});
+  }
+  return pipeline;
+}
+
+}  // namespace
+
+Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, bool with_passes) {
+  std::vector<Plan> plans(options.parallelism.pipeline.degree);
+  std::shared_ptr<const Partition> partition;
+  dry_run(options.parallelism, world_size, [&](DryRank& rank) {
+    const CompileScope as_written(make_backend({.backend = "eager"}));
+    TrainStep step(options, rank.dims(), at::kMeta, dtype);
+    if (options.validation.enable) options.validation_pass(rank.dims());  // It checks the sizes.
+    rank.reset_peak();
+    Plan& plan = plans[rank.dims().pp.rank()];
+    plan.batch = step.batch_plan();
+    partition = std::make_shared<Partition>(step.partition());
+    if (with_passes) run_passes(step, rank, options, plan);
+    count_state(step, plan);
+    plan.dims = ParallelDims(options.parallelism, world_size, rank.dims().world.rank());
+    plan.vocab_size = step.model().head().vocab_size();
+    plan.flops_per_token = step.model().flops_per_token(plan.batch.length);
+    plan.grouping = step.optimizer().grouping();
+    plan.peak_bytes = std::max(plan.persistent_bytes(), plan.peak_bytes);
+    if (options.compile.cuda_graph == Toggle::kOff || options.job.device == DeviceChoice::kCpu)
+      plan.validation_bytes = std::max(0.0, plan.persistent_bytes() + plan.validation_bytes - plan.peak_bytes);
+    plan.communicators = options.job.device == DeviceChoice::kCpu ? 0 : rank.communicators();
+    plan.traffic = rank.traffic();
+  });
+
+  Plan plan = std::ranges::max(plans, {}, &Plan::tensor_bytes);
+  plan.obstacle = std::ranges::max(plans, {}, &Plan::obstacle).obstacle;  // Any that is not empty.
+  plan.schedules = partition->training_schedules();
+  if (plans.size() > 1)
+    plan.pipeline = describe_pipeline(options.parallelism.pipeline.schedule_name(), *partition, plans);
+  return plan;
+}
+
+Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype) {
+  const DeviceInfo info = device_info(device);
+  if (options.training.float8 && device.is_cuda()) require_float8(info, dtype);
+  // A GPU says when it is full. Linux would grant the host memory, and then kill the process without a word.
+  Plan plan = make_plan(options, world_size, dtype, /*with_passes=*/device.is_cpu());
+  if ((device.is_cpu() ? plan.tensor_bytes() : plan.persistent_bytes()) > info.memory_bytes)
+    throw Error(memory_advice(plan, info));
+  return plan;
+}
+
+std::string compare_expert_dispatch(Options options, const Plan& plan, at::ScalarType dtype) {
+  using Mode = ExpertDispatchOptions::Mode;
+  if (!plan.has_experts || plan.dims.ep.size() == 1) return "";
+  const auto sent = [](const Plan& any) {
+    const auto found = std::ranges::find(any.traffic, "ep", &Plan::Traffic::mesh);
+    return found == any.traffic.end() ? 0 : found->bytes;
+  };
+  const auto plan_with = [&](Mode mode) {
+    options.parallelism.dispatch.mode = mode;
+    if (mode == Mode::kExact) options.parallelism.dispatch.capacity_factor.reset();
+    return make_plan(options, plan.dims.world.size(), dtype);
+  };
+  const Plan fixed = plan.has_exact_dispatch ? plan_with(Mode::kFixed) : plan;
+  const Plan exact = plan.has_exact_dispatch ? plan : plan_with(Mode::kExact);
+  std::string text = "\nparallelism.expert_dispatch\n";
+  for (const Plan* other : {&fixed, &exact}) {
+    text += str(other == &exact ? "  exact, uncaptured, at even loads: " : "  fixed, in the graph: ",
+                format_bytes(sent(*other)), " sent, peak ", format_bytes(other->peak_bytes),
+                sent(*other) == sent(plan) ? " (as above)\n" : "\n");
+  }
+  return text;
+}
+
+}  // namespace rhea

@@ -1,0 +1,55 @@
+#include "rhea/kernels/gemm/dense/matmul.h"
+
+#include "rhea/kernels/common/op.h"
+#include "rhea/kernels/gemm/dense/cublas_lt.h"
+
+namespace rhea::kernels {
+namespace {
+
+bool suits_cublas_lt(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& bias) {
+  return out.is_cuda() && a.element_size() == 2 && out.stride(1) == 1 && (!bias || is_aligned(*bias)) &&
+         std::ranges::all_of(Tensors{out, a, b}, is_aligned);
+}
+
+void product(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& bias, bool accumulate) {
+  const ArgCheck check("matmul_into");
+  check("a", a).floating().dims(2);
+  check("b", b).like(a).dims(2).shape({a.size(1), b.size(1)});
+  check("out", out).beside(a).shape({a.size(0), b.size(1)});
+  if (out.dtype() != a.dtype()) check("out", out).dtype(at::kFloat);
+  if (bias) check("bias", *bias).like(a).like(out).shape({b.size(1)}).contiguous();
+  check.that(!bias || !accumulate, "a bias cannot be combined with accumulation");
+  if (out.is_meta() || out.numel() == 0) return;
+
+  const int beta = accumulate ? 1 : 0;
+  Tensor result = out;
+  if (a.size(1) > 0 && suits_cublas_lt(out, a, b, bias)) {
+    run_on_cublas_lt({out, a, b, bias, accumulate});
+  } else if (bias) {
+    at::addmm_out(result, *bias, a, b);
+  } else if (a.size(1) == 0) {
+    if (!accumulate) out.zero_();
+  } else if (out.is_cuda() && out.dtype() != a.dtype()) {
+    at::addmm_out(result, out, a, b, at::kFloat, beta);
+  } else {
+    out.addmm_(a.to(out.dtype()), b.to(out.dtype()), beta);
+  }
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(rhea, library) {
+  define<product>(library, "matmul_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias, bool accumulate) -> ()");
+}
+
+void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate, const OptionalTensor& bias) {
+  call<product>("rhea::matmul_into", out, a, b, bias, accumulate);
+}
+
+Tensor matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias) {
+  Tensor out = a.new_empty({a.size(0), b.size(-1)});
+  call<product>("rhea::matmul_into", out, a, b, bias, false);
+  return out;
+}
+
+}  // namespace rhea::kernels
