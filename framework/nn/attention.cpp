@@ -73,7 +73,7 @@ Tensor Attention::attend_and_watch(const Heads& heads, const Batch& batch) {
     spec.out_range = range;
     const Attended attended = attention(heads.q, heads.k, heads.v, spec);
     max_score = attended.max_score;
-    return std::pair(attended.out.view({batch.size() * batch.local_length(), -1}), attended.quantized);
+    return std::pair(attended.out.view({batch.size() * batch.local_length(), -1}), attended.codes);
   });
   if (scores_ != nullptr) scores_->see(max_score);
   return output_(out);

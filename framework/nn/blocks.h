@@ -28,8 +28,7 @@ class Block : public Module {
  protected:
   /// Declares that forward() ends with `x += ` this Linear's result, and that nothing else in the block reads that
   /// result or the sum. A block is recomputed only to restore what its layers saved, so that run can leave out the
-  /// last matmul, and TP's collective behind it. It gives NaN in their place, so a wrong declaration does not pass
-  /// unseen.
+  /// last matmul, and TP's collective behind it. A block that does read them is refused.
   void ends_with(const Module& linear) { last_layer_ = &linear; }
 
  private:

@@ -40,8 +40,10 @@ Tensor Linear::operator()(const Activation& x) {
 
 Tensor Linear::finish(const Activation& x, Tokens has, const std::function<Tensor(const Activation&)>& layers) const {
   const Tokens gives = split_ == Split::kColumns ? Tokens::kAll : is_unread() ? Tokens::kUnreadShare : Tokens::kShare;
-  const Tensor y = is_shared() ? over_all_tokens(context(), x.carrier(), has, gives, layers) : layers(x);
-  return split_ == Split::kRows && bias_ != nullptr ? y + bias_->tensor() : y;
+  Tensor y = is_shared() ? over_all_tokens(context(), x.carrier(), has, gives, layers) : layers(x);
+  if (split_ == Split::kRows && bias_ != nullptr) y = y + bias_->tensor();
+  if (is_last()) PassState::current().last_result = y;
+  return y;
 }
 
 Tensor Linear::local(const Activation& x) {

@@ -64,7 +64,8 @@ class Linear : public Module {
  private:
   Tensors multiply(const Activation& x, const Epilogue& epilogue);
   bool is_shared() const { return split_ != Split::kNone && tp().size() > 1; }
-  bool is_unread() const { return PassState::current().unread_layer == this; }
+  bool is_last() const { return PassState::current().last_layer == this; }
+  bool is_unread() const { return is_last() && PassState::current().skips_last_layer; }
 
   Split split_;
   Weight* weight_ = nullptr;

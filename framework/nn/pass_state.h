@@ -83,7 +83,9 @@ struct PassState {
   /// A block that is recomputed runs twice. The second time, nobody reads the layer that it names in ends_with().
   enum class BlockRun : uint8_t { kOnly, kFirstOfTwo, kRecomputation };
   BlockRun block_run = BlockRun::kOnly;
-  const Module* unread_layer = nullptr;
+  const Module* last_layer = nullptr;
+  bool skips_last_layer = false;
+  Tensor last_result;  ///< That layer leaves its result here, for a check of the declaration.
 
   /// Where the backward pass is to start besides the main loss, until carry_losses() takes them into the graph.
   struct PendingLoss {

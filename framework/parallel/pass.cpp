@@ -4,6 +4,7 @@
 #include <ATen/record_function.h>
 
 #include "rhea/framework/base/activity.h"
+#include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/parallel/recompute_block.h"
 #include "rhea/framework/runtime/set_for_now.h"
@@ -46,6 +47,13 @@ void naming_failures(const std::string& part, const Mesh& pp, const std::functio
     if (pp.size() == 1) throw;
     throw Error(error.what(), " (", context(), ")");
   }
+}
+
+/// Each op that has read a tensor with a gradient holds a reference to the autograd node that made it.
+void require_unread(const Tensor& last_result, const std::string& block) {
+  if (!last_result.defined() || last_result.grad_fn().use_count() <= 1) return;
+  throw InputError(block, " reads the result of the layer that it names in ends_with(), or its sum with the stream. ",
+                   "Leave that call out.");
 }
 
 }  // namespace
@@ -141,12 +149,13 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
     const auto told = set_for_now(state.block_run, !is_recomputed ? kOnly
                                                    : ++*runs == 1 ? kFirstOfTwo
                                                                   : kRecomputation);
-    const auto unread = set_for_now(state.unread_layer,
-                                    state.block_run == kRecomputation && !is_compared ? block.last_layer() : nullptr);
+    const auto last = set_for_now(state.last_layer, is_recomputed ? block.last_layer() : nullptr);
+    const auto skips = set_for_now(state.skips_last_layer, state.block_run == kRecomputation && !is_compared);
     const HandoverCheck::Part* part = check_ != nullptr ? check_->add_part({name, is_recomputed}) : nullptr;
     if (part != nullptr) check_->give(part, all_tensors(stream));
     const HandoverCheck::Scope watching(check_, part);
     naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); });
+    require_unread(std::exchange(state.last_result, {}), name);
     block.report_activation_rms(stream);
     carry_losses_in(stream);
   };

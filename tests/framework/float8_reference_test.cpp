@@ -37,6 +37,14 @@ Tensor float8_linear(const Tensor& x, const Tensor& weight, Rounding gradient = 
   return stored(rounded(at::linear(rounded(x, kE4m3, as_it_is), rounded(weight, kE4m3, as_it_is)), as_it_is, gradient));
 }
 
+/// A kernel that quantizes the hidden units itself stores neither them nor the gradient of gate_up in bf16.
+Tensor gated_mlp(const Tensor& x, const Tensor& first, const Tensor& second, const Tensor& share, bool is_fused) {
+  const Rounding between = is_fused ? as_it_is : to_bf16;
+  const Tensor product = at::linear(rounded(x, kE4m3, as_it_is), rounded(first, kE4m3, as_it_is));
+  const Tensor gate_up = rounded(rounded(product, as_it_is, kE4m3), to_bf16, between);
+  return float8_linear(rounded(formula::gated(gate_up) * share, between, to_bf16), second);
+}
+
 class Layers final : public Module {
  public:
   using Module::add;
@@ -101,8 +109,8 @@ TEST_P(Float8Layers, ANormBeforeAWideAndANarrowLinear) {
         return at::cat({wide(normed), narrow(normed)}, 1);
       },
       [&](const Tensor& x) {
-        const Tensor normed = stored(formula::rms_norm(x, weight("norm"), 1e-5));
-        return at::cat({float8_linear(normed, weight("wide")), at::linear(normed, weight("narrow"))}, 1);
+        const Tensor normed = formula::rms_norm(x, weight("norm"), 1e-5);
+        return at::cat({float8_linear(normed, weight("wide")), at::linear(stored(normed), weight("narrow"))}, 1);
       });
 }
 
@@ -110,8 +118,8 @@ TEST_P(Float8Layers, AGatedMlp) {
   GatedMlp& mlp = layers_.add<GatedMlp>("mlp", kDim, kHidden, kFloat8Init, kFloat8Init);
   check([&](const Tensor& x) { return mlp(x); },
         [&](const Tensor& x) {
-          const Tensor gate_up = float8_linear(x, at::cat({weight("mlp.w1"), weight("mlp.w3")}));
-          return float8_linear(stored(formula::gated(gate_up)), weight("mlp.w2"));
+          return gated_mlp(x, at::cat({weight("mlp.w1"), weight("mlp.w3")}), weight("mlp.w2"), at::ones({1}),
+                           /*is_fused=*/true);
         });
 }
 
@@ -126,9 +134,8 @@ TEST_P(Float8Layers, Experts) {
       [&](const Tensor& x) {
         Tensor sum = at::zeros_like(x);
         for (int64_t e = 0; e < kExperts; ++e) {
-          const Tensor gate_up = float8_linear(x, weights_.at("experts.w13").narrow(0, 2 * e, 2).flatten(0, 1));
-          const Tensor hidden = stored(formula::gated(gate_up) * shares.narrow(1, e, 1));
-          sum = sum + float8_linear(hidden, weights_.at("experts.w2")[e]);
+          sum = sum + gated_mlp(x, weights_.at("experts.w13").narrow(0, 2 * e, 2).flatten(0, 1),
+                                weights_.at("experts.w2")[e], shares.narrow(1, e, 1), /*is_fused=*/on_gpu());
         }
         return sum;
       });

@@ -96,7 +96,7 @@ TEST_P(Float8Kernels, AttentionQuantizesTheResultThatItReturns) {
     spec.out_range = range;
     const Attended attended = attention(heads[0], heads[1], heads[2], spec);
     EXPECT_TRUE(at::equal(attended.out, wide));
-    expect_quantized({attended.quantized, range}, leaf(wide));
+    expect_quantized({attended.codes, range}, leaf(wide));
   }
 }
 

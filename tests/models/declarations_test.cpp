@@ -169,11 +169,11 @@ TEST(Declarations, AWeightChoosesItsDtypeAndItsFirstValues) {
     EXPECT_EQ(parameter->has_compute_copy(), !parameter->name.ends_with("rate")) << parameter->name;
 }
 
-TEST(Declarations, AFalseLastLayerGivesNoNumbers) {
+TEST(Declarations, AFalseLastLayerIsRefusedWhenItWouldBeLeftOut) {
   const Strings model{"model.quirk=reads_last"};
   EXPECT_EQ(TestRun(noisy_config("cpu", model)).steps(1).metrics[0].skipped, 0);
-  EXPECT_EQ(
-      TestRun(noisy_config("cpu", model + Strings{"activation_checkpoint.mode=full"})).steps(1).metrics[0].skipped, 1);
+  EXPECT_TRUE(throws([&] { TestRun(noisy_config("cpu", model + Strings{"activation_checkpoint.mode=full"})).steps(1); },
+                     {"layers.0", "ends_with()"}));
 }
 
 TEST(Declarations, APlanSizesOpsThatHaveNoMetaKernel) {

@@ -6,6 +6,7 @@
 #include "rhea/framework/nn/attention/cache.h"
 #include "rhea/framework/nn/attention/context_parallel.h"
 #include "rhea/framework/nn/autograd.h"
+#include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
 namespace {
@@ -32,6 +33,12 @@ kernels::AttentionProblem with_heads(kernels::AttentionProblem p, const Tensors&
   p.k = heads[1];
   p.v = heads[2];
   return p;
+}
+
+/// In a pass of its own, for a result that the attention kernel has not quantized.
+Tensor quantized_heads(const Tensor& out, const Tensor& range) {
+  return kernels::quantize(out.flatten(2).flatten(0, 1), range, kernels::Layouts::kPlain)
+      .plain.values.view(out.sizes());
 }
 
 /// The kernels check the rest.
@@ -76,7 +83,7 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
       out.mul_((log_sum_exp - inputs[3]).sigmoid_().transpose(1, 2).unsqueeze(3));
       log_sum_exp = at::logaddexp(log_sum_exp, inputs[3]);
     }
-    quantized = own_quantized;
+    quantized = spec.out_range && !own_quantized.defined() ? quantized_heads(out, *spec.out_range) : own_quantized;
     return Forward{{out, log_sum_exp}, {q, k, v, out, log_sum_exp, spec.sinks ? inputs[3] : Tensor()}};
   };
   const auto backward = [settings, cp = spec.cp](const Tensors& grads, const Tensors& saved) {

@@ -27,7 +27,7 @@ struct Attended {
   Tensor out;          ///< [batch, length, heads, value size].
   Tensor log_sum_exp;  ///< fp32 [batch, heads, length], of the scores and the sink.
   Tensor max_score;    ///< If wanted: fp32 [heads], over the batch's sequences. It has no gradient.
-  Tensor quantized;    ///< With an out_range, and if the kernel can: `out` quantized, without a gradient.
+  Tensor codes;        ///< With an out_range: `out` quantized, without a gradient.
 };
 
 /// softmax(scores) v, differentiable in q, k, v and the sinks. Consecutive query heads share a key/value head.

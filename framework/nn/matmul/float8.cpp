@@ -103,12 +103,7 @@ MatmulInput Float8Matmul::input(const Activation& x) const {
 }
 
 Activation Float8Matmul::input_from(const InputKernel& kernel) const {
-  const auto [x, quantized] = input_([&](const OptionalTensor& range) {
-    auto made = kernel(range);
-    if (!made.second.defined())
-      made.second = kernels::quantize(made.first, range.value(), Layouts::kPlain).plain.values;
-    return made;
-  });
+  const auto [x, quantized] = input_(kernel);
   return {x, input_of(x.detach(), quantized.view(x.sizes()))};
 }
 

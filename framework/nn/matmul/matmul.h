@@ -94,7 +94,7 @@ class Matmul {
   virtual const Quantizer& input_quantizer() const { return Quantizer::none(); }
   virtual const Quantizer& gradient_quantizer() const { return Quantizer::none(); }
 
-  /// Calls the kernel that makes x. That returns x and, if it was given a range and was able to, the quantized x.
+  /// Calls the kernel that makes x. That returns x and, if it was given a range, the quantized x.
   using InputKernel = std::function<std::pair<Tensor, Tensor>(const OptionalTensor& range)>;
   virtual Activation input_from(const InputKernel& kernel) const { return kernel(std::nullopt).first; }
 
