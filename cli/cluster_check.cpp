@@ -7,7 +7,7 @@
 
 #include "commands.h"
 #include "failure.h"
-#include "rhea/framework/runtime/host_transfer.h"
+#include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/train/trainer.h"
 #include "rhea/version.h"
 

@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "commands.h"
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 #include "rhea/framework/checkpoint/safetensors.h"
 #include "rhea/framework/inference/trained_model.h"
 

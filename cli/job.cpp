@@ -8,7 +8,7 @@
 #include <set>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 #include "rhea/framework/distributed/launch.h"
 
 namespace rhea::cli {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <stdexcept>
-
 #include "rhea/framework/base/text.h"
 
 namespace rhea {
@@ -17,6 +16,18 @@ class Error : public std::runtime_error {
 class InputError : public Error {
  public:
   using Error::Error;
+};
+
+/// Names what this thread is doing while it lives, so that a fault found deep in a library can be traced to its cause.
+class Activity {
+ public:
+  explicit Activity(std::string name);
+  ~Activity();
+  Activity(const Activity&) = delete;
+  Activity& operator=(const Activity&) = delete;
+
+  /// From the outermost to the innermost.
+  static std::string current();
 };
 
 }  // namespace rhea

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace rhea {
 
@@ -57,5 +59,17 @@ fs::path cache_folder();
 
 /// `parent`/1, or the first higher number that does not exist.
 fs::path next_numbered(const fs::path& parent);
+
+/// A file's bytes, read-only and paged in on demand. Copies share the mapping.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+
+  std::string_view bytes() const { return {data_.get(), size_}; }
+
+ private:
+  std::shared_ptr<char> data_;
+  size_t size_ = 0;
+};
 
 }  // namespace rhea

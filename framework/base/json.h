@@ -1,8 +1,8 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
-
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/base/file.h"
 
 namespace rhea {
 
@@ -28,5 +28,11 @@ auto naming_source(const std::string& source, const Read& read) {
     throw InputError(source, ": ", error.what());
   }
 }
+
+/// Throws InputError, naming the file.
+Json read_json_file(const fs::path& path);
+
+/// The same for an object in a file that may be missing, and is then empty.
+Json read_json_object(const fs::path& path);
 
 }  // namespace rhea

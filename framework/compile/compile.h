@@ -2,9 +2,9 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
-
 #include "rhea/framework/base/log.h"
 #include "rhea/framework/base/registry.h"
+#include "rhea/framework/config/schema.h"
 #include "rhea/kernels/common/tensor.h"
 
 namespace rhea {
@@ -53,9 +53,6 @@ class CompileScope {
   std::shared_ptr<CompileBackend> outer_;
 };
 
-/// Whether this thread is in the body of a compiled function.
-bool is_inside_region();
-
 namespace detail {
 
 Tensors run_region(const Region& region, const Region::Arguments& arguments);
@@ -91,6 +88,18 @@ template <class Function>
 auto compile(Function function, std::string name = "function") {
   return detail::compile(std::function(std::move(function)), std::move(name));
 }
+
+struct CompileOptions {
+  Toggle cuda_graph = Toggle::kAuto;
+  Strings passes{"transformer_block_bucketing"};
+  CompileSettings functions;
+
+  void describe(Schema& s);
+  bool buckets_blocks() const { return !passes.empty(); }
+
+  /// The back end for rhea::compile. Throws InputError if this build lacks it.
+  std::shared_ptr<CompileBackend> backend(std::shared_ptr<Logger> logger) const;
+};
 
 }  // namespace rhea
 

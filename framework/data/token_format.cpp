@@ -6,7 +6,7 @@
 #include <set>
 
 #include "rhea/framework/base/bytes.h"
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 
 namespace rhea {
 namespace {

@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "rhea/framework/distributed/communicator.h"
+#include "rhea/framework/distributed/mesh.h"
 
 namespace rhea {
 

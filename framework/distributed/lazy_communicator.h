@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "rhea/framework/distributed/communicator.h"
+#include "rhea/framework/distributed/mesh.h"
 
 namespace rhea {
 

@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <map>
-
 #include "rhea/framework/distributed/link_speeds.h"
 #include "rhea/framework/distributed/mesh.h"
 #include "rhea/framework/runtime/side_stream.h"
@@ -42,5 +41,10 @@ class ModelledLinks {
   std::map<std::string, SideStream> streams_;  // One for each communicator that the real job would have.
   std::map<at::ScalarType, Tensor> noise_;
 };
+
+/// The same collectives, made late, so that code which does not wait for one reads the wrong values. On a GPU, each
+/// starts after a random pause of up to `most_seconds`. On the CPU, its results are NaN until the wait.
+std::shared_ptr<Communicator> delayed(std::shared_ptr<Communicator> communicator, at::Device device,
+                                      double most_seconds);
 
 }  // namespace rhea

@@ -1,6 +1,6 @@
 #include "rhea/framework/hugging_face/assets.h"
 
-#include "rhea/framework/base/json_file.h"
+#include "rhea/framework/base/json.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
 
 namespace rhea {

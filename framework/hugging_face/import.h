@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/framework/base/json_file.h"
+#include "rhea/framework/base/json.h"
 #include "rhea/framework/hugging_face/converter.h"
 #include "rhea/framework/nn/module.h"
 

@@ -2,7 +2,7 @@
 
 #include <regex>
 
-#include "rhea/framework/base/json_file.h"
+#include "rhea/framework/base/json.h"
 
 namespace rhea {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "rhea/framework/base/json_file.h"
+#include "rhea/framework/base/json.h"
 #include "rhea/framework/hugging_face/pickled.h"
 #include "rhea/framework/hugging_face/quantized.h"
 

@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 #include "rhea/framework/data/corpus.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
 

@@ -5,7 +5,7 @@
 #include "rhea/framework/inference/data_checks.h"
 #include "rhea/framework/inference/evaluation.h"
 #include "rhea/framework/inference/trained_model.h"
-#include "rhea/framework/job/passes.h"
+#include "rhea/framework/job/step.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/kernels/common/slow_path.h"
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <set>
 
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 
 namespace rhea {
 

@@ -1,6 +1,6 @@
 #include "rhea/framework/job/options.h"
 
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 #include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/hugging_face/import.h"
 #include "rhea/framework/nn/matmul/float8.h"

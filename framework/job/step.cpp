@@ -1,15 +1,55 @@
 #include "rhea/framework/job/step.h"
 
 #include <ATen/ATen.h>
-
 #include <cstring>
-
-#include "rhea/framework/base/activity.h"
+#include "rhea/framework/base/error.h"
+#include "rhea/framework/data/source.h"
 #include "rhea/framework/optim/qk_clip.h"
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 namespace rhea {
+namespace {
+
+Tensor run_forward(const ForwardPasses& passes, const Tensor& tokens, const Tensor& labels,
+                   const OptionalTensor& scores) {
+  const Context& context = passes.context;
+  const int64_t size = context.dims.pp.size() > 1 ? passes.micro_batch_size : tokens.size(0);
+  const auto micro_batch = [&](int i) {
+    const auto rows = [&](const Tensor& all) { return all.slice(0, i * size, (i + 1) * size); };
+    Batch batch = make_batch(rows(tokens), rows(labels.reshape_as(tokens)),
+                             scores ? DocumentOptions() : passes.documents, context);
+    if (scores) batch.token_scores = rows(*scores);
+    return batch;
+  };
+  return passes.pipeline.evaluate(micro_batch, static_cast<int>(ceil_div(tokens.size(0), size)));
+}
+
+}  // namespace
+
+Batch make_batch(const Tensor& tokens, const Tensor& labels, const DocumentOptions& documents, const Context& context) {
+  Batch batch{.tokens = tokens, .labels = labels, .cp = context.dims.cp};
+  if (!documents.separator && !documents.are_marked) return batch;
+  const Tensor numbers = documents.number(tokens, labels);
+  batch.documents.emplace(numbers != at::cat({numbers.slice(1, 0, 1), numbers.slice(1, 0, -1)}, 1));
+  if (!documents.are_marked) return batch;
+  batch.labels = labels.clamp_min(kIgnoredLabel);  // A model's loss may know only that one.
+  const Tensor ends = (labels == kEndOfDocument).to(at::kInt);
+  const Tensor all_ends = ends.sum(1, /*keepdim=*/true);
+  batch.padding = (ends.cumsum(1, at::kInt) - ends == all_ends) & (all_ends > 0);
+  return batch;
+}
+
+Tensor ForwardPasses::loss(const Tensor& tokens, const Tensor& labels) const {
+  return run_forward(*this, tokens, labels, std::nullopt);
+}
+
+Tensor ForwardPasses::scores(const Tensor& tokens, const Tensor& labels) const {
+  const Tensor scores = tokens.new_zeros({tokens.size(0), tokens.size(1), 2}, at::kFloat);
+  run_forward(*this, tokens, labels, scores);
+  return scores;
+}
+
 namespace {
 
 /// What the ranks add up, in one all-reduce, before they can update.
@@ -105,7 +145,7 @@ Tensor TrainStep::compute_gradients() {
 
   context_.recipe->start_step(context_.dims.world);
   for (Weight* weight : model_->weights()) weight->forget_gradient();
-  metrics_.start_step();
+  for (const StepHook* hook : hooks_) hook->start_step();
   const auto micro_batch = [&](int i) {
     Batch batch = make_batch(tokens[i], labels[i], documents_, context_);
     batch.samples = samples_[i];

@@ -1,12 +1,32 @@
 #pragma once
 
+#include "rhea/framework/data/documents.h"
 #include "rhea/framework/job/options.h"
-#include "rhea/framework/job/passes.h"
 #include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/nn/metric_table.h"
 #include "rhea/framework/optim/optimizer.h"
+#include "rhea/framework/parallel/pipeline.h"
 
 namespace rhea {
+
+// What training and evaluation share on the way from tokens to a pass of the model.
+
+/// tokens, labels: [batch, length].
+Batch make_batch(const Tensor& tokens, const Tensor& labels, const DocumentOptions& documents, const Context& context);
+
+/// Forward passes that change nothing, drop no token, and quantize nothing. Every rank must make the same calls.
+struct ForwardPasses {
+  const Context& context;
+  Pipeline& pipeline;
+  DocumentOptions documents;
+  int64_t micro_batch_size;  ///< In a pipeline.
+
+  /// This rank's part of the summed loss.
+  Tensor loss(const Tensor& tokens, const Tensor& labels) const;
+
+  /// This rank's part of Batch::token_scores, and zeros elsewhere. Each row is one document.
+  Tensor scores(const Tensor& tokens, const Tensor& labels) const;
+};
 
 /// All that a step reads besides its batch. It lies on the device, so a captured step sees new values at each replay.
 /// The step itself works out `grad_factor` and `skip`; the host sets the rest.

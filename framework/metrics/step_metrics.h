@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include "rhea/framework/base/text.h"
 
 namespace rhea {
 
@@ -33,5 +34,15 @@ struct StepMetrics {
   int64_t samples = 0;                            ///< The number of the next one in the data.
   std::optional<int64_t> spikes;  ///< With training.spike_factor: the updates that it has skipped so far.
 };
+
+// A step's line of metrics.jsonl.
+
+std::string json_line_of(const StepMetrics& metrics);
+
+/// The inverse. A line does not say whose the further values were, so they all come back as `extra`.
+StepMetrics metrics_in(const std::string& line);
+
+/// The keys under which a line has StepMetrics' own fields.
+const Strings& fixed_metric_names();
 
 }  // namespace rhea

@@ -1,8 +1,8 @@
 #include "rhea/framework/nn/embedding.h"
 
 #include "rhea/framework/nn/attention/cache.h"
-#include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/sequence_parallel.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/embedding/embedding.h"
 
 namespace rhea {

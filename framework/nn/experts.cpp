@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/matmul/matmul.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/runtime/conditional.h"
 #include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/kernels/embedding/embedding.h"

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/nn/module.h"
-#include "rhea/framework/nn/token_chunks.h"
+#include "rhea/framework/nn/sequence_parallel.h"
+#include "rhea/framework/runtime/autograd.h"
 
 namespace rhea {
 

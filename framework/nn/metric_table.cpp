@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/metrics/json_line.h"
+#include "rhea/framework/metrics/step_metrics.h"
 
 namespace rhea {
 

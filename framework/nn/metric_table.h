@@ -12,8 +12,7 @@ class MetricTable final : public StepHook {
   /// Throws InputError for a name that rhea logs itself, or that has two reductions.
   explicit MetricTable(const Module& model, const std::vector<ModelMetric*>& of_optimizer = {});
 
-  void start_step() const;
-
+  void start_step() const override;
   Tensor end_step(const Tensor& skip) const override;
   int64_t statistics_size() const override { return slots_.numel(); }
   void add_to_metrics(std::span<const double> statistics, StepMetrics& metrics) const override;

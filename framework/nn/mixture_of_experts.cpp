@@ -4,9 +4,9 @@
 
 #include <numeric>
 
-#include "rhea/framework/base/activity.h"
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/token_exchange.h"
+#include "rhea/framework/runtime/autograd.h"
 
 namespace rhea {
 namespace {

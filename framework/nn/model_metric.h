@@ -35,4 +35,31 @@ class ModelMetric {
   Tensor slot_;
 };
 
+/// A loss that training adds to the main one: coefficient * its mean over the step's tokens that have a label. The log
+/// shows that mean without the coefficient, summed over the modules that use the name. Module::add_loss() makes one.
+class NamedLoss {
+ public:
+  NamedLoss(const Context& context, const ModelMetric& metric, double coefficient)
+      : context_(&context), metric_(&metric), coefficient_(coefficient) {}
+
+  /// `values` are differentiable, and have one of these shapes:
+  ///   [rows]        one for each row of the activations, which under TP are this rank's share of the tokens
+  ///   [all tokens]  under TP, this rank's part of each token's loss, such as that of its heads; the parts are added
+  ///   []            the same for every token, such as a penalty on a weight
+  void add(const Tensor& values, const Batch& batch) const;
+
+  /// False in validation and sampling, where add() does nothing.
+  static bool is_wanted(const Batch& batch) { return batch.grad_scale.defined() && at::GradMode::is_enabled(); }
+
+ private:
+  friend class Head;
+
+  /// Logs this rank's part of a sum over tokens.
+  void log(const Tensor& sum) const;
+
+  const Context* context_;
+  const ModelMetric* metric_;
+  double coefficient_;
+};
+
 }  // namespace rhea

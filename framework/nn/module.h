@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "rhea/framework/nn/loss/named_loss.h"
+#include "rhea/framework/nn/model_metric.h"
 #include "rhea/framework/nn/weight.h"
 
 namespace rhea {

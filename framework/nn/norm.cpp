@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 
 namespace rhea {

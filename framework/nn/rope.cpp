@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 
 namespace rhea {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/gemm/dense/matmul.h"
 #include "rhea/kernels/top_experts/top_experts.h"
 

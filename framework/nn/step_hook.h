@@ -14,6 +14,8 @@ class StepHook {
  public:
   virtual ~StepHook() = default;
 
+  virtual void start_step() const {}
+
   /// Returns statistics_size() doubles on the device. `skip` is not zero if the update was skipped.
   virtual Tensor end_step(const Tensor& skip) const = 0;
   virtual int64_t statistics_size() const = 0;

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/embedding/embedding.h"
 
 namespace rhea {

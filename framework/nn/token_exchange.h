@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/framework/nn/pass_state.h"
+#include "rhea/framework/nn/context.h"
 #include "rhea/framework/nn/router.h"
 #include "rhea/kernels/routing/routing.h"
 

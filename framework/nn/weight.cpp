@@ -2,9 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/base/activity.h"
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/random/counter.h"
 #include "rhea/kernels/random/random.h"

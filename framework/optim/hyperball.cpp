@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/optim/matrix_view.h"
-#include "rhea/framework/runtime/device_struct.h"
+#include "rhea/framework/optim/matrices.h"
+#include "rhea/framework/runtime/step_graph.h"
 #include "rhea/kernels/multi_tensor/multi_tensor.h"
 
 namespace rhea {

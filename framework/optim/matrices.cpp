@@ -1,7 +1,7 @@
 #include "rhea/framework/optim/matrices.h"
 
 #include <ATen/ATen.h>
-
+#include <c10/util/accumulate.h>
 #include "rhea/framework/base/error.h"
 
 namespace rhea {
@@ -165,18 +165,29 @@ Tensor MatrixExchange::finish() {
   return join_runs(parts, runs, group_.replicas).contiguous();
 }
 
-Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform) {
-  const Shape runs = group.even_runs(parts.values.size(0));
-  MatrixExchange exchange(std::move(parts), group, runs);
-  exchange.transform(transform);
-  return exchange.finish();
-}
-
 void share_from_owners(const Tensor& stack, const ExchangeGroup& group, const Shape& runs) {
   if (group.size() == 1) return;
   const Shape of_holders = runs_of_holders(runs, group, group.replicas.rank());
   const Tensor of_replica = join_runs(run_of(stack, runs, group.rank()), of_holders, group.holders);
   stack.copy_(join_runs(of_replica, runs_of_replicas(runs, group), group.replicas));
+}
+
+MatrixView::MatrixView(const Parameter& parameter, bool flatten) : matrix({0, 0}, {}) {
+  const Shape& shape = parameter.layout().global_shape();
+  const int64_t leading = flatten || shape.size() == 1 ? 0 : std::ssize(shape) - 2;
+  leading_shape.assign(shape.begin(), shape.begin() + leading);
+  std::vector<Cut> cuts;
+  for (const Cut& cut : parameter.layout().cuts()) {
+    if (cut.mesh.size() == 1) continue;
+    if (cut.axis > leading && std::ssize(shape) > leading + 2)
+      throw InputError(parameter.name, " cannot be flattened, because ", cut.mesh.name(), " cuts its axis ", cut.axis);
+    if (cut.axis < leading) leading_cuts.push_back(cut);
+    if (cut.axis >= leading) cuts.push_back({cut.axis - leading, cut.mesh});
+  }
+  matrix = Layout({shape[leading], c10::multiply_integers(shape.begin() + leading + 1, shape.end())}, cuts);
+  const Shape& local = parameter.layout().box().sizes;
+  local_count =
+      parameter.layout().placement().is_here() ? c10::multiply_integers(local.begin(), local.begin() + leading) : 0;
 }
 
 }  // namespace rhea

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/distributed/sharded_tensor.h"
+#include "rhea/framework/nn/parameter.h"
 
 namespace rhea {
 
@@ -39,9 +40,7 @@ struct ExchangeGroup {
 /// an all-gather. `transform` keeps the shape and dtype, and is not called on a rank that owns nothing.
 ///
 /// Throws before any collective starts if the matrices are cut over ranks outside `group.holders`.
-Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform);
-
-/// transform_whole() in three stages, so that one stack can travel while another is transformed.
+/// It has three stages, so that one stack can travel while another is transformed.
 class MatrixExchange {
  public:
   /// Starts to send the parts to their owners, which take `runs` of them in turn.
@@ -69,5 +68,16 @@ inline void share_from_owners(const Tensor& stack, const ExchangeGroup& group) {
 
 /// The entries of `stack` that one member takes, if all take their `runs` in turn.
 Tensor run_of(const Tensor& stack, const Shape& runs, int member);
+
+/// A parameter as a number of matrices, which its leading axes count, and the layout of one.
+struct MatrixView {
+  /// With `flatten`, and for a vector, it is one matrix of axis 0 by all the rest.
+  MatrixView(const Parameter& parameter, bool flatten);
+
+  Layout matrix;
+  Shape leading_shape;
+  std::vector<Cut> leading_cuts;
+  int64_t local_count;  ///< Of the matrices in which this rank has a part, which may be empty.
+};
 
 }  // namespace rhea

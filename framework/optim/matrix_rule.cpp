@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/optim/cohort.h"
-#include "rhea/framework/runtime/device_struct.h"
+#include "rhea/framework/optim/updater.h"
+#include "rhea/framework/runtime/step_graph.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/matrix_step/matrix_step.h"
 

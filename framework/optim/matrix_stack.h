@@ -1,7 +1,7 @@
 #pragma once
 
+#include "rhea/framework/optim/matrices.h"
 #include "rhea/framework/optim/matrix_rule.h"
-#include "rhea/framework/optim/matrix_view.h"
 #include "rhea/framework/optim/updater.h"
 
 namespace rhea {

@@ -4,7 +4,7 @@
 #include "rhea/framework/optim/transfer.h"
 #include "rhea/framework/optim/updater.h"
 #include "rhea/framework/optim/weight_average.h"
-#include "rhea/framework/runtime/device_struct.h"
+#include "rhea/framework/runtime/step_graph.h"
 
 namespace rhea {
 
@@ -71,6 +71,21 @@ class Optimizer {
   WeightAverage average_;
   Strings grouping_;
   bool has_started_ = false, is_told_the_step_ = false;
+};
+
+/// While it lives, the model computes with the weights that the optimizer offers for evaluation. Training's come back
+/// bit for bit: from the masters if there are 16-bit copies, and otherwise from a copy that is kept meanwhile.
+class EvaluatedWeights {
+ public:
+  explicit EvaluatedWeights(const Optimizer& optimizer);
+  ~EvaluatedWeights() { restore(); }
+  EvaluatedWeights(const EvaluatedWeights&) = delete;
+  EvaluatedWeights& operator=(const EvaluatedWeights&) = delete;
+
+ private:
+  void restore() const;
+
+  std::vector<std::pair<Tensor, Tensor>> originals_;  // The memory that the model reads, and what belongs there.
 };
 
 }  // namespace rhea

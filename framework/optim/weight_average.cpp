@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/runtime/device_struct.h"
+#include "rhea/framework/runtime/step_graph.h"
 
 namespace rhea {
 
@@ -18,13 +18,13 @@ WeightAverage::WeightAverage(const Parameters& parameters, AverageOptions option
 
 void WeightAverage::update(const Tensor& control_fields) const {
   using kernels::UpdateControl;
-  if (!options_.horizon) return;
   const DeviceStruct<UpdateControl> control(control_fields);
   const Tensor is_time = control[&UpdateControl::step] >= options_.start_step;
   updates_.mul_(is_time);  // A resumed run may have put the start off.
   const Tensor has_started = updates_[0] > 0;
   const Tensor is_due = is_time & (control[&UpdateControl::skip] == 0);
-  const Tensor pull = at::where(has_started, 1 / *options_.horizon, 1.0).to(at::kFloat) * is_due;  // First a copy.
+  const Tensor pull =
+      at::where(has_started, 1 / options_.horizon.value_or(1), 1.0).to(at::kFloat) * is_due;  // First a copy.
   for (const Parameter* p : parameters_) averages_.at(p->name).local().lerp_(p->master.local(), pull);
   updates_.add_(is_due);
 }

@@ -10,7 +10,9 @@ class WeightAverage {
  public:
   WeightAverage(const Parameters& parameters, AverageOptions options);
 
-  /// After the weights have moved. `control` is a kernels::UpdateControl on the device.
+  bool is_on() const { return options_.horizon.has_value(); }
+
+  /// If it is on: after the weights have moved. `control` is a kernels::UpdateControl on the device.
   void update(const Tensor& control) const;
 
   bool covers(const Parameter& parameter) const { return averages_.contains(parameter.name); }

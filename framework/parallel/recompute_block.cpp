@@ -7,9 +7,9 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/autograd.h"
-#include "rhea/framework/parallel/boundary.h"
-#include "rhea/framework/runtime/host_transfer.h"
+#include "rhea/framework/nn/residual.h"
+#include "rhea/framework/runtime/autograd.h"
+#include "rhea/framework/runtime/step_graph.h"
 
 namespace rhea {
 namespace {

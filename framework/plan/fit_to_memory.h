@@ -1,5 +1,7 @@
 #pragma once
 
+#include "rhea/framework/distributed/world.h"
+#include "rhea/framework/job/step.h"
 #include "rhea/framework/plan/plan.h"
 
 namespace rhea {
@@ -16,5 +18,14 @@ struct MemoryChoice {
 /// `parallelism.expert_dispatch` becomes `exact` if fixed messages do not fit, and `activation_checkpoint.mode` then
 /// becomes the least recomputation that does.
 std::vector<MemoryChoice> fit_to_memory(Options& options, int world_size, at::ScalarType dtype, double device_bytes);
+
+// What the ranks settle once they have seen the first step, and before the second is captured.
+
+/// Before the first step: gives every rank the kernels that earlier runs of rank 0 have found fastest.
+void recall_product_choices(World& world, at::Device device);
+
+/// After it. All ranks take the same kernel for each product, and rank 0 writes those to its cache. FSDP keeps between
+/// passes what the memory allows.
+void tune_after_first_step(TrainStep& step, const Options& options, World& world, Logger& logger);
 
 }  // namespace rhea

@@ -5,8 +5,6 @@
 #include "rhea/framework/parallel/schedules/simulation.h"
 #include "rhea/framework/plan/dry_run.h"
 #include "rhea/framework/plan/fit_to_memory.h"
-#include "rhea/framework/plan/tuning.h"
-#include "rhea/framework/runtime/host_transfer.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/framework/runtime/trace.h"

@@ -1,11 +1,12 @@
 #include "rhea/framework/runtime/autograd.h"
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
-
 #include <unordered_set>
+#include "rhea/framework/base/error.h"
 
 namespace rhea {
 namespace {
@@ -51,6 +52,15 @@ class SingleThreadedAutograd {
  private:
   bool before_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 };
+
+/// From "at::Tensor rhea::Linear::local(const rhea::Activation&)" to "Linear::local backward".
+std::string node_name(std::string_view signature) {
+  const size_t bracket = signature.find('(');
+  std::string_view name =
+      signature.substr(0, signature.substr(0, bracket).ends_with("operator") ? bracket + 2 : bracket);
+  name = name.substr(name.rfind(' ') + 1);
+  return str(name.substr(name.starts_with("rhea::") ? 6 : 0), " backward");
+}
 
 }  // namespace
 
@@ -105,6 +115,32 @@ void allocate_storage(const Tensor& tensor) {
 
 bool is_freed(const Tensor& tensor) {
   return tensor.has_storage() && !tensor.is_meta() && tensor.numel() > 0 && tensor.storage().data() == nullptr;
+}
+
+bool& is_inside_region() {
+  thread_local bool is_inside = false;
+  return is_inside;
+}
+
+Tensors differentiable(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward,
+                       std::source_location caller) {
+  if (is_inside_region())
+    throw Error(
+        "a compiled function cannot call a layer or Weight::tensor(). Call that outside, and pass the result in.");
+  return record_derivative(inputs, forward,
+                           [caller, backward = std::move(backward)](const Tensors& grads, const Tensors& saved) {
+                             RECORD_USER_SCOPE(node_name(caller.function_name()));
+                             return backward(grads, saved);
+                           });
+}
+
+Tensors on_backward(const Tensors& inputs, std::function<void()> hook) {
+  return differentiable(
+      inputs, [&] { return Forward{inputs}; },
+      [hook = std::move(hook)](const Tensors& grads, const Tensors& /*saved*/) {
+        hook();
+        return grads;
+      });
 }
 
 }  // namespace rhea

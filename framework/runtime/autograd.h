@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-
+#include <source_location>
 #include "rhea/kernels/common/tensor.h"
 
 namespace torch::autograd {
@@ -19,8 +19,7 @@ struct Forward {
 /// Takes the outputs' gradients (contiguous; undefined for an unused output) and returns the inputs'.
 using Backward = std::function<Tensors(const Tensors& grads, const Tensors& saved)>;
 
-/// Runs `forward` without recording it, and records `backward` as its derivative. Layers call differentiable() instead,
-/// which also checks that the caller is not the body of a compiled function.
+/// differentiable() for the compiler itself, which may be inside the body of a compiled function.
 Tensors record_derivative(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward);
 
 /// Runs the backward pass on this thread. Outputs whose gradient is undefined are passed over.
@@ -36,5 +35,21 @@ void allocate_storage(const Tensor& tensor);
 
 /// Whether free_storage() has taken its memory.
 bool is_freed(const Tensor& tensor);
+
+/// Whether this thread is in the body of a compiled function.
+bool& is_inside_region();
+
+/// Runs `forward` without recording it, and records `backward` as its derivative. `backward` runs even if no input
+/// needs a gradient, because a layer's weights are not among the inputs: their gradients go straight to their buffers.
+/// A profile shows `backward` under the name of the calling function.
+Tensors differentiable(const Tensors& inputs, const std::function<Forward()>& forward, Backward backward,
+                       std::source_location caller = std::source_location::current());
+
+/// Returns `inputs`, and calls `hook` when the backward pass has all their gradients.
+Tensors on_backward(const Tensors& inputs, std::function<void()> hook);
+
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
 
 }  // namespace rhea

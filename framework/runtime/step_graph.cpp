@@ -1,12 +1,14 @@
 #include "rhea/framework/runtime/step_graph.h"
 
+#include <ATen/ATen.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #if RHEA_WITH_CUDA
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
-#include "rhea/framework/base/activity.h"
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/runtime/conditional.h"
 
@@ -138,5 +140,26 @@ void StepGraph::run() {
 }
 
 bool StepGraph::is_captured() const { return capture_ && capture_->is_captured(); }
+
+namespace {
+
+Tensor pinned_like(const Tensor& tensor) {
+  return at::empty(tensor.sizes(), at::TensorOptions(tensor.dtype()).pinned_memory(true));
+}
+
+}  // namespace
+
+Tensor copy_to_device(const Tensor& host, at::Device device) {
+  return device.is_cuda() ? pinned_like(host).copy_(host).to(device, /*non_blocking=*/true) : host;
+}
+
+Tensor copy_to_host(const Tensor& tensor) {
+  if (!tensor.is_cuda()) return tensor;
+  Tensor host = pinned_like(tensor).copy_(tensor, /*non_blocking=*/true);
+  c10::Event copied(at::kCUDA);  // LibTorch reports a wait for a stream to StepGraph, but not a wait for an event.
+  copied.record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(tensor.device()));
+  copied.synchronize();
+  return host;
+}
 
 }  // namespace rhea

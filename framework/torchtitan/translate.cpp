@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 #include "rhea/framework/config/convert.h"
 #include "rhea/framework/data/file_search.h"
 #include "rhea/framework/torchtitan/flavors.h"

@@ -7,8 +7,8 @@
 #include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/job/step.h"
 #include "rhea/framework/train/data_progress.h"
-#include "rhea/framework/train/deferred_error.h"
 #include "rhea/framework/train/starting_point.h"
+#include "rhea/framework/train/stop_vote.h"
 
 namespace rhea {
 

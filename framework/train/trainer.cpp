@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/optim/evaluated_weights.h"
+#include "rhea/framework/optim/optimizer.h"
 #include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/framework/train/loop.h"
 

@@ -2,7 +2,7 @@
 
 #include "../../cli/program.h"
 #include "bindings.h"
-#include "rhea/framework/base/python_hooks.h"
+#include "rhea/framework/base/plugin.h"
 #include "rhea/framework/checkpoint/reader.h"
 #include "rhea/framework/checkpoint/safetensors.h"
 #include "rhea/version.h"

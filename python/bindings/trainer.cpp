@@ -5,7 +5,7 @@
 #include "../../cli/failure.h"
 #include "../../cli/stop_signals.h"
 #include "bindings.h"
-#include "rhea/framework/metrics/json_line.h"
+#include "rhea/framework/metrics/step_metrics.h"
 
 namespace rhea::python {
 namespace {

@@ -1,6 +1,6 @@
-#include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/token_exchange.h"
 #include "rhea/framework/plan/fit_to_memory.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/models/moe/options.h"
 #include "support/formulas.h"
 #include "support/process.h"

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "rhea/framework/data/documents.h"
-#include "rhea/framework/job/passes.h"
+#include "rhea/framework/job/step.h"
 #include "support/formulas.h"
 #include "support/token_files.h"
 

@@ -11,6 +11,13 @@
 namespace rhea::test {
 namespace {
 
+Tensor transform_whole(Matrices parts, const ExchangeGroup& group, const std::function<Tensor(Matrices)>& transform) {
+  const Shape runs = group.even_runs(parts.values.size(0));
+  MatrixExchange exchange(std::move(parts), group, runs);
+  exchange.transform(transform);
+  return exchange.finish();
+}
+
 /// A matrix rule in plain ATen, as a plugin would write one: momentum scaled to a unit Frobenius norm.
 class UnitMomentum final : public MatrixRule {
  public:

@@ -1,5 +1,5 @@
 // What hides or saves collectives must not change the result.
-#include "rhea/framework/distributed/delayed.h"
+#include "rhea/framework/distributed/modelled_links.h"
 #include "rhea/framework/nn/linear.h"
 #include "support/parity.h"
 #include "support/process.h"

@@ -1,8 +1,8 @@
 #include "support/training.h"
 
-#include "rhea/framework/nn/autograd.h"
 #include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/norm.h"
+#include "rhea/framework/runtime/autograd.h"
 
 namespace rhea::test {
 namespace {

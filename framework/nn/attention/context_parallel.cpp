@@ -134,7 +134,6 @@ class HeadGroup {
 }  // namespace
 
 kernels::AttentionOutputs shared_attention_forward(const kernels::AttentionProblem& own, const Mesh& cp) {
-  if (cp.size() == 1) return kernels::attention_forward(own);
   std::vector<HeadGroup> groups = HeadGroup::split(own, cp);
   const kernels::AttentionOutputs whole = kernels::blank_outputs(own);
   groups[0].start_gather();
@@ -154,7 +153,6 @@ kernels::AttentionOutputs shared_attention_forward(const kernels::AttentionProbl
 
 kernels::AttentionGradients shared_attention_backward(const kernels::AttentionProblem& own,
                                                       const kernels::AttentionUpstream& upstream, const Mesh& cp) {
-  if (cp.size() == 1) return kernels::attention_backward(own, upstream);
   std::vector<HeadGroup> groups = HeadGroup::split(own, cp);
   const kernels::AttentionGradients whole = kernels::blank_gradients(own);
   groups[0].start_gather();

@@ -1,5 +1,5 @@
 // Attention over sequences that several ranks share, without autograd. The problem's q, k and v are those of
-// own_tokens(), and so are the results. With one rank these are the kernels' own functions.
+// own_tokens(), and so are the results.
 #pragma once
 
 #include "rhea/framework/distributed/mesh.h"

@@ -5,7 +5,7 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/attention/cache.h"
 #include "rhea/framework/nn/attention/context_parallel.h"
-#include "rhea/framework/nn/autograd.h"
+#include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
@@ -77,7 +77,9 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
   Tensor max_score;
   Tensor quantized;
   const auto forward = [&] {
-    auto [out, log_sum_exp, row_max, own_quantized] = shared_attention_forward(with_heads(settings, inputs), spec.cp);
+    const kernels::AttentionProblem own = with_heads(settings, inputs);
+    auto [out, log_sum_exp, row_max, own_quantized] =
+        spec.cp.size() > 1 ? shared_attention_forward(own, spec.cp) : kernels::attention_forward(own);
     if (spec.wants_max_score) max_score = spec.cp.all_gather(row_max.amax({0, 2}).unsqueeze(0)).amax(0);
     if (spec.sinks) {
       out.mul_((log_sum_exp - inputs[3]).sigmoid_().transpose(1, 2).unsqueeze(3));
@@ -89,7 +91,9 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
   const auto backward = [settings, cp = spec.cp](const Tensors& grads, const Tensors& saved) {
     const kernels::AttentionUpstream u{saved[3], saved[4], grads[0].defined() ? grads[0] : at::zeros_like(saved[3]),
                                        if_defined(grads[1])};
-    const kernels::AttentionGradients heads = shared_attention_backward(with_heads(settings, saved), u, cp);
+    const kernels::AttentionProblem own = with_heads(settings, saved);
+    const kernels::AttentionGradients heads =
+        cp.size() > 1 ? shared_attention_backward(own, u, cp) : kernels::attention_backward(own, u);
     Tensors results{heads.q, heads.k, heads.v};
     if (const Tensor& sinks = saved[5]; sinks.defined()) {
       Tensor slope = -(u.grad_out.to(at::kFloat) * u.out).sum(3).transpose(1, 2);

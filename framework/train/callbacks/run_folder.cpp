@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "rhea/framework/base/json.h"
-#include "rhea/framework/metrics/json_line.h"
+#include "rhea/framework/metrics/step_metrics.h"
 
 namespace rhea {
 namespace {

@@ -1,4 +1,4 @@
-#include "rhea/framework/metrics/json_line.h"
+#include "rhea/framework/metrics/step_metrics.h"
 
 #include "rhea/framework/base/json.h"
 

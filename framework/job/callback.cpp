@@ -1,4 +1,4 @@
-#include "rhea/framework/job/plugin_callback.h"
+#include "rhea/framework/job/callback.h"
 
 namespace rhea {
 

@@ -1,4 +1,4 @@
-#include "rhea/framework/base/activity.h"
+#include "rhea/framework/base/error.h"
 
 namespace rhea {
 namespace {
