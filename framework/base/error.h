@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stdexcept>
+
 #include "rhea/framework/base/text.h"
 
 namespace rhea {

@@ -4,9 +4,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
 #include <cstring>
 #include <random>
 #include <utility>
+
 #include "rhea/framework/base/error.h"
 
 namespace rhea {

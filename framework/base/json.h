@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/base/file.h"
 

@@ -1,8 +1,10 @@
 #include "rhea/framework/base/plugin.h"
 
 #include <dlfcn.h>
+
 #include <map>
 #include <mutex>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/base/file.h"
 

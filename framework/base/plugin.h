@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+
 #include "rhea/framework/base/text.h"
 #include "rhea/version.h"
 

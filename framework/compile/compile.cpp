@@ -1,6 +1,7 @@
 #include "rhea/framework/compile/compile.h"
 
 #include <set>
+
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/runtime/set_for_now.h"
 

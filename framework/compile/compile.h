@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+
 #include "rhea/framework/base/log.h"
 #include "rhea/framework/base/registry.h"
 #include "rhea/framework/config/schema.h"

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+
 #include "rhea/kernels/common/tensor.h"
 
 namespace rhea {

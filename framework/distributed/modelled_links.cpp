@@ -1,6 +1,7 @@
 #include "rhea/framework/distributed/modelled_links.h"
 
 #include <ATen/ATen.h>
+
 #include "rhea/framework/base/text.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/kernels/link/link.h"

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+
 #include "rhea/framework/distributed/link_speeds.h"
 #include "rhea/framework/distributed/mesh.h"
 #include "rhea/framework/runtime/side_stream.h"

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "rhea/framework/base/registry.h"
 #include "rhea/framework/checkpoint/state.h"
 #include "rhea/framework/metrics/step_metrics.h"
 #include "rhea/framework/nn/model.h"

@@ -1,7 +1,9 @@
 #include "rhea/framework/job/step.h"
 
 #include <ATen/ATen.h>
+
 #include <cstring>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/data/source.h"
 #include "rhea/framework/optim/qk_clip.h"

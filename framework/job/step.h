@@ -1,8 +1,6 @@
 #pragma once
 
-#include "rhea/framework/data/documents.h"
 #include "rhea/framework/job/options.h"
-#include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/nn/metric_table.h"
 #include "rhea/framework/optim/optimizer.h"
 #include "rhea/framework/parallel/pipeline.h"

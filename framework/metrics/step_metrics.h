@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "rhea/framework/base/text.h"
 
 namespace rhea {

@@ -23,16 +23,16 @@ class Block : public Module {
     if (output_rms_ != nullptr && output_rms_->is_wanted()) output_rms_->report(Residual(x.terms()).value());
   }
 
-  const Module* last_layer() const { return last_layer_; }
+  const Linear* last_layer() const { return last_layer_; }
 
  protected:
   /// Declares that forward() ends with `x += ` this Linear's result, and that nothing else in the block reads that
   /// result or the sum. A block is recomputed only to restore what its layers saved, so that run can leave out the
   /// last matmul, and TP's collective behind it. A block that does read them is refused.
-  void ends_with(const Module& linear) { last_layer_ = &linear; }
+  void ends_with(const Linear& linear) { last_layer_ = &linear; }
 
  private:
-  const Module* last_layer_ = nullptr;
+  const Linear* last_layer_ = nullptr;
   const ModelMetric* output_rms_ =
       context().layers.logs_activation_rms
           ? &add_metric("activation_rms/" + path(), ModelMetric::Reduction::kRootMeanSquare)

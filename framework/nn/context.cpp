@@ -1,6 +1,7 @@
 #include "rhea/framework/nn/context.h"
 
 #include <ATen/ATen.h>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/attention/cache.h"
 #include "rhea/framework/runtime/autograd.h"

@@ -4,11 +4,10 @@
 #include <functional>
 #include <map>
 #include <string>
-#include "rhea/framework/distributed/mesh.h"
+
 #include "rhea/framework/distributed/parallel_dims.h"
 #include "rhea/framework/distributed/sharded_tensor.h"
 #include "rhea/kernels/attention/documents.h"
-#include "rhea/kernels/common/tensor.h"
 
 namespace rhea {
 
@@ -64,7 +63,7 @@ Tensor own_tokens(const Tensor& sequences, const Mesh& cp);
 
 class BlockRunner;
 class KeyValueCache;
-class Module;
+class Linear;
 
 /// A queue of weight gradients that are computed later.
 ///
@@ -138,9 +137,9 @@ struct PassState {
   /// A block that is recomputed runs twice. The second time, nobody reads the layer that it names in ends_with().
   enum class BlockRun : uint8_t { kOnly, kFirstOfTwo, kRecomputation };
   BlockRun block_run = BlockRun::kOnly;
-  const Module* last_layer = nullptr;
+  const Linear* last_layer = nullptr;
   bool skips_last_layer = false;
-  Tensor last_result;  ///< That layer leaves its result here, for a check of the declaration.
+  Tensors last_results;  ///< That layer leaves its results here, for a check of the declaration.
 
   /// Where the backward pass is to start besides the main loss, until carry_losses() takes them into the graph.
   struct PendingLoss {

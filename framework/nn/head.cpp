@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/blocks.h"
 #include "rhea/framework/nn/sequence_parallel.h"

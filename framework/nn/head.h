@@ -1,7 +1,7 @@
 #pragma once
 
 #include <functional>
-#include "rhea/framework/nn/context.h"
+
 #include "rhea/framework/nn/embedding.h"
 #include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/kernels/cross_entropy/logit_cap.h"

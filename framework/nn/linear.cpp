@@ -42,7 +42,7 @@ Tensor Linear::finish(const Activation& x, Tokens has, const std::function<Tenso
   const Tokens gives = split_ == Split::kColumns ? Tokens::kAll : is_unread() ? Tokens::kUnreadShare : Tokens::kShare;
   Tensor y = is_shared() ? over_all_tokens(context(), x.carrier(), has, gives, layers) : layers(x);
   if (split_ == Split::kRows && bias_ != nullptr) y = y + bias_->tensor();
-  if (is_last()) PassState::current().last_result = y;
+  if (is_last()) PassState::current().last_results.push_back(y);
   return y;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "rhea/framework/nn/experts.h"
+#include "rhea/framework/nn/metric_table.h"
 #include "rhea/framework/nn/mlp.h"
-#include "rhea/framework/nn/step_hook.h"
 
 namespace rhea {
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/runtime/autograd.h"
 

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+
 #include "rhea/framework/base/text.h"
 #include "rhea/kernels/common/tensor.h"
 

@@ -1,6 +1,7 @@
 #include "rhea/framework/nn/sequence_parallel.h"
 
 #include <ATen/ATen.h>
+
 #include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/runtime/set_for_now.h"

@@ -2,7 +2,6 @@
 // functions move between that and all tokens, and each is the other's derivative.
 #pragma once
 
-#include "rhea/framework/distributed/mesh.h"
 #include "rhea/framework/nn/context.h"
 
 namespace rhea {

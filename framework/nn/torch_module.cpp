@@ -1,10 +1,9 @@
 #include "rhea/framework/nn/torch_module.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/kernels/random/counter.h"
 
 namespace rhea {
@@ -30,9 +29,7 @@ AdoptedModule::AdoptedModule(const Scope& scope, const std::function<std::shared
     : Module(scope) {
   {
     // Like rhea's own, its initial values depend on the seed and its name alone.
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const auto restore = c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
-    generator.set_current_seed(random_key(context().seed, path()));
+    const SeededGenerator seeded(at::kCPU, random_key(context().seed, path()));
     module_ = make();
   }
   for (const auto& entry : module_->named_parameters()) {

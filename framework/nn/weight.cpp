@@ -4,6 +4,7 @@
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/runtime/autograd.h"
+#include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/random/counter.h"
 #include "rhea/kernels/random/random.h"
@@ -39,9 +40,18 @@ void Parameter::initialise(uint64_t seed) const {
     draw(shard, layout().box().offsets);
   } else if (!shard.is_meta()) {  // The function sees the whole tensor, so that it gives the same on any mesh.
     const Shape& shape = layout().global_shape();
-    const Tensor whole = first_values(draw(shard.new_empty(shape), Shape(shape.size())));
+    const SeededGenerator on_host(at::kCPU, random_key(seed, name));
+    const SeededGenerator on_device(shard.device(), random_key(seed, name));
+    Tensor whole;
+    try {
+      whole = first_values(draw(shard.new_empty(shape), Shape(shape.size())));
+    } catch (c10::Error& error) {
+      error.add_context("in the first values of " + name);
+      throw;
+    }
     if (whole.sizes() != shape)
       throw Error("the first values of ", name, " are ", whole.sizes(), ", but it is ", at::IntArrayRef(shape));
+    if (!whole.isfinite().all().item<bool>()) throw Error("the first values of ", name, " are not finite");
     shard.copy_(layout().box().of(whole));
   }
   refresh();
@@ -64,7 +74,7 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
     const Layout& layout = layouts.emplace_back(layout_of(spec, context));
     const Shape sizes = layout.outer().box().sizes;
     if (with_rows(sizes, shape[0]) != shape || spec.in_float32 != specs[0].in_float32)
-      throw Error(spec.name, " cannot be stacked on ", specs[0].name);
+      throw Error(spec.name, " cannot be stacked on ", specs[0].name, ": they differ in in_float32, or beyond axis 0");
     shape[0] += sizes[0];
     shard_rows.push_back(layout.padded_shape()[0]);
   }

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
+
 #include "rhea/framework/base/error.h"
 
 namespace rhea {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "rhea/framework/distributed/sharded_tensor.h"
 #include "rhea/framework/nn/parameter.h"
 
 namespace rhea {

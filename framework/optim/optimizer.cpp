@@ -1,6 +1,7 @@
 #include "rhea/framework/optim/optimizer.h"
 
 #include <ATen/ATen.h>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/optim/hyperball.h"
 #include "rhea/framework/optim/matrix_updater.h"

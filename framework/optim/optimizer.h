@@ -1,6 +1,5 @@
 #pragma once
 
-#include "rhea/framework/distributed/parallel_dims.h"
 #include "rhea/framework/optim/transfer.h"
 #include "rhea/framework/optim/updater.h"
 #include "rhea/framework/optim/weight_average.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rhea/framework/nn/attention/score_watch.h"
+#include "rhea/framework/nn/attention.h"
 #include "rhea/framework/optim/optimizer.h"
 
 namespace rhea {

@@ -1,6 +1,7 @@
 #include "rhea/framework/optim/updater.h"
 
 #include <map>
+
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/kernels/common/op.h"
 

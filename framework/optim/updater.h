@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+
 #include "rhea/framework/nn/model_metric.h"
 #include "rhea/framework/nn/parameter.h"
 #include "rhea/framework/optim/options.h"

@@ -1,6 +1,7 @@
 #include "rhea/framework/parallel/fsdp.h"
 
 #include <ATen/ATen.h>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/parallel/handover_check.h"
 #include "rhea/framework/runtime/autograd.h"

@@ -2,8 +2,8 @@
 
 #include <deque>
 #include <set>
+
 #include "rhea/framework/nn/model.h"
-#include "rhea/framework/nn/weight.h"
 #include "rhea/framework/parallel/options.h"
 
 namespace rhea {

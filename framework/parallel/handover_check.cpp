@@ -8,7 +8,7 @@
 #include <span>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/attention/score_watch.h"
+#include "rhea/framework/nn/attention.h"
 #include "rhea/framework/nn/matmul/matmul.h"
 #include "rhea/framework/runtime/autograd.h"
 

@@ -1,6 +1,7 @@
 #include "rhea/framework/parallel/pipeline.h"
 
 #include <ATen/ATen.h>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/runtime/step_graph.h"
 

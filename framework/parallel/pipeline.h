@@ -1,10 +1,8 @@
 #pragma once
 
 #include <deque>
+
 #include "rhea/framework/base/json.h"
-#include "rhea/framework/distributed/mesh.h"
-#include "rhea/framework/nn/module.h"
-#include "rhea/framework/nn/residual.h"
 #include "rhea/framework/parallel/stage.h"
 
 namespace rhea {

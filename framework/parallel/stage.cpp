@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
+
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/parallel/recompute_block.h"
 #include "rhea/framework/runtime/autograd.h"
@@ -48,8 +49,8 @@ void naming_failures(const std::string& part, const Mesh& pp, const std::functio
 }
 
 /// Each op that has read a tensor with a gradient holds a reference to the autograd node that made it.
-void require_unread(const Tensor& last_result, const std::string& block) {
-  if (!last_result.defined() || last_result.grad_fn().use_count() <= 1) return;
+void require_unread(const Tensors& last_results, const std::string& block) {
+  if (std::ranges::all_of(last_results, [](const Tensor& y) { return y.grad_fn().use_count() <= 1; })) return;
   throw InputError(block, " reads the result of the layer that it names in ends_with(), or its sum with the stream. ",
                    "Leave that call out.");
 }
@@ -153,7 +154,7 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
     if (part != nullptr) check_->give(part, all_tensors(stream));
     const HandoverCheck::Scope watching(check_, part);
     naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); });
-    require_unread(std::exchange(state.last_result, {}), name);
+    require_unread(std::exchange(state.last_results, {}), name);
     block.report_activation_rms(stream);
     carry_losses_in(stream);
   };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "rhea/framework/nn/residual.h"
 #include "rhea/framework/parallel/fsdp.h"
 #include "rhea/framework/parallel/handover_check.h"
 #include "rhea/framework/parallel/partition.h"

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "rhea/framework/distributed/world.h"
 #include "rhea/framework/job/step.h"
 #include "rhea/framework/plan/plan.h"
 

@@ -7,6 +7,8 @@
 
 #include <map>
 
+#include "rhea/framework/runtime/torch_settings.h"
+
 namespace rhea {
 namespace {
 
@@ -30,8 +32,8 @@ c10::IValue with_tensors_changed(const c10::IValue& value, const std::function<a
   return list;
 }
 
-/// Runs the op on the CPU, on zeros, and returns meta tensors like its results. Those are remembered, since the layers
-/// of a model repeat their shapes.
+/// Runs the op on the CPU, on valid indices and probabilities, and returns meta tensors like its results. Those are
+/// remembered, since the layers of a model repeat their shapes.
 void shapes_from_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   struct Outline {
     std::vector<int64_t> sizes, strides;
@@ -50,11 +52,15 @@ void shapes_from_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (!rest.isTensor() && !rest.isGenerator()) call += c10::str(rest, ";");
   }
   if (!known.contains(call)) {
-    torch::jit::Stack results;
+    const SeededGenerator seeded(at::kCPU, 0);
+    torch::jit::Stack stand_ins;
     for (const c10::IValue& argument : arguments) {
-      results.push_back(with_tensors_changed(
-          argument, [](const at::Tensor& x) { return at::zeros_like(x, x.options().device(at::kCPU)); }));
+      stand_ins.push_back(with_tensors_changed(argument, [](const at::Tensor& x) {
+        const at::Tensor zeros = at::zeros_like(x, x.options().device(at::kCPU));
+        return zeros.is_floating_point() ? zeros.fill_(0.5) : zeros;
+      }));
     }
+    torch::jit::Stack results = stand_ins;  // An op may return references to its arguments, so those must outlive it.
     op.callBoxed(&results);
     std::vector<Outline> outlines;
     for (c10::IValue& result : results) {
@@ -83,15 +89,17 @@ void shapes_from_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-/// Zeros say nothing of an op whose result's shape or host value depends on the data.
+/// Such stand-ins say nothing of an op whose result's shape or host value depends on the data.
 bool needs_shapes(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
   const std::string& name = op.operator_name().name;
-  if (!name.starts_with("aten::") || !op.hasKernelForDispatchKey(CPU) || op.hasKernelForDispatchKey(Meta) ||
-      op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output))
-    return false;
-  // The norms' portable versions would work, but make temporaries that their GPU kernels do not.
-  return name == "aten::native_layer_norm" || name == "aten::native_group_norm" ||
+  if (op.hasKernelForDispatchKey(Meta)) return false;
+  // The portable convolution knows no meta device. The portable norms make temporaries that their GPU kernels do not.
+  for (const char* named : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}) {
+    if (name == c10::str("aten::", named) && op.operator_name().overload_name.empty()) return true;
+  }
+  return name.starts_with("aten::") && op.hasKernelForDispatchKey(CPU) && !op.hasTag(at::Tag::dynamic_output_shape) &&
+         !op.hasTag(at::Tag::data_dependent_output) &&
          std::ranges::none_of(
              std::array{CompositeExplicitAutograd, CompositeExplicitAutogradNonFunctional, CompositeImplicitAutograd},
              [&](c10::DispatchKey key) { return op.hasKernelForDispatchKey(key); });

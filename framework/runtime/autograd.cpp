@@ -5,7 +5,9 @@
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
+
 #include <unordered_set>
+
 #include "rhea/framework/base/error.h"
 
 namespace rhea {

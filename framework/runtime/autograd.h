@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <source_location>
+
 #include "rhea/kernels/common/tensor.h"
 
 namespace torch::autograd {

@@ -3,7 +3,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/Device.h>
+
 #include <cstring>
+
 #include "rhea/framework/base/log.h"
 #include "rhea/framework/config/schema.h"
 #include "rhea/kernels/common/tensor.h"

@@ -6,7 +6,6 @@
 #include "rhea/framework/base/plugin.h"
 #include "rhea/framework/config/convert.h"
 #include "rhea/framework/data/file_search.h"
-#include "rhea/framework/torchtitan/flavors.h"
 #include "rhea/framework/torchtitan/keys.h"
 
 namespace rhea::torchtitan {

@@ -3,6 +3,7 @@
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
+
 #include "rhea/framework/plan/fit_to_memory.h"
 #include "rhea/framework/runtime/set_for_now.h"
 

@@ -1,13 +1,10 @@
 // The state of a running job, behind Trainer. It is private to this folder.
 #pragma once
 
-#include "rhea/framework/base/watchdog.h"
-#include "rhea/framework/job/options.h"
 #include "rhea/framework/metrics/meter.h"
 #include "rhea/framework/metrics/readback.h"
 #include "rhea/framework/plan/fit_to_memory.h"
 #include "rhea/framework/runtime/heartbeat.h"
-#include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/framework/train/callbacks/norm_tracker.h"
 #include "rhea/framework/train/callbacks/profiler.h"
@@ -89,9 +86,11 @@ struct Trainer::Loop {
   /// The first two steps warm up and capture the graph, and so take long.
   Wait next_step() const { return progress.step < graph_started_at + 2 ? Wait::kForStart : Wait::kForStep; }
 
-  /// LibTorch's generator for this step of one part of the run. Ranks that share sequences draw the same numbers.
+  /// LibTorch's generator for this step of one part of the run. TP and context ranks draw the same numbers.
   SeededGenerator seeded(std::string_view part, int64_t step) const {
-    return {device, random_bits(random_key(options.debug.seed, str(part, "rank ", dims.batch.rank())), step)};
+    return {device, random_bits(random_key(options.debug.seed,
+                                           str(part, "rank ", dims.batch.rank() + dims.batch.size() * dims.pp.rank())),
+                                step)};
   }
 
   bool is_complete() const { return progress.step >= options.training.steps && !owes_validation; }

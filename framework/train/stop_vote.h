@@ -3,6 +3,7 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+
 #include "rhea/framework/distributed/mesh.h"
 #include "rhea/framework/metrics/step_metrics.h"
 

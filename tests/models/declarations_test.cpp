@@ -12,10 +12,14 @@ namespace {
 constexpr int64_t kNoisyDim = 32;
 constexpr Init kNoisyInit{.deviation = 0.2F};
 
+Tensor last_draw;
+
 struct NoisyOptions {
   std::string quirk = "none";
   void describe(Schema& s) {
-    s.choice("quirk", quirk, {"none", "torch_rand", "cumsum", "penalty", "reads_last"}, "One more thing that it does");
+    s.choice("quirk", quirk,
+             {"none", "torch_rand", "cumsum", "rare_ops", "penalty", "reads_last", "twice", "layer_noise"},
+             "One more thing that it does");
   }
 };
 
@@ -44,6 +48,12 @@ class NoisyBlock final : public Block {
     x += dropout_(attention_(norm_(x), batch), batch);
     Tensor h = (at::linear(x.value(), turn_.tensor()) * rate_.tensor()).to(context().dtype);
     if (quirk_ == "cumsum") h = at::layer_norm(h.cumsum(1), {kNoisyDim});
+    if (quirk_ == "rare_ops") {
+      const Tensor picked = h.gather(1, at::multinomial(h.detach().softmax(1), 1));
+      h = at::conv1d(h.unsqueeze(1), h.new_ones({1, 1, 1})).squeeze(1) + std::get<0>(h.median(1, true)) + picked;
+    }
+    if (quirk_ == "layer_noise") last_draw = at::rand({4});
+    if (quirk_ == "twice") x += mix_(h);
     if (quirk_ == "penalty") h = h * (1 + mix_.weight().tensor().square().mean());
     x += quirk_ == "reads_last" ? mix_(h).tanh() : mix_(h);
   }
@@ -158,6 +168,15 @@ TEST_P(Draws, OfLibTorchAgreeAmongRanksThatShareSequences) {
   });
 }
 
+TEST(TorchDraws, DifferBetweenTheStagesOfAPipeline) {
+  on_ranks(2, [&](const WorldPtr& world) {
+    TestRun run(noisy_config("cpu", {"model.quirk=layer_noise", "parallelism.pipeline_parallel_degree=2"}),
+                {.world = world});
+    const Tensor both = run.steps(1).trainer->dims().world.all_gather(last_draw.unsqueeze(0));
+    EXPECT_FALSE(at::equal(both[0], both[1]));
+  });
+}
+
 TEST(Declarations, AWeightChoosesItsDtypeAndItsFirstValues) {
   const TestRun run(noisy_config("cpu", {"training.mixed_precision_param=bfloat16"}));
   const Named weights = run.weights();
@@ -169,11 +188,25 @@ TEST(Declarations, AWeightChoosesItsDtypeAndItsFirstValues) {
     EXPECT_EQ(parameter->has_compute_copy(), !parameter->name.ends_with("rate")) << parameter->name;
 }
 
+TEST(Declarations, FirstValuesMayDrawAndTheirMistakesAreNamed) {
+  const Context context;
+  const auto first = [&](const FirstValues& function) {
+    return Weight(context, {{.name = "mine", .shape = {4}, .first_values = function}}).value();
+  };
+  const FirstValues draw = [](const Tensor& zeros) { return at::rand_like(zeros); };
+  EXPECT_TRUE(at::equal(first(draw), first(draw)));
+  EXPECT_TRUE(throws<Error>([&] { first([](const Tensor& zeros) { return zeros.log(); }); }, {"mine", "not finite"}));
+  EXPECT_TRUE(throws<Error>([&] { first([](const Tensor& zeros) { return zeros[0]; }); }, {"mine", "[4]"}));
+  EXPECT_TRUE(throws<c10::Error>([&] { first([](const Tensor& zeros) { return zeros.view(7); }); }, {"mine"}));
+}
+
 TEST(Declarations, AFalseLastLayerIsRefusedWhenItWouldBeLeftOut) {
-  const Strings model{"model.quirk=reads_last"};
-  EXPECT_EQ(TestRun(noisy_config("cpu", model)).steps(1).metrics[0].skipped, 0);
-  EXPECT_TRUE(throws([&] { TestRun(noisy_config("cpu", model + Strings{"activation_checkpoint.mode=full"})).steps(1); },
-                     {"layers.0", "ends_with()"}));
+  for (const Strings& model : {Strings{"model.quirk=reads_last"}, {"model.quirk=twice"}}) {
+    EXPECT_EQ(TestRun(noisy_config("cpu", model)).steps(1).metrics[0].skipped, 0);
+    EXPECT_TRUE(
+        throws([&] { TestRun(noisy_config("cpu", model + Strings{"activation_checkpoint.mode=full"})).steps(1); },
+               {"layers.0", "ends_with()"}));
+  }
 }
 
 TEST(Declarations, APlanSizesOpsThatHaveNoMetaKernel) {
@@ -181,7 +214,7 @@ TEST(Declarations, APlanSizesOpsThatHaveNoMetaKernel) {
     return make_plan(Options(noisy_config("cpu", {"model.quirk=" + quirk, "training.seq_len=256"})), 1, at::kFloat);
   };
   const Plan with_ops = plan("cumsum");
-  EXPECT_EQ(with_ops.obstacle, "");
+  EXPECT_EQ(with_ops.obstacle + plan("rare_ops").obstacle, "");
   constexpr double kKept = 2.0 * 4 * 256 * kNoisyDim * sizeof(float);  // Each block's layer_norm keeps its input.
   EXPECT_NEAR((with_ops.peak_bytes - plan("none").peak_bytes) / kKept, 1, 0.1);
 }

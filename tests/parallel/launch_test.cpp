@@ -189,13 +189,16 @@ TEST_P(Launching, ADeadOrStalledPeerEndsTheJobWithoutALauncher) {
 
 TEST_P(Launching, AStepOfManyPassesMayOutlastTheStallLimit) {
   // The watchdog allows a second more than the limit. Each try has as many passes as would take 4 s.
-  for (double passes = on_gpu() ? 100 : 400, step_ms = 0; step_ms < 2500; passes *= 4000 / step_ms) {
+  double passes = on_gpu() ? 100 : 400;
+  double step_ms = 0;
+  while (step_ms < 2500) {
     const TempDir folder;
     Process job(
         Strings{"NGPU=2", launch_script()} + train_command(folder, device_name(), 3) +
         Strings{"--comm.train_timeout_seconds=0.5", str("--training.global_batch_size=", 2 * std::llround(passes))});
     ASSERT_EQ(job.wait(), 0) << job.output();
     step_ms = read_metrics(folder.path()).back()["step_ms"];
+    passes *= 4000 / step_ms;
   }
 }
 

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "rhea/framework/compile/compile.h"
-#include "rhea/framework/compile/fuser/dump.h"
+#include "rhea/framework/compile/fuser/group.h"
 #include "rhea/framework/compile/fuser/lowering.h"
 
 namespace rhea::fuser {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rhea/framework/base/file.h"
 #include "rhea/framework/compile/fuser/expression.h"
 
 namespace rhea::fuser {
@@ -29,5 +30,13 @@ struct Group {
   /// Either all values need a gradient, or none.
   Tensors run_differentiably() const;
 };
+
+// What compile.dump_dir gets.
+
+/// A file name that follows from the text.
+std::string digest(std::string_view text);
+
+/// If the group has a dump folder: <digest>.cu, and its nodes as <digest>.group.
+void dump_group(const Group& group);
 
 }  // namespace rhea::fuser

@@ -2,7 +2,7 @@
 
 #include "rhea/framework/base/bytes.h"
 #include "rhea/framework/base/crc32c.h"
-#include "rhea/framework/compile/fuser/dump.h"
+#include "rhea/framework/compile/fuser/group.h"
 
 #if RHEA_WITH_CUDA
 #include <nvrtc.h>

@@ -1,6 +1,7 @@
 #include "rhea/framework/compile/fuser/source.h"
 
 #include <unordered_set>
+
 #include "rhea/framework/base/text.h"
 #include "rhea/framework/compile/fuser/prelude.h"
 
