@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kNoisyDim = 32;
 constexpr Init kNoisyInit{.deviation = 0.2F};
 
-Tensor last_draw;
+float last_draw = 0;
 
 struct NoisyOptions {
   std::string quirk = "none";
@@ -52,7 +52,7 @@ class NoisyBlock final : public Block {
       const Tensor picked = h.gather(1, at::multinomial(h.detach().softmax(1), 1));
       h = at::conv1d(h.unsqueeze(1), h.new_ones({1, 1, 1})).squeeze(1) + std::get<0>(h.median(1, true)) + picked;
     }
-    if (quirk_ == "layer_noise") last_draw = at::rand({4});
+    if (quirk_ == "layer_noise") last_draw = at::rand({}).item<float>();
     if (quirk_ == "twice") x += mix_(h);
     if (quirk_ == "penalty") h = h * (1 + mix_.weight().tensor().square().mean());
     x += quirk_ == "reads_last" ? mix_(h).tanh() : mix_(h);
@@ -172,7 +172,8 @@ TEST(TorchDraws, DifferBetweenTheStagesOfAPipeline) {
   on_ranks(2, [&](const WorldPtr& world) {
     TestRun run(noisy_config("cpu", {"model.quirk=layer_noise", "parallelism.pipeline_parallel_degree=2"}),
                 {.world = world});
-    const Tensor both = run.steps(1).trainer->dims().world.all_gather(last_draw.unsqueeze(0));
+    run.steps(1);
+    const Tensor both = run.trainer->dims().world.all_gather(at::tensor(last_draw));
     EXPECT_FALSE(at::equal(both[0], both[1]));
   });
 }
