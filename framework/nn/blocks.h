@@ -44,6 +44,11 @@ class BlockRunner {
   virtual ~BlockRunner() = default;
   virtual void run(std::span<Block* const> blocks, Residual& x, const Batch& batch) = 0;
 
+  /// For a model whose own code calls its blocks one by one: runs `body` as blocks[index]. It may be called again
+  /// later, to recompute the block.
+  using Body = std::function<void(Residual&)>;
+  virtual void run_one(std::span<Block* const> blocks, size_t index, Residual& x, const Body& body) = 0;
+
   /// Calls `use` with the head's weights gathered.
   virtual void with_head(const std::function<void()>& use) { use(); }
 };

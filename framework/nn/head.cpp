@@ -135,10 +135,12 @@ Head::Head(const Scope& scope, int64_t vocab_size, int64_t dim, Init init, Form 
   add_extras();
 }
 
-Head::Head(const Scope& scope, Embedding& tied_to, Form form)
-    : Module(scope), weight_(tied_to.weight()), form_(std::move(form)) {
+Head::Head(const Scope& scope, Embedding& tied_to, Form form) : Head(scope, tied_to.weight(), std::move(form)) {
   if (tied_to.split() != Embedding::Split::kRows)
     throw InputError(path(), " cannot be tied to an embedding that is cut by columns");
+}
+
+Head::Head(const Scope& scope, Weight& table, Form form) : Module(scope), weight_(table), form_(std::move(form)) {
   add_extras();
 }
 

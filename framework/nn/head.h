@@ -53,6 +53,10 @@ class Head : public Module {
   /// Shares the embedding's table.
   Head(const Scope& scope, Embedding& tied_to) : Head(scope, tied_to, {}) {}
   Head(const Scope& scope, Embedding& tied_to, Form form);
+  Head(const Scope& scope, Weight& table, Form form);
+
+  /// Before the first step, for a model whose cap shows only when it runs.
+  void set_cap(LogitCap cap) { form_.cap = cap; }
 
   /// One more use of the head: adds to `loss` that of predicting `labels` from `hidden`, by `function` or else by
   /// cross-entropy. labels: [batch, length], of whole sequences; negative ones are ignored.
@@ -71,6 +75,7 @@ class Head : public Module {
   Tensor logits(const Tensor& hidden) const;
 
   Weight& weight() const { return weight_; }
+  Weight* bias() const { return bias_; }  ///< Null without one.
   int64_t vocab_size() const { return weight_.parameters()[0].master.global_shape()[0]; }
   double flops_per_token(int64_t length) const override;
 

@@ -13,6 +13,9 @@ class Model : public Module {
   /// From tokens to the hidden states that the head takes.
   virtual Tensor forward(const Batch& batch) = 0;
   virtual Head& head() = 0;
+
+  /// Whether each Parameter's `init` tells how it was drawn, which muP needs.
+  virtual bool declares_init() const { return true; }
 };
 
 /// A model that is one list of blocks, with something before and after it. That is what a pipeline can cut into stages.

@@ -89,6 +89,8 @@ void TransferOptions::describe(Schema& s, const Value& model) {
 
 Transfer::Transfer(const TransferOptions& options, Model& model) {
   if (!options.base) return;
+  if (!model.declares_init())
+    throw InputError("mup.base needs the init std of each weight, which a PyTorch module does not declare");
   Context context{.device = at::kMeta, .max_length = model.context().max_length};
   const std::unique_ptr<Model> base = options.base->build(context);
   require_same_head_size(model, *base);

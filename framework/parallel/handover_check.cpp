@@ -4,6 +4,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
+#include <ranges>
 #include <set>
 #include <span>
 
@@ -133,8 +134,13 @@ void HandoverCheck::require_nothing_kept() const {
     throw InputError(part.name, deed, " outside the Residual, where a pipeline cannot send it to another stage. ",
                      kAdvice, " Make tables in the constructor, and keep statistics in a buffer of the block's own.");
   };
+  std::set<const Part*> keepers;
   for (const auto& entry : origins_) {
-    if (!entry.second.tensor.expired()) refuse(*entry.second.maker, " keeps a tensor");
+    if (!entry.second.tensor.expired()) keepers.insert(entry.second.maker);
+  }
+  // The latest is to blame, since a view that it keeps also holds on to an earlier part's tensor.
+  for (const Part& part : parts_ | std::views::reverse) {
+    if (keepers.contains(&part)) refuse(part, " keeps a tensor");
   }
   const Context& context = model_.context();
   std::set<const c10::StorageImpl*> may_change;

@@ -93,18 +93,21 @@ Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>&
   visit_graph(tensors_of(outputs, output_names), first_node,
               [](torch::autograd::Node& node) { node.release_variables(); });
   const auto first_outputs = std::make_shared<Boundary>(checked ? detached(outputs) : Boundary());
+  std::map<std::string, int64_t> versions;  // A result that later code changes in place cannot be compared.
+  for (const auto& [output, tensor] : *first_outputs) versions[output] = tensor._version();
 
   const auto forward = [&] {
     Tensors values = tensors_of(outputs, output_names);
     for (Tensor& value : values) value = value.detach();
     return Forward{values, saved_inputs};
   };
-  const auto backward = [rerun, first_outputs, name](const Tensors& grads, const Tensors& saved) {
+  const auto backward = [rerun, first_outputs, versions, name](const Tensors& grads, const Tensors& saved) {
     const Tensors leaves = as_leaves(saved);
     const Boundary again = rerun->run_again(leaves);
     const Tensors results = tensors_of(again, differentiable_names(again));
     const auto has_changed = [&](const auto& first) {
-      return differs(first.second, tensors_of(again, {first.first})[0]);
+      return first.second._version() == versions.at(first.first) &&
+             differs(first.second, tensors_of(again, {first.first})[0]);
     };
     if (results.size() != grads.size() || std::ranges::any_of(std::exchange(*first_outputs, {}), has_changed)) {
       throw InputError("the block ", name,

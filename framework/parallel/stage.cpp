@@ -102,6 +102,12 @@ void Pass::run(std::span<Block* const> blocks, Residual& x, const Batch& batch) 
   if (check_ != nullptr) check_->give(outside_blocks_, all_tensors(x));
 }
 
+void Pass::run_one(std::span<Block* const> blocks, size_t index, Residual& x, const Body& body) {
+  const HandoverCheck::Scope unwatched(nullptr, nullptr);
+  run_block(blocks, {0, blocks.size()}, index, x, body, &fsdp_.head());
+  if (check_ != nullptr) check_->give(outside_blocks_, all_tensors(x));
+}
+
 void Pass::with_head(const std::function<void()>& use) {
   const HandoverCheck::Scope unwatched(nullptr, nullptr);
   fsdp_.before_use(fsdp_.head());
@@ -110,40 +116,45 @@ void Pass::with_head(const std::function<void()>& use) {
 
 void Pass::run_blocks(std::span<Block* const> blocks, Range range, Residual& x, const Batch& batch, Bucket* next) {
   carry_losses_in(x);
-  const size_t end = std::min(range.end, blocks.size());
-  for (size_t i = range.first; i < end; ++i) {
-    Block& block = *blocks[i];
-    const Activity activity(block.path());
-    RECORD_USER_SCOPE(block.path());
-    Bucket& bucket = fsdp_.bucket_of(block);
-    Bucket* previous = i > range.first ? &fsdp_.bucket_of(*blocks[i - 1]) : nullptr;
-    fsdp_.before_use(bucket, i + 1 < end ? &fsdp_.bucket_of(*blocks[i + 1]) : next);
+  range.end = std::min(range.end, blocks.size());
+  for (size_t i = range.first; i < range.end; ++i)
+    run_block(
+        blocks, range, i, x, [block = blocks[i], batch](Residual& stream) { block->forward(stream, batch); }, next);
+}
 
-    awaited_backwards_[&block] += at::GradMode::is_enabled() ? 1 : 0;
-    hook_into_backward(x, [this, &block] { finish_block(block); });
-    const std::shared_ptr<Recomputer> dropped = compute(block, i, x, batch);
-    const bool defers = i == 0 && std::exchange(hides_root_reduction, false);
-    hook_into_backward(x, [this, &block, &bucket, previous, dropped, defers] {
-      fsdp_.before_use(bucket, previous);
-      if (dropped) dropped->restore();
-      if (defers && reduction_ && state.deferred == nullptr) {
-        deferring_block_ = &block;
-        state.deferred = &deferred_;
-      }
-    });
-    if (i == range.first + 1) fsdp_.finish_reduce();  // That of the pass before, whose memory this frees.
-    fsdp_.after_forward(bucket, /*is_last=*/i + 1 == end);
-  }
+void Pass::run_block(std::span<Block* const> blocks, Range range, size_t i, Residual& x, const Body& body,
+                     Bucket* next) {
+  Block& block = *blocks[i];
+  const Activity activity(block.path());
+  RECORD_USER_SCOPE(block.path());
+  Bucket& bucket = fsdp_.bucket_of(block);
+  Bucket* previous = i > range.first ? &fsdp_.bucket_of(*blocks[i - 1]) : nullptr;
+  fsdp_.before_use(bucket, i + 1 < range.end ? &fsdp_.bucket_of(*blocks[i + 1]) : next);
+
+  awaited_backwards_[&block] += at::GradMode::is_enabled() ? 1 : 0;
+  hook_into_backward(x, [this, &block] { finish_block(block); });
+  const std::shared_ptr<Recomputer> dropped = compute(block, i, x, body);
+  const bool defers = i == 0 && std::exchange(hides_root_reduction, false);
+  hook_into_backward(x, [this, &block, &bucket, previous, dropped, defers] {
+    fsdp_.before_use(bucket, previous);
+    if (dropped) dropped->restore();
+    if (defers && reduction_ && state.deferred == nullptr) {
+      deferring_block_ = &block;
+      state.deferred = &deferred_;
+    }
+  });
+  if (i == range.first + 1) fsdp_.finish_reduce();  // That of the pass before, whose memory this frees.
+  fsdp_.after_forward(bucket, /*is_last=*/i + 1 == range.end);
 }
 
 /// Returns the activations that it has dropped, if any.
-std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& x, const Batch& batch) {
+std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& x, const Body& body) {
   const bool trains = at::GradMode::is_enabled();
   const bool is_recomputed = trains && options_.recompute.recomputes_block(index);
   const std::string name = "the block " + block.path();
   const bool is_compared = check_ != nullptr && !context_.device.is_meta();  // The check reads both runs' outputs.
-  const auto run_block = [this, &block, batch, name, is_recomputed, is_compared,
-                          runs = std::make_shared<int>()](Residual& stream) {
+  const auto run_once = [this, &block, body, name, is_recomputed, is_compared,
+                         runs = std::make_shared<int>()](Residual& stream) {
     using enum PassState::BlockRun;
     const auto told = set_for_now(state.block_run, !is_recomputed ? kOnly
                                                    : ++*runs == 1 ? kFirstOfTwo
@@ -153,18 +164,18 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
     const HandoverCheck::Part* part = check_ != nullptr ? check_->add_part({name, is_recomputed}) : nullptr;
     if (part != nullptr) check_->give(part, all_tensors(stream));
     const HandoverCheck::Scope watching(check_, part);
-    naming_failures(name, context_.dims.pp, [&] { block.forward(stream, batch); });
+    naming_failures(name, context_.dims.pp, [&] { body(stream); });
     require_unread(std::exchange(state.last_results, {}), name);
     block.report_activation_rms(stream);
     carry_losses_in(stream);
   };
   if (is_recomputed) {
-    x = recompute_in_backward(std::move(x), run_block, block.path(), /*checked=*/check_ != nullptr);
+    x = recompute_in_backward(std::move(x), run_once, block.path(), /*checked=*/check_ != nullptr);
     return nullptr;
   }
   auto recomputer = trains && options_.recompute.recomputes_ops() ? std::make_shared<Recomputer>() : nullptr;
   const auto reachable = set_for_now(state.recomputer, recomputer.get());
-  run_block(x);
+  run_once(x);
   if (recomputer) recomputer->drop(all_tensors(x));
   return recomputer;
 }

@@ -54,9 +54,11 @@ class Pass final : public BlockRunner {
  private:
   /// A model that only has Model::forward arrives here through its Blocks.
   void run(std::span<Block* const> blocks, Residual& x, const Batch& batch) override;
+  void run_one(std::span<Block* const> blocks, size_t index, Residual& x, const Body& body) override;
   void with_head(const std::function<void()>& use) override;
 
-  std::shared_ptr<Recomputer> compute(Block& block, size_t index, Residual& x, const Batch& batch);
+  void run_block(std::span<Block* const> blocks, Range range, size_t i, Residual& x, const Body& body, Bucket* next);
+  std::shared_ptr<Recomputer> compute(Block& block, size_t index, Residual& x, const Body& body);
   void finish_block(const Block& block);
 
   const Context& context_;

@@ -46,6 +46,13 @@ auto with_python(const Call& call) {
 
 std::shared_ptr<Callback> make_wandb_log(const std::string& folder, const std::string& config, bool resumes);
 
+/// Declares each of a dict's bools, numbers and strings as an option, and sets it to the config's value.
+void describe_options(Schema& s, const py::dict& options, std::string_view help);
+
+/// Calls a user's function, and tells StepGraph of each line in it that has made the host wait for the device.
+py::object call_watched(const py::object& function, const py::tuple& arguments);
+
+void bind_model(py::module_& module);
 void bind_trainer(py::module_& module);
 void bind_rules(py::module_& module);
 

@@ -42,16 +42,48 @@ void bind(py::module_& module) {
   module.attr("version") = RHEA_VERSION;
   module.def("run_program", cli::run_program, WithoutGil());
   python_hooks() = {.command = {py::module_::import("sys").attr("executable").cast<std::string>(), "-m", "rhea"},
-                    .load_plugin = in_python<void, std::string>("rhea.rules", "load_plugin"),
+                    .load_plugin = in_python<void, std::string>("rhea.plugins", "load_plugin"),
                     .encode = in_python<Shape, std::string, std::string>("rhea.text", "encode"),
                     .decode = in_python<std::string, std::string, Shape>("rhea.text", "decode"),
                     .wandb = make_wandb_log};
   bind_checkpoint(module);
+  bind_model(module);
   bind_trainer(module);
   bind_rules(module);
 }
 
 }  // namespace
+
+void describe_options(Schema& s, const py::dict& options, std::string_view help) {
+  for (const auto& name : py::list(options).cast<Strings>()) {
+    const py::object value = options[name.c_str()];
+    const auto declare = [&](auto typed) {
+      s.field(name, typed, help);
+      options[name.c_str()] = typed;
+    };
+    if (py::isinstance<py::bool_>(value)) {
+      declare(value.cast<bool>());
+    } else if (py::isinstance<py::int_>(value)) {
+      declare(value.cast<int64_t>());
+    } else if (py::isinstance<py::float_>(value)) {
+      declare(value.cast<double>());
+    } else {
+      declare(value.cast<std::string>());
+    }
+  }
+}
+
+py::object call_watched(const py::object& function, const py::tuple& arguments) {
+  const auto [result, lines] = py::module_::import("rhea.plugins")
+                                   .attr("call_watched")(function, *arguments)
+                                   .cast<std::pair<py::object, Strings>>();
+  for (const std::string& line : lines) {
+    const Activity activity(line);
+    TORCH_WARN("called a synchronizing CUDA operation");
+  }
+  return result;
+}
+
 }  // namespace rhea::python
 
 PYBIND11_MODULE(_C, module) { rhea::python::bind(module); }  // NOLINT: the macro is pybind11's.

@@ -25,22 +25,9 @@ class PythonRule final : public MatrixRule {
 
   void describe(Schema& s) override {
     const py::gil_scoped_acquire gil;
-    for (const auto& name : py::list(rule_.get().attr("options")()).cast<Strings>()) {
-      const py::object value = rule_.get().attr(name.c_str());
-      const auto declare = [&](auto typed) {
-        s.field(name, typed, "An option of the rule in Python");
-        rule_.get().attr(name.c_str()) = typed;
-      };
-      if (py::isinstance<py::bool_>(value)) {
-        declare(value.cast<bool>());
-      } else if (py::isinstance<py::int_>(value)) {
-        declare(value.cast<int64_t>());
-      } else if (py::isinstance<py::float_>(value)) {
-        declare(value.cast<double>());
-      } else {
-        declare(value.cast<std::string>());
-      }
-    }
+    const py::dict options = py::module_::import("rhea.plugins").attr("options_of")(rule_.get());
+    describe_options(s, options, "An option of the rule in Python");
+    rule_.get().attr("__dict__").attr("update")(options);
     refresh_every_ = attribute<int64_t>("refresh_every");
   }
 
@@ -98,10 +85,7 @@ class PythonRule final : public MatrixRule {
     const py::gil_scoped_acquire gil;
     const auto handle = std::make_shared<BatchHandle>(BatchHandle{&batch, method});
     const auto end = c10::make_scope_exit([&] { handle->batch = nullptr; });
-    const auto [result, waits] = py::module_::import("rhea.rules")
-                                     .attr("run_stage")(rule_.get().attr(method), inputs..., handle)
-                                     .template cast<std::pair<py::object, Strings>>();
-    for (const std::string& wait : waits) TORCH_WARN(wait);  // StepGraph listens for these.
+    const py::object result = call_watched(rule_.get().attr(method), py::make_tuple(inputs..., handle));
     return THPVariable_Check(result.ptr()) ? OptionalTensor(py::cast<Tensor>(result)) : std::nullopt;
   }
 

@@ -137,6 +137,7 @@ void bind_trainer(py::module_& module) {
   py::class_<Config>(module, "Config")
       .def_static("from_file", [](const std::string& path) { return Config::from_file(path); })
       .def_static("from_yaml", [](const std::string& text) { return Config::from_yaml(text); })
+      .def("drop", [](Config& config, const std::string& key) { config.take(key); })
       .def("set", [](Config& config, const std::string& key, const std::string& yaml) { config.set_yaml(key, yaml); });
   py::class_<StoppingOnSignals>(module, "StoppingOnSignals")
       .def(py::init<const std::shared_ptr<Trainer>&>())

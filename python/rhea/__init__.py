@@ -1,13 +1,24 @@
-"""rhea's trainer, optimizer rules and checkpoints, from Python."""
+"""rhea's trainer, models, optimizer rules and checkpoints, from Python."""
 
 from pathlib import Path
 
 from rhea.checkpoint import Checkpoint, load_checkpoint
+from rhea.model import Model
 from rhea.native import Error, InputError, native
 from rhea.rules import MatrixBatch, MatrixRule
 from rhea.trainer import Callback, Trainer
 
-__all__ = ["Callback", "Checkpoint", "Error", "InputError", "MatrixBatch", "MatrixRule", "Trainer", "load_checkpoint"]
+__all__ = [
+    "Callback",
+    "Checkpoint",
+    "Error",
+    "InputError",
+    "MatrixBatch",
+    "MatrixRule",
+    "Model",
+    "Trainer",
+    "load_checkpoint",
+]
 __version__: str = native.version
 
 prefix = Path(__file__).parent

@@ -11,7 +11,7 @@ import yaml
 from rhea.native import InputError, native
 
 
-class _Loader(yaml.SafeLoader):  # type: ignore[misc]
+class _Loader(yaml.SafeLoader):
     """Checkpoints of releases before 0.3 have numbers such as 1e-05, which are text to PyYAML."""
 
 
@@ -48,10 +48,15 @@ def _override(config: Any, overrides: Mapping[str, object], section: str = "") -
             config.set(key, _as_yaml(value, key))
 
 
-def to_native(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, object]) -> Any:
+def to_native(
+    config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, object], model: str | None
+) -> Any:
     if isinstance(config, Mapping):
         parsed = native.Config.from_yaml(_as_yaml(dict(config), "the config"))
     else:
         parsed = native.Config.from_file(os.fspath(config))
+    if model:
+        parsed.drop("model")
+        _override(parsed, {"model.name": model})
     _override(parsed, overrides)
     return parsed

@@ -1,22 +1,13 @@
 """Optimizer rules in Python."""
 
-import importlib.util
-import sys
-import typing
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Protocol
 
 import torch
 
 from rhea.native import InputError, native
 
-OPTION_TYPES = (bool, int, float, str)
-HOST_WAIT = "called a synchronizing CUDA operation"
-_shown: set[str] = set()
 _classes: dict[str, type["MatrixRule"]] = {}
-_plugins: set[Path] = set()
 
 
 class States(Protocol):
@@ -99,10 +90,6 @@ class MatrixRule:
         """For muP: how the spectral norm of U grows with the shape."""
         return None
 
-    @classmethod
-    def options(cls) -> dict[str, type]:
-        return {name: kind for name, kind in typing.get_type_hints(cls).items() if kind in OPTION_TYPES}
-
 
 def make_rule(name: str) -> MatrixRule:
     rule = _classes[name]()
@@ -110,38 +97,4 @@ def make_rule(name: str) -> MatrixRule:
     has_period = any("refresh_every" in vars(base) for base in kind_of_rule.__mro__ if base is not MatrixRule)
     if kind_of_rule.refresh is not MatrixRule.refresh and not has_period:
         raise InputError(f"the rule {name} has a refresh(), which needs refresh_every")
-    for option, kind in rule.options().items():
-        if not hasattr(rule, option):
-            raise InputError(f"the option {option} of the rule {name} needs a default")
-        setattr(rule, option, kind(getattr(rule, option)))  # As in `mu: float = 1`.
     return rule
-
-
-def run_stage(stage: Callable[..., object], *inputs: object) -> tuple[object, list[str]]:
-    """Also returns torch's warnings that the host has waited for the device, which would not reach C++ otherwise."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", HOST_WAIT)
-        result = stage(*inputs)
-    waits = []
-    for warning in caught:
-        text = str(warning.message)
-        if text.startswith(HOST_WAIT):
-            waits.append(text)
-        elif text not in _shown:
-            _shown.add(text)
-            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
-    return result, waits
-
-
-def load_plugin(path: str) -> None:
-    """Runs a file of job.plugins, once in a process."""
-    file = Path(path).resolve()
-    if not file.is_file():
-        raise InputError(f"job.plugins: there is no file {path}")
-    if file not in _plugins:
-        spec = importlib.util.spec_from_file_location(f"rhea_plugin_{len(_plugins)}", file)
-        assert spec and spec.loader  # Every .py file has both.
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        sys.path.append(str(file.parent))  # For the files beside it.
-        spec.loader.exec_module(module)
-        _plugins.add(file)

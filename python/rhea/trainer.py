@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from rhea.config import from_resolved, to_native
+from rhea.model import UNNAMED, BlockNames, Blueprint, register
 from rhea.native import Error, InputError, native, require_nccl_settings
 
 Metrics = dict[str, Any]
@@ -71,6 +72,9 @@ class Trainer:
 
     `config` is a file or a dict of sections, and `overrides` has keys such as "optimizer.lr". Every rank must call the
     same methods in the same order.
+
+    `model` builds a module whose forward(tokens) gives logits, and takes the place of the config's section `model`.
+    Where rhea cannot tell them, `blocks` names the lists of its blocks, and `head` its last nn.Linear.
     """
 
     def __init__(
@@ -78,11 +82,20 @@ class Trainer:
         config: str | os.PathLike[str] | Mapping[str, Any],
         overrides: Mapping[str, object] | None = None,
         *,
+        model: Callable[[], torch.nn.Module] | None = None,
+        blocks: BlockNames = None,
+        head: str | None = None,
         data: DataSource | None = None,
         callbacks: Iterable[Callback] = (),
         quiet: bool = False,
     ) -> None:
-        parsed = to_native(config, overrides or {})
+        if isinstance(model, torch.nn.Module):
+            raise InputError("model= takes a function that builds the module, such as its class, and not the module")
+        if model is not None:
+            register(UNNAMED, Blueprint(lambda _: model(), {}, blocks, head))
+        elif blocks is not None or head is not None:
+            raise InputError("blocks= and head= name the parts of a model=, and there is none")
+        parsed = to_native(config, overrides or {}, UNNAMED if model else None)
         require_nccl_settings()
         read = None if data is None else functools.partial(_read_sample, data)
         self._open = [native.Trainer(parsed, _world(), read, quiet)]

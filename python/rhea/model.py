@@ -1,0 +1,73 @@
+"""How a torch.nn.Module gets a `model.name`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from rhea.adoption import Adoption, is_adopted
+from rhea.deferred_init import build_deferred
+from rhea.native import InputError, native
+from rhea.plugins import options_of
+
+UNNAMED = "module"
+"""The name of the model that a Trainer has been given."""
+
+BlockNames = str | Sequence[str] | None
+
+
+@dataclasses.dataclass
+class Blueprint:
+    build: Callable[[Mapping[str, object]], nn.Module]
+    options: dict[str, object]
+    blocks: BlockNames
+    head: str | None
+
+    def new_module(self) -> nn.Module:
+        module = self.build(self.options)
+        if not isinstance(module, nn.Module):
+            raise InputError(f"the model's function must return an nn.Module, but gave {type(module).__name__}")
+        if any(map(is_adopted, module.modules())):
+            raise InputError("the model's function must build a new module each time that it is called")
+        return module
+
+    def adopt(self, model: Any) -> Adoption:
+        is_real = model.device().type != "meta"
+        module, recording = build_deferred(self.new_module, model.seed(), draws=is_real)
+        first_values = recording.values if is_real and model.draws_weights() else None
+        return Adoption(
+            model, module, [self.blocks] if isinstance(self.blocks, str) else self.blocks, self.head, first_values
+        )
+
+
+_blueprints: dict[str, Blueprint] = {}
+
+
+def register(name: str, blueprint: Blueprint) -> None:
+    if name.lower() not in _blueprints:  # A notebook may define it again.
+        native.register_model(name.lower())
+    _blueprints[name.lower()] = blueprint
+
+
+def blueprint_of(name: str) -> Blueprint:
+    """With options of its own, for one config to set."""
+    return dataclasses.replace(_blueprints[name], options=dict(_blueprints[name].options))
+
+
+class Model(nn.Module):
+    """`class Mine(Model, name="mine")` makes a module `model.name: mine`. Its forward(tokens) gives the logits.
+
+    Its annotated attributes of type bool, int, float or str are its options, and have the config's values when
+    __init__() runs. The class keywords `blocks` and `head` are as for a Trainer.
+    """
+
+    def __init_subclass__(cls, name: str | None = None, blocks: BlockNames = None, head: str | None = None) -> None:
+        def build(options: Mapping[str, object]) -> nn.Module:
+            module = cls.__new__(cls)
+            module.__dict__.update(options)
+            cls.__init__(module)
+            return module
+
+        if name is not None:
+            register(name, Blueprint(build, options_of(cls, without=nn.Module), blocks, head))
