@@ -28,7 +28,7 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()], -1).to(x)
 
 
-class Block(nn.Module):  # type: ignore[misc]
+class Block(nn.Module):
     def __init__(self, depth: int) -> None:
         super().__init__()
         deep = 0.02 / (2 * depth) ** 0.5
@@ -44,7 +44,7 @@ class Block(nn.Module):  # type: ignore[misc]
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
 
 
-class Llama(nn.Module):  # type: ignore[misc]
+class Llama(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCAB, DIM)

@@ -53,7 +53,7 @@ def build_trainer(args: argparse.Namespace, folder: str) -> Any:
     from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
     from torchtitan.train import Trainer
 
-    class AlwaysSharded(ParallelDims):  # type: ignore[misc]
+    class AlwaysSharded(ParallelDims):
         """On one rank, torchtitan would otherwise drop FSDP for autocast."""
 
         fsdp_enabled = True

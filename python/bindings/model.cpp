@@ -65,19 +65,19 @@ class PythonModel final : public Model {
   bool declares_init() const override { return false; }
 
   Tensor forward(const Batch& batch) override {
-    if (batch.documents) {
-      throw InputError(
-          "the data has documents, whose boundaries a PyTorch module cannot see, so its tokens would "
-          "attend across them. Leave training.document_separator out, and use plain text.");
-    }
-    if (!context().device.is_meta() && !is_checked_) {
+    const int64_t length = batch.length();
+    const auto check_once = [&](const char* name) {
+      if (context().device.is_meta() || checked_.contains(name)) return;
       const at::NoGradGuard no_grad;
       const auto evaluating = set_for_now(PassState::current().is_training, false);
-      call(method("check"), batch.length());
-      is_checked_ = true;
-    }
+      call(method(name), length);
+      checked_.insert(name);
+    };
+    check_once("check_logits");
+    if (batch.documents) check_once("check_documents");
     used_.clear();
-    Tensor hidden = call(method("forward"), batch.tokens.narrow(1, 0, batch.length())).at(0);
+    const OptionalTensor starts = batch.documents ? OptionalTensor(batch.documents->starts()) : std::nullopt;
+    Tensor hidden = call(method("forward"), batch.tokens, starts).at(0);
     if (at::GradMode::is_enabled()) agree_on_used_weights();
     return hidden;
   }
@@ -146,11 +146,11 @@ class PythonModel final : public Model {
   }
 
   /// On meta tensors, a failure only means that the passes cannot be planned.
-  template <class Argument>
-  Tensors call(const Shared& function, const Argument& argument) const {
+  template <class... Arguments>
+  Tensors call(const Shared& function, const Arguments&... arguments) const {
     return with_python([&] {
       try {
-        return call_watched(function.get(), py::make_tuple(argument)).template cast<Tensors>();
+        return call_watched(function.get(), py::make_tuple(arguments...)).template cast<Tensors>();
       } catch (const py::error_already_set& error) {
         if (!context().device.is_meta() || error.matches(py::module_::import("rhea._C").attr("InputError"))) throw;
         TORCH_CHECK(false, py::str(error.value()).cast<std::string>());
@@ -180,7 +180,7 @@ class PythonModel final : public Model {
   std::vector<Block*> blocks_;
   Head* head_ = nullptr;
   std::set<Weight*> used_;  // In this forward pass.
-  bool is_checked_ = false;
+  std::set<std::string> checked_;
 };
 
 class PythonFactory final : public ModelFactory {

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rhea import ops
 from rhea.checkpoint import Checkpoint, load_checkpoint
 from rhea.model import Model
 from rhea.native import Error, InputError, native
@@ -18,6 +19,7 @@ __all__ = [
     "Model",
     "Trainer",
     "load_checkpoint",
+    "ops",
 ]
 __version__: str = native.version
 

@@ -7,9 +7,8 @@ input, so that the full logits never exist.
 
 import contextlib
 import functools
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +16,13 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from rhea.native import InputError
+from rhea.ops import running
 from rhea.parts import find_blocks, find_head, is_plain_linear, role_of
-from rhea.plugins import HOST_WAIT
+from rhea.trial import Trial
 
 ROOT = -1
 """In place of a block's number, for what lies outside all blocks."""
 
-CHECKED_TOKENS = 16
 DESCRIBING = {"size", "dim", "numel", "is_floating_point", "element_size", "__len__", "__hash__"}
 DESCRIBING |= {"dtype", "device", "shape", "ndim", "requires_grad", "is_cuda", "is_meta", "layout"}
 
@@ -132,7 +131,7 @@ class Adoption:
                 weight.assign(torch.atleast_1d(first_values(parameter).detach()))
         readers = {p: self.reader(names[p][0], p, weights[p]) for p in names}
         for part in self.module.modules():
-            part._parameters = _Parameters({key: readers.get(p) for key, p in part._parameters.items()})  # type: ignore[arg-type]
+            part._parameters = _Parameters({key: readers.get(p) for key, p in part._parameters.items()})
         for parameter in names:  # Code that has kept one by another way then fails, and reads no stale values.
             parameter.data = parameter.new_empty(0)
         del self.homes
@@ -227,9 +226,10 @@ class Adoption:
                         self.saved.append((name, part, key, table[key]))
 
     @contextlib.contextmanager
-    def inside(self, *homes: int) -> Iterator[None]:
+    def inside(self, documents: torch.Tensor | None, *homes: int) -> Iterator[None]:
         """Autocast lets fp32 tables and 16-bit activations meet, as they do in the module's usual training loop."""
         self.entered += homes
+        outer, running.documents = running.documents, documents
         is_mixed = self.dtype != torch.float32 and self.device.type != "meta"
         casting = (
             torch.autocast(self.device.type, self.dtype, cache_enabled=False) if is_mixed else contextlib.nullcontext()
@@ -238,6 +238,7 @@ class Adoption:
             with casting:
                 yield
         finally:
+            running.documents = outer
             del self.entered[-len(homes) :]
 
     def run_block(self, index: int, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -246,10 +247,11 @@ class Adoption:
             raise InputError(f"the block {name} is called inside another block, or outside rhea. See blocks=.")
         inputs = _Tree((args, kwargs), f"the block {name} gets")
         results: list[_Tree] = []
+        documents = running.documents  # A recomputation comes after the forward pass has ended.
 
         def body(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             args, kwargs = inputs.around(tensors)
-            with self.inside(ROOT, index):
+            with self.inside(documents, ROOT, index):
                 results[:] = [_Tree(forward(*args, **kwargs), f"the block {name} returns")]
             return results[0].take_tensors()
 
@@ -266,24 +268,19 @@ class Adoption:
             raise InputError(f"the head {self.head_name} is called inside a block, or outside rhea. See head=.")
         raise _ReachedHead(hidden)
 
-    def run(self, tokens: torch.Tensor) -> Any:
-        is_training = self.model.is_training()
+    def run(self, tokens: torch.Tensor, documents: torch.Tensor | None, is_training: bool) -> torch.Tensor:
         if self.module.training != is_training:
             self.module.train(is_training)
-        with self.inside(ROOT):
+        with self.inside(documents, ROOT):
             result = self.module(tokens)
-        return (
-            result
-            if isinstance(result, torch.Tensor)
-            else getattr(result, "logits", None)
-            if hasattr(result, "logits")
-            else result[0]
-        )
+        if isinstance(result, Mapping):
+            return result["logits"]
+        return result[0] if isinstance(result, tuple | list) else result
 
-    def forward(self, tokens: torch.Tensor) -> list[torch.Tensor]:
+    def forward(self, tokens: torch.Tensor, documents: torch.Tensor | None) -> list[torch.Tensor]:
         """Returns the head's input, as [tokens, dim]."""
         try:
-            self.run(tokens)
+            self.run(tokens, documents, self.model.is_training())
         except _ReachedHead as reached:
             hidden, reached.hidden = reached.hidden, None
         else:
@@ -301,56 +298,10 @@ class Adoption:
     def is_capturing(self) -> bool:
         return bool(self.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
-    def check(self, length: int) -> list[torch.Tensor]:
-        """Before the first pass: learns what the module does to its logits, and holds rhea's to the module's own."""
-        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-            warnings.filterwarnings("ignore", HOST_WAIT)  # These waits are no part of a step.
-            stack.callback(setattr, self, "at_head", self.stop_at_head)
-            count = 2 * min(length, CHECKED_TOKENS)
-            tokens = (torch.arange(count, device=self.device) * 7919 % self.vocab_size).view(2, -1)
-
-            def on_the_same_draws(run: Callable[[torch.Tensor], Any]) -> Any:
-                with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                    return run(tokens)
-
-            self.fit_logits(lambda: on_the_same_draws(self.run))
-            self.at_head, self.runs_own_linears = self.own_head, True
-            own = on_the_same_draws(self.run).float().reshape(count, -1)
-            self.at_head, self.runs_own_linears = self.stop_at_head, False
-            ours = self.model.logits(on_the_same_draws(self.forward)[0])
-            # The median, since rounding may send a token to another expert.
-            error = ((ours - own).norm(dim=1) / own.norm(dim=1)).nan_to_num().median().item()
-        if error > (1e-3 if self.dtype == torch.float32 else 0.1):
-            raise InputError(
-                f"rhea's logits differ from those of the module's own forward() by {error:.1%}. That must end in "
-                f"{self.head_name}, whose result it may only scale and cap. See head=."
-            )
+    def check_logits(self, length: int) -> list[torch.Tensor]:
+        Trial(self, length).check_logits()
         return []
 
-    def fit_logits(self, run: Callable[[], torch.Tensor]) -> None:
-        """The head gives a ramp z, from which the module must make c * tanh(s * z / c), or s * z."""
-        ramps = []
-
-        def give_ramp(hidden: torch.Tensor) -> torch.Tensor:
-            count = hidden.shape[:-1].numel() * self.vocab_size
-            signs = 1 - 2 * (torch.arange(count, device=self.device) % 2)
-            ramps.append(signs * torch.logspace(-6, 14, count, base=2, device=self.device))
-            return ramps[-1].view(*hidden.shape[:-1], -1).clone()
-
-        self.at_head = give_ramp
-        given = run().float().flatten()
-        if len(ramps) != 1:
-            raise InputError(f"the module must call its head {self.head_name} once, not {len(ramps)} times. See head=.")
-        ramp = ramps[0]
-        scale, largest = (given[0] / ramp[0]).item(), given[-1].abs().item()
-        scale = 1.0 if abs(scale - 1) < 1e-5 else scale
-        cap = largest if largest < 0.9 * scale * ramp[-1].abs().item() else 0.0
-        fitted = cap * torch.tanh(scale * ramp / cap) if cap else scale * ramp
-        has_scaled_bias = scale != 1 and self.head.bias() is not None
-        if given.shape != ramp.shape or not torch.allclose(given, fitted, rtol=0.02) or has_scaled_bias:
-            raise InputError(
-                f"the module does more to the result of {self.head_name} than rhea can without the full logits. It may "
-                "cap them by c * tanh(z / c), and multiply them by a number if the head has no bias."
-            )
-        self.logit_scale = scale
-        self.head.set_cap(cap)
+    def check_documents(self, length: int) -> list[torch.Tensor]:
+        Trial(self, length).check_documents()
+        return []

@@ -98,13 +98,13 @@ def config(folder, **training):
     }
 
 
-def plain_loop(build):
+def plain_loop(build, data=sample):
     """Yields the loss and the module after each step."""
     torch.manual_seed(5)
     module = build()
     optimizer = torch.optim.AdamW(module.parameters(), lr=0.003, betas=(0.9, 0.95), eps=1e-6, weight_decay=0.1)
     for step in range(100):
-        tokens, labels = map(torch.stack, zip(*(sample(4 * step + i, 8) for i in range(4)), strict=True))
+        tokens, labels = map(torch.stack, zip(*(data(4 * step + i, 8) for i in range(4)), strict=True))
         optimizer.zero_grad()
         loss = F.cross_entropy(module(tokens).flatten(0, 1), labels.flatten())
         loss.backward()

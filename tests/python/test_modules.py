@@ -167,6 +167,7 @@ ONE_MODULE = Plain()
         (variant(lambda s, t: Plain.forward(s, t.T).transpose(0, 1)), {}, "output"),
         (variant(lambda s, t: s.output(s.layers[0].up(s.embedding(t)))), {}, "outside the forward.. of its block"),
         (variant(lambda s, t: s.output(s.embedding(t) * s.layers[0].down.bias)), {}, "layers.0.down.bias is used"),
+        (variant(lambda s, t: Plain.forward(s, t).tanh() if s.training else Plain.forward(s, t)), {}, "in evaluation"),
         (rebinding, {}, "replaces its buffer calls"),
         (Plain, {"overrides": {"training.document_separator": 1}}, "boundaries"),
     ],
