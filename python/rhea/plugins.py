@@ -2,15 +2,20 @@
 
 import importlib.util
 import sys
+import traceback
 import typing
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from rhea.native import InputError
 
 OPTION_TYPES = (bool, int, float, str)
 HOST_WAIT = "called a synchronizing CUDA operation"
+NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", warnings.__file__, __file__)
 _shown: set[str] = set()
 _plugins: set[Path] = set()
 
@@ -29,17 +34,24 @@ def options_of(owner: object, without: type = object) -> dict[str, object]:
 
 def call_watched(function: Callable[..., object], *inputs: object) -> tuple[object, list[str]]:
     """Also returns the lines at which the host has waited for the device. torch's warnings would not reach C++."""
-    with warnings.catch_warnings(record=True) as caught:
+    waits: list[str] = []
+    others: list[Any] = []
+
+    def note(message: Warning | str, *details: Any) -> None:
+        if str(message).startswith(HOST_WAIT):
+            frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(NOT_THE_USERS)]
+            waits.append(f"line {frames[-1].lineno} of {frames[-1].filename}")
+        else:
+            others.append((message, *details))
+
+    with warnings.catch_warnings():
         warnings.filterwarnings("always", HOST_WAIT)
+        warnings.showwarning = note  # type: ignore[assignment]
         result = function(*inputs)
-    waits = []
-    for warning in caught:
-        text = str(warning.message)
-        if text.startswith(HOST_WAIT):
-            waits.append(f"line {warning.lineno} of {warning.filename}")
-        elif text not in _shown:
-            _shown.add(text)
-            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+    for warning in others:
+        if str(warning[0]) not in _shown:  # Changing the filters has made Python forget what it has shown.
+            _shown.add(str(warning[0]))
+            warnings.showwarning(*warning)
     return result, waits
 
 
