@@ -237,7 +237,7 @@ class ClusterCheck {
         Strings overrides = model;
         overrides.push_back(str("parallelism.tensor_parallel_degree=", degree));
         const Tensor errors = (train_real_size(overrides, world_, ranks / degree) / expected - 1).abs().amax(1);
-        const int64_t worst = errors.nan_to_num(INFINITY).argmax().item<int64_t>();
+        const auto worst = errors.nan_to_num(INFINITY).argmax().item<int64_t>();
         const auto error = errors[worst].item<double>();
         passed &= conclude(error <= kTolerance ? ""
                                                : str("on rank ", launch_.rank, " (", host_name(), "), step ", worst + 1,

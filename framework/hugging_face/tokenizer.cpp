@@ -47,12 +47,14 @@ std::string from_sentence_piece(const std::string& token) {
 
 /// For a step of the tokenizer, or a sequence of them.
 bool puts_space_first(const Json& step) {
-  if (!step.is_object()) return step.is_array() && std::any_of(step.begin(), step.end(), puts_space_first);
+  // NOLINTNEXTLINE(modernize-use-ranges): not every release of the JSON library has iterators that ranges take.
+  const auto has_such_a_part = [&] { return std::any_of(step.begin(), step.end(), puts_space_first); };
+  if (!step.is_object()) return step.is_array() && has_such_a_part();
   const Json type = step.value("type", Json());
   if (type == "Metaspace")
     return step.value("prepend_scheme", "always") != "never" && step.value("add_prefix_space", true);
   if (type == "ByteLevel") return step.value("add_prefix_space", false);
-  return type == "Prepend" || std::any_of(step.begin(), step.end(), puts_space_first);
+  return type == "Prepend" || has_such_a_part();
 }
 
 }  // namespace

@@ -16,12 +16,12 @@ namespace {
 SavedWeights same_on_all_ranks(const Options& options, World& world) {
   constexpr int kLooks = 10;
   for (int look = 1;; ++look) {
-    std::optional<SavedWeights> weights;
-    world.agree([&] { weights.emplace(options); });
+    std::unique_ptr<SavedWeights> weights;
+    world.agree([&] { weights = std::make_unique<SavedWeights>(options); });
     const std::string step = weights->path.filename();
     const auto are_same = [](const Strings& all) { return str(std::ranges::min(all) == std::ranges::max(all)); };
     if (look == kLooks) world.require_same("checkpoints", step);
-    if (world.decide(step, are_same) == "1") return *std::move(weights);
+    if (world.decide(step, are_same) == "1") return std::move(*weights);
   }
 }
 

@@ -14,7 +14,7 @@ class StepHook {
  public:
   virtual ~StepHook() = default;
 
-  virtual void start_step() const {}
+  virtual void start_step() const = 0;
 
   /// Returns statistics_size() doubles on the device. `skip` is not zero if the update was skipped.
   virtual Tensor end_step(const Tensor& skip) const = 0;

@@ -23,6 +23,8 @@ class MixtureOfExperts : public Module, public StepHook {
 
   Tensor operator()(const Tensor& x, const Batch& batch);
 
+  void start_step() const override {}
+
   /// The statistics are the number of experts, the choices dropped, and each expert's load.
   Tensor end_step(const Tensor& skip) const override;
   int64_t statistics_size() const override { return 2 + options_.router.num_experts; }

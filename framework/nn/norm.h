@@ -1,8 +1,7 @@
 #pragma once
 
+#include "rhea/framework/nn/blocks.h"
 #include "rhea/framework/nn/matmul/matmul.h"
-#include "rhea/framework/nn/module.h"
-#include "rhea/framework/nn/residual.h"
 
 namespace rhea {
 

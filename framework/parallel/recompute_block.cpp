@@ -7,7 +7,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/residual.h"
+#include "rhea/framework/nn/blocks.h"
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/runtime/step_graph.h"
 

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "rhea/framework/nn/residual.h"
+#include "rhea/framework/nn/blocks.h"
 
 namespace rhea {
 

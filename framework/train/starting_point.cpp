@@ -41,7 +41,7 @@ Shape own_steps(const Options& options) {
   const std::optional<CheckpointReader> newest = manifest_at(folder.of_step(steps.back()));
   const bool asks_to_go_on = wanted.load_step >= 0 || !wanted.exclude_from_loading.empty();
   if (wanted.resumes())
-    return is_left_behind(newest) && !newest->holds(kScalerPrefix) && !asks_to_go_on ? Shape() : steps;
+    return newest && is_left_behind(newest) && !newest->holds(kScalerPrefix) && !asks_to_go_on ? Shape() : steps;
   if (is_left_behind(newest)) return {};
   throw InputError(quote(folder.path().string()), " holds the checkpoints of a run, up to step ", steps.back(),
                    ". To go on with that run, set checkpoint.enable. For a new one, use another job.dump_folder.");

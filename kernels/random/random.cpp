@@ -11,7 +11,7 @@ Tensor draw_rows(const OptionalTensor& x, const Tensor& row_keys, int64_t width,
   const ArgCheck check("draw_rows");
   check("row_keys", row_keys).dims(1).dtype(at::kLong).contiguous();
   if (x) check("x", *x).floating().shape({row_keys.size(0), width}).contiguous().beside(row_keys);
-  const Tensor out = row_keys.new_empty({row_keys.size(0), width}, x && x->is_cuda() ? x->scalar_type() : at::kFloat);
+  Tensor out = row_keys.new_empty({row_keys.size(0), width}, x && x->is_cuda() ? x->scalar_type() : at::kFloat);
   if (out.is_meta()) return x ? at::empty_like(*x) : out;
   const RowDrawArgs args{address(out),
                          address(x),

@@ -1,6 +1,7 @@
 // The model of modded-nanogpt's optimizer benchmark (Jordan et al., github.com/KellerJordan/modded-nanogpt, track 3).
 // Every product has a bias, the MLP is a squared ReLU, and the matrices that write to the stream start at zero.
 #include "rhea/framework/nn/model.h"
+#include "rhea/framework/nn/mlp.h"
 
 #include <ATen/ATen.h>
 

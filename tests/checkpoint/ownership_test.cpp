@@ -12,6 +12,12 @@
 namespace rhea::test {
 namespace {
 
+CheckpointReader found_checkpoint(const Options& options) {
+  std::optional<CheckpointReader> found = find_checkpoint(options);
+  if (!found) throw Error("there is no checkpoint");
+  return *std::move(found);
+}
+
 class RunsFolder : public testing::Test {
  protected:
   Config config(const Strings& overrides) const {
@@ -89,7 +95,7 @@ TEST_F(RunsFolder, WhatADefaultRunLeftMovesOnlyWhenAnotherTakesAStep) {
 TEST_F(RunsFolder, AnotherCheckpointFolderIsNoWayAroundTheRun) {
   train({"checkpoint.enable=auto"});
   train({"checkpoint.folder=other", "training.steps=2"});
-  EXPECT_EQ(find_checkpoint(Options(config({}))).value().folder(), dir.path() / "other/step-2");
+  EXPECT_EQ(found_checkpoint(Options(config({}))).folder(), dir.path() / "other/step-2");
   EXPECT_TRUE(throws([&] { open({"checkpoint.folder=third"}); }, {"keep its checkpoint.folder"}));
 }
 
@@ -102,7 +108,7 @@ TEST_F(RunsFolder, ByDefaultARunLeavesItsWeightsAndCanBeRunAgain) {
   const Strings by_default{"checkpoint.enable=auto"};
   const auto saved_head = [&] {
     const Tensor head = at::empty({67, 40});
-    find_checkpoint(Options(config(by_default))).value().read("model/output.weight", Box::whole({67, 40}), head);
+    found_checkpoint(Options(config(by_default))).read("model/output.weight", Box::whole({67, 40}), head);
     return head;
   };
   const Tensor expected = TestRun(tiny_config("cpu", {"training.steps=4"})).steps(4).weights().at("output.weight");
@@ -174,12 +180,12 @@ TEST_F(RunsFolder, ReadersTakeTheCheckpointThatTrainingWouldAndOutlastItsPruning
   train(often);
   train(often + Strings{"checkpoint.load_step=2", "training.steps=6"});
   Config from_file = Config::from_file(dir.path() / "config.yaml");
-  std::optional<CheckpointReader> reader = find_checkpoint(Options(from_file));
-  EXPECT_EQ(reader.value().manifest().progress.step, 6);
-  EXPECT_EQ(find_checkpoint(Options(from_file.set("checkpoint.load_step", 2))).value().manifest().progress.step, 2);
+  auto reader = found_checkpoint(Options(from_file));
+  EXPECT_EQ(reader.manifest().progress.step, 6);
+  EXPECT_EQ(found_checkpoint(Options(from_file.set("checkpoint.load_step", 2))).manifest().progress.step, 2);
 
   fs::remove_all(dir.path() / "checkpoint/step-6");
-  EXPECT_NO_THROW(reader.value().verify());
+  EXPECT_NO_THROW(reader.verify());
   Shape seen{5, 6};
   const auto stale_listing = [&] {
     const int64_t step = seen.back();

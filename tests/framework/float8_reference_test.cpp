@@ -97,15 +97,15 @@ class Float8Layers : public DeviceTest {
 INSTANTIATE_TEST_SUITE_P(, Float8Layers, testing::Values(at::kCPU, at::kCUDA), device_label);
 
 TEST_P(Float8Layers, ALinear) {
-  Linear& linear = layers_.add<Linear>("w", kDim, kHidden, kFloat8Init);
+  auto& linear = layers_.add<Linear>("w", kDim, kHidden, kFloat8Init);
   check([&](const Tensor& x) { return linear(x); }, [&](const Tensor& x) { return float8_linear(x, weight("w")); });
 }
 
 // The norm writes only FP8, which a Linear that is too narrow for it cannot read.
 TEST_P(Float8Layers, ANormBeforeAWideAndANarrowLinear) {
-  RmsNorm& norm = layers_.add<RmsNorm>("norm", kDim, 1e-5);
-  Linear& wide = layers_.add<Linear>("wide", kDim, kHidden, kFloat8Init);
-  Linear& narrow = layers_.add<Linear>("narrow", kDim, 1, kFloat8Init);
+  auto& norm = layers_.add<RmsNorm>("norm", kDim, 1e-5);
+  auto& wide = layers_.add<Linear>("wide", kDim, kHidden, kFloat8Init);
+  auto& narrow = layers_.add<Linear>("narrow", kDim, 1, kFloat8Init);
   check(
       [&](const Tensor& x) {
         Residual stream(x);
@@ -119,7 +119,7 @@ TEST_P(Float8Layers, ANormBeforeAWideAndANarrowLinear) {
 }
 
 TEST_P(Float8Layers, AGatedMlp) {
-  GatedMlp& mlp = layers_.add<GatedMlp>("mlp", kDim, kHidden, kFloat8Init, kFloat8Init);
+  auto& mlp = layers_.add<GatedMlp>("mlp", kDim, kHidden, kFloat8Init, kFloat8Init);
   check([&](const Tensor& x) { return mlp(x); },
         [&](const Tensor& x) {
           return gated_mlp(x, at::cat({weight("mlp.w1"), weight("mlp.w3")}), weight("mlp.w2"), at::ones({1}),
@@ -146,7 +146,7 @@ TEST_P(Float8Layers, Experts) {
 }
 
 TEST_P(Float8Layers, TheHead) {
-  Head& head = layers_.add<Head>("output", kHidden, kDim, kFloat8Init);
+  auto& head = layers_.add<Head>("output", kHidden, kDim, kFloat8Init);
   context_.recipe->allocate(device());
   context_.recipe->start_step(Mesh());
   const Tensor x = at::randn({kTokens, kDim}).to(at::kBFloat16);

@@ -213,9 +213,10 @@ def test_a_checkpoint_of_the_first_format_opens():
 def test_a_resumed_run_goes_on_in_its_wandb_run(tmp_path):
     (tmp_path / "tiny.yaml").write_text(json.dumps(tiny(str(tmp_path / "run"))))
     command = ["-m", "rhea", "train", f"--job.config_file={tmp_path / 'tiny.yaml'}", "--metrics.enable_wandb"]
-    afresh = ["--training.steps=1", "--checkpoint.folder=others"]
-    for options in (["--checkpoint.enable"], ["--checkpoint.enable", "--training.steps=6"], afresh):
+    for options in (["--checkpoint.enable"], ["--checkpoint.enable", "--training.steps=6"]):
         run_python(*command, *options, WANDB_MODE="offline")
+    (tmp_path / "run/checkpoint").rename(tmp_path / "kept")  # So the next run starts afresh.
+    run_python(*command, "--training.steps=1", WANDB_MODE="offline")
     files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert files[0].name == files[1].name != files[2].name
     steps = [re.findall(rb"\x12\x04step\x82\x01\x01(\d)", file.read_bytes()) for file in files]  # Its protobuf records.

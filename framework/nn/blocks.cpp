@@ -1,4 +1,4 @@
-#include "rhea/framework/nn/residual.h"
+#include "rhea/framework/nn/blocks.h"
 
 #include "rhea/framework/base/error.h"
 
