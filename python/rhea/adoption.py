@@ -105,9 +105,9 @@ class Adoption:
         self.at_head: Callable[[torch.Tensor], torch.Tensor] = self.stop_at_head
         self.logit_scale = 1.0
 
-        for index, name in enumerate(self.block_names):
-            model.add_block(name)
-            block = module.get_submodule(name)
+        self.numbers = {module.get_submodule(name): index for index, name in enumerate(self.block_names)}
+        for block, index in self.numbers.items():
+            model.add_block(self.block_names[index])
             block.forward = functools.partial(self.run_block, index, block.forward)
         self.adopt_parameters(first_values)
         self.adopt_buffers()
@@ -136,13 +136,15 @@ class Adoption:
             parameter.data = parameter.new_empty(0)
         del self.homes
 
+    def stays_float32(self, parameter: nn.Parameter) -> bool:
+        return self.mixes_dtypes and bool(parameter.dtype == torch.float32)
+
     def home_of(self, names: Sequence[str]) -> int:
-        blocks = {self.module.get_submodule(self.block_names[i]): i for i in range(len(self.block_names))}
         homes = set()
         for name in names:
             parts = name.split(".")
             above = (self.module.get_submodule(".".join(parts[:end])) for end in range(1, len(parts)))
-            homes.add(next((blocks[part] for part in above if part in blocks), ROOT))
+            homes.add(next((self.numbers[part] for part in above if part in self.numbers), ROOT))
         home = homes.pop() if len(homes) == 1 else ROOT
         return home if home == self.block_of(names[0]) else ROOT
 
@@ -162,7 +164,7 @@ class Adoption:
             home = self.homes[parameter]
             owner = self.module.get_submodule(name.rpartition(".")[0])
             relative = name if home == ROOT else name[len(self.block_names[home]) + 1 :]
-            stays_float32 = self.mixes_dtypes and parameter.dtype == torch.float32
+            stays_float32 = self.stays_float32(parameter)
             is_alone = all(owners[p] == {owner} and p.requires_grad for p in owner.parameters(recurse=False))
             if (
                 is_plain_linear(owner)
@@ -190,7 +192,7 @@ class Adoption:
 
     def reader(self, name: str, parameter: nn.Parameter, weight: Any) -> Callable[[], torch.Tensor]:
         home, shape, is_trained = self.homes[parameter], parameter.shape, parameter.requires_grad
-        dtype = torch.float32 if self.mixes_dtypes and parameter.dtype == torch.float32 else self.dtype
+        dtype = torch.float32 if self.stays_float32(parameter) else self.dtype
         absent = torch.empty((), dtype=dtype, device=self.device).expand(shape).as_subclass(_Absent)
         absent.refusal = self.refusal(name, home)
 
