@@ -266,7 +266,6 @@ Pipeline::Pipeline(Model& model, const Partition& partition, StageOptions option
       fsdp_(model, options_),
       links_(model.context().dims.pp, model.context().device),
       shared_(model) {
-  reschedule();
   for (int stage = 0; stage < partition.stages(); ++stage) {
     if (partition.rank_of(stage) == model.context().dims.pp.rank())
       stages_.try_emplace(stage, model, fsdp_, options_, partition, stage);
@@ -289,12 +288,15 @@ void Pipeline::keep_between_passes(ParallelismOptions::Keep keep) {
   reschedule();
 }
 
-void Pipeline::reschedule() {
-  schedule_ = partition_.training_schedules().at(model_.context().dims.pp.rank());
-  if (fsdp_.keeps() != ParallelismOptions::Keep::kWeightsAndGradients) return;
-  std::erase_if(schedule_, [&](const Action& action) {
-    return action.kind == Action::kReduce && action.micro_batch + 1 < partition_.micro_batches();
-  });
+const Schedule& Pipeline::schedule() {
+  if (schedule_) return *schedule_;
+  Schedule schedule = partition_.training_schedules().at(model_.context().dims.pp.rank());
+  if (fsdp_.keeps() == ParallelismOptions::Keep::kWeightsAndGradients) {
+    std::erase_if(schedule, [&](const Action& action) {
+      return action.kind == Action::kReduce && action.micro_batch + 1 < partition_.micro_batches();
+    });
+  }
+  return schedule_.emplace(std::move(schedule));
 }
 
 Tensor Pipeline::train(const MicroBatches& micro_batches, const Tensor& token_weight) {
@@ -305,7 +307,7 @@ Tensor Pipeline::train(const MicroBatches& micro_batches, const Tensor& token_we
   const auto check = is_checked ? std::make_unique<HandoverCheck>(model_) : nullptr;
   Tensor loss =
       ScheduleRun(*this, links_, micro_batches, partition_.micro_batches(), {.token_weight = token_weight}, check.get())
-          .run(schedule_);
+          .run(schedule());
   fsdp_.finish_step();
   if (check) check->require_nothing_kept();
   shared_.sum_gradients();

@@ -88,9 +88,10 @@ class Pipeline {
   double bytes_to_keep(ParallelismOptions::Keep keep);
 
   /// Call when the partition has got another number of micro-batches.
-  void reschedule();
+  void reschedule() { schedule_.reset(); }
 
-  const Schedule& schedule() const { return schedule_; }
+  /// It is made when it is first needed, since a plan changes the number of micro-batches before that.
+  const Schedule& schedule();
 
   /// If set, a step calls it before each action with its place in schedule(), and at the end with the size of that.
   std::function<void(int64_t)> on_action;
@@ -105,7 +106,7 @@ class Pipeline {
   std::map<int, Stage> stages_;
   Links links_;
   SharedWeights shared_;
-  Schedule schedule_;
+  std::optional<Schedule> schedule_;
   bool is_first_step_ = true;
 };
 

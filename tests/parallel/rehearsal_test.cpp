@@ -59,8 +59,13 @@ TEST_P(Rehearse, ItMeetsTheCollectivesOfThePlan) {
       ASSERT_NE(found, rehearsal.collectives.end());
       EXPECT_EQ(found->launches, planned.launches) << found->kind;
     }
-    EXPECT_EQ(rehearsal.ranks.size(), plan.pipeline ? 2 : 0);
-    for (const Rehearsal::PipelineRank& rank : rehearsal.ranks) EXPECT_GT(rehearsal.step_seconds, rank.busy_seconds);
+    ASSERT_EQ(rehearsal.ranks.size(), plan.pipeline ? 2 : 0);
+    if (plan.pipeline) {
+      // The slower rank may never wait. The other one then does.
+      const auto [least, most] = std::minmax(rehearsal.ranks[0].busy_seconds, rehearsal.ranks[1].busy_seconds);
+      EXPECT_GT(rehearsal.step_seconds, least);
+      EXPECT_GE(rehearsal.step_seconds, most * (1 - 1e-9));
+    }
     EXPECT_TRUE(mentions(rehearsal.to_string(), {"modelled", "tokens/s", "with free links", "all-gather on dp_shard"}));
   }
 }
