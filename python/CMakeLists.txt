@@ -2,7 +2,8 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 set(package ${PROJECT_BINARY_DIR}/python/rhea)
 
-Python_add_library(rhea_python MODULE WITH_SOABI bindings/model.cpp bindings/module.cpp bindings/rules.cpp bindings/trainer.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cpp)
+Python_add_library(rhea_python MODULE WITH_SOABI ${bindings})
 target_link_libraries(rhea_python PRIVATE rhea_options rhea_cli_objects rhea ${RHEA_TORCH_ROOT}/lib/libtorch_python.so)
 target_compile_options(rhea_python PRIVATE -O1) # It only passes calls on, and pybind11 is slow to optimize.
 set_target_properties(rhea_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${package} UNITY_BUILD ON

@@ -32,6 +32,9 @@ struct PythonHooks {
   /// Runs a .py file of job.plugins.
   std::function<void(const std::string& path)> load_plugin;
 
+  /// From a model's name on the Hugging Face Hub to its folder in the local cache.
+  std::function<std::string(const std::string& name, const bool& with_weights)> download;
+
   /// By the tokenizer in a Hugging Face folder.
   std::function<std::vector<int64_t>(const std::string& folder, const std::string& text)> encode;
   std::function<std::string(const std::string& folder, const std::vector<int64_t>& ids)> decode;

@@ -30,7 +30,8 @@ void CheckpointOptions::describe(Schema& s) {
       "Keys of `model`, such as `rope_theta`, or `initial_load_path`, that are meant to differ from the checkpoint's");
   s.path("initial_load_path", initial_load_path, "A checkpoint to start from, while the run has none of its own");
   s.field("initial_load_model_only", initial_load_model_only, "Take only its weights, and start at step 1");
-  s.field("initial_load_in_hf", initial_load_in_hf, "It is a Hugging Face folder, which also gives the model's sizes");
+  s.field("initial_load_in_hf", initial_load_in_hf,
+          "It is a Hugging Face folder, or a name on the Hub, which also gives the model's sizes");
   s.require(!initial_load_in_hf || !initial_load_path.empty(), "initial_load_in_hf", "needs an initial_load_path");
   s.field("last_save_model_only", last_save_model_only, "Save only the weights at the last step");
   s.field("last_save_in_hf", last_save_in_hf, "Also export the last step to hf/ in the dump folder");

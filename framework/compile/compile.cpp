@@ -54,6 +54,7 @@ Tensors detail::run_region(const Region& region, const Region::Arguments& argume
 void CompileOptions::describe(Schema& s) {
   s.toggle("cuda_graph", cuda_graph,
            "Replay the whole step as one CUDA graph; `auto` does so on a GPU unless the step reads from it");
+  s.toggle("blocks", blocks, "Compile the blocks of a PyTorch module with torch.compile; `auto` does so on a GPU");
   s.choices("passes", passes, {"transformer_block_bucketing"},
             "`transformer_block_bucketing` gathers and reduces a block's weights in one launch each, and prefetches "
             "the next block");

@@ -91,7 +91,7 @@ auto compile(Function function, std::string name = "function") {
 }
 
 struct CompileOptions {
-  Toggle cuda_graph = Toggle::kAuto;
+  Toggle cuda_graph = Toggle::kAuto, blocks = Toggle::kAuto;
   Strings passes{"transformer_block_bucketing"};
   CompileSettings functions;
 

@@ -24,13 +24,14 @@ void rewrite(const fs::path& path, std::string_view text) {
   write_durably(path, text);
 }
 
-void copy_assets(const fs::path& assets, const fs::path& folder) {
+void copy_assets(const fs::path& assets, const fs::path& folder, bool with_code) {
   std::vector<fs::path> names;
   std::error_code missing;
   for (const auto& entry : fs::directory_iterator(assets / kMoreTemplates, missing))
     names.push_back(kMoreTemplates / entry.path().filename());
   for (const auto& entry : fs::directory_iterator(assets, missing)) {
-    if (is_asset(entry.path().filename())) names.push_back(entry.path().filename());
+    if (is_asset(entry.path().filename()) || (with_code && entry.path().extension() == ".py"))
+      names.push_back(entry.path().filename());
   }
   for (const fs::path& name : names) {
     if (!fs::is_regular_file(assets / name)) continue;
@@ -78,7 +79,7 @@ Json rope_value(const Json& config, const char* name, const Json& otherwise) {
 }  // namespace
 
 void adopt_tokenizer(const fs::path& assets, const Json& original, const fs::path& folder, Json& config) {
-  copy_assets(assets, folder);
+  copy_assets(assets, folder, /*with_code=*/config.contains("auto_map"));
   const HfTokenizer tokenizer(assets);
   for (const char* role : kRoles) {
     const std::string key = str(role, "_id");

@@ -18,6 +18,7 @@ Strings convertible_models() {
 }
 
 std::unique_ptr<HfConverter> hf_converter_for(const std::string& model_name) {
+  if (model_name == kAnyFamily && !python_hooks()) throw InputError(needs_python(str("model.name: ", kAnyFamily)));
   if (std::ranges::count(convertible_models(), model_name) == 0)
     throw InputError("the model ", model_name, " has no Hugging Face form; these do: ", join(convertible_models()));
   return hf_converters().make(model_name);

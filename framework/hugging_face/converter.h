@@ -9,6 +9,11 @@
 
 namespace rhea {
 
+class Module;
+
+/// The model that runs transformers' own code, and so reads any `model_type`. The Python package registers it.
+inline constexpr const char* kAnyFamily = "transformers";
+
 /// Translates between one of rhea's models and the transformers library's layout of it.
 class HfConverter {
  public:
@@ -34,6 +39,9 @@ class HfConverter {
 
   /// The name that counterparts() uses for a tensor of a folder, or nothing for one that is passed over.
   virtual std::optional<std::string> usual_name(const std::string& stored) const { return stored; }
+
+  /// Returns true if it has loaded the model by its own means, where counterparts() would not do.
+  virtual bool load(const fs::path& /*folder*/, const Module& /*model*/, Strings& /*notes*/) const { return false; }
 
   /// Corrects the `model` section where config.json promises tensors that the folder need not have.
   virtual void fit_to_weights(Json& /*model*/, const std::function<bool(const std::string& name)>& /*has*/) const {}

@@ -59,13 +59,16 @@ class ExportedWeights {
   const std::map<std::string, Manifest::Entry>& tensors() const { return first_.manifest().tensors; }
 
   Tensor read(const Part& part) {
+    const at::ScalarType stored = dtype_of(tensors().at(part.source).type);
     const auto read_from = [&](CheckpointReader& checkpoint) {
-      Tensor tensor = at::empty(part.box.sizes, at::kFloat);
+      Tensor tensor = at::empty(part.box.sizes, at::isFloatingType(stored) ? at::kFloat : stored);
       checkpoint.read(takes_evaluated_ ? checkpoint.evaluated_name(part.source) : part.source, part.box, tensor);
       return tensor;
     };
     Tensor mean = read_from(first_);
-    for (double count = 1; CheckpointReader& other : others_) mean.lerp_(read_from(other), 1 / ++count);
+    for (double count = 1; CheckpointReader& other : others_) {
+      if (at::isFloatingType(stored)) mean.lerp_(read_from(other), 1 / ++count);
+    }
     return part.rearrange ? part.rearrange(mean) : mean;
   }
 
@@ -99,7 +102,11 @@ std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& co
       Shape shape(part.box.sizes.begin() + (index ? 1 : 0), part.box.sizes.end());
       part.rearrange = storage.to_theirs;
       if (part.rearrange) shape = part.rearrange(at::empty(shape, at::kMeta)).sizes().vec();
-      const TensorType type = type_of(storage.stays_fp32 ? at::kFloat : options.dtype, shape);
+      const at::ScalarType stored = dtype_of(entry.type);
+      const TensorType type = type_of(!at::isFloatingType(stored) ? stored
+                                      : storage.stays_fp32        ? at::kFloat
+                                                                  : options.dtype,
+                                      shape);
       add(name, type, part);
       for (const std::string& copy : storage.copies) add(copy, type, part);
     }
@@ -188,8 +195,10 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   config.update(converter->write_config(run.at("model")));
   const Value& start = run.at("checkpoint");
   const fs::path imported = start.at("initial_load_in_hf").text == "true" ? start.at("initial_load_path").text : "";
-  adopt_context_length(config_in(fs::is_directory(imported) ? imported : named, *converter),
-                       std::stoll(run.at("training").at("seq_len").text), config);
+  if (run.at("model").at("name").text != kAnyFamily) {  // There the key may be the size of a table.
+    adopt_context_length(config_in(fs::is_directory(imported) ? imported : named, *converter),
+                         std::stoll(run.at("training").at("seq_len").text), config);
+  }
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
   ExportedWeights weights(checkpoint, options);
   const std::vector<Volume> volumes = plan_volumes(weights, *converter, config, options);

@@ -114,48 +114,61 @@ bool stores_another_head(const HfWeights& weights) {
   return !at::equal(head->read(rows).to(at::kFloat), embedding->read(rows).to(at::kFloat));
 }
 
+/// The name of the model that is to read a model_type. A plugin comes before a built-in, and transformers' code last.
+std::string reader_of(const std::string& type, const std::string& asked) {
+  Strings known;
+  Strings names = asked == kAnyFamily ? Strings() : convertible_models();
+  std::ranges::stable_partition(names, [](const std::string& name) { return hf_converters().is_users(name); });
+  std::ranges::stable_partition(names, [&](const std::string& name) { return name == asked; });
+  const auto found = std::ranges::find_if(names, [&](const std::string& name) {
+    std::ranges::copy(hf_converters().make(name)->model_types(), std::back_inserter(known));
+    return std::ranges::count(known, type) > 0;
+  });
+  std::string name = found != names.end() ? *found : kAnyFamily;
+  if (name == kAnyFamily && !python_hooks()) {
+    throw InputError(known.empty() ? "" : str("its model_type is ", quote(type), "; built in are ", join(known), ". "),
+                     needs_python(str("model.name: ", kAnyFamily)));
+  }
+  if (!asked.empty() && asked != name && asked != type) {
+    throw InputError("it holds a model of the type ", type, ", but model.name is ", asked, ". Set that to ", name,
+                     ", or leave it out.");
+  }
+  return name;
+}
+
 }  // namespace
 
 Value hf_model_options(const fs::path& folder, const std::string& asked) {
   const fs::path path = folder / "config.json";
   if (!fs::is_directory(folder)) {
     throw InputError("checkpoint.initial_load_path ", quote(folder.string()),
-                     " is not a folder. Fetch a model with: hf download NAME --local-dir FOLDER");
+                     " is not a folder. A model on the Hugging Face Hub has a name of the form OWNER/MODEL.");
   }
   return naming_source(path, [&] {
-    const Json config = read_json_file(path);
-    const std::string type = config.at("model_type");
-    Strings known;
-    // A plugin that reads a model_type comes before a built-in that does.
-    Strings names = convertible_models();
-    std::ranges::stable_partition(names, [](const std::string& name) { return hf_converters().is_users(name); });
-    std::ranges::stable_partition(names, [&](const std::string& name) { return name == lowercase(asked); });
-    for (const std::string& name : names) {
-      const auto converter = hf_converters().make(name);
-      std::ranges::copy(converter->model_types(), std::back_inserter(known));
-      if (std::ranges::count(known, type) == 0) continue;
-      if (!asked.empty() && lowercase(asked) != lowercase(name) && lowercase(asked) != type) {
-        throw InputError("it holds a model of the type ", type, ", but model.name is ", asked, ". Set that to ", name,
-                         ", or leave it out.");
-      }
-      Json options = converter->read_config(config);
-      options["name"] = name;
-      if (HfWeights::are_in(folder, config)) {
-        const HfWeights weights(folder, *converter);
-        if (options.value("tie_embeddings", Json()) == true && stores_another_head(weights))
-          options["tie_embeddings"] = false;
-        converter->fit_to_weights(options, [&](const std::string& tensor) { return weights.find(tensor) != nullptr; });
-      }
-      Value section = parse_yaml(options.dump(), path);
-      section.items.push_back({.kind = Value::Kind::kScalar, .key = "hf_assets_path", .text = folder});
-      return section;
+    Json config = read_json_file(path);
+    const std::string name = reader_of(config.at("model_type"), lowercase(asked));
+    const auto converter = hf_converters().make(name);
+    if (config.contains("auto_map")) config["_name_or_path"] = folder;  // Where that code lies.
+    Json options = converter->read_config(config);
+    options["name"] = name;
+    if (name != kAnyFamily && HfWeights::are_in(folder, config)) {
+      const HfWeights weights(folder, *converter);
+      if (options.value("tie_embeddings", Json()) == true && stores_another_head(weights))
+        options["tie_embeddings"] = false;
+      converter->fit_to_weights(options, [&](const std::string& tensor) { return weights.find(tensor) != nullptr; });
     }
-    throw InputError("its model_type is ", quote(type), "; rhea reads ", join(known));
+    Value section = parse_yaml(options.dump(), path);
+    section.items.push_back({.kind = Value::Kind::kScalar, .key = "hf_assets_path", .text = folder});
+    return section;
   });
 }
 
 ImportNotes load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
   const auto converter = hf_converter_for(model_name);
+  if (ImportNotes notes; converter->load(folder, model, notes.tensors)) {
+    notes.ignored_keys = converter->ignored_keys(read_json_file(folder / "config.json"));
+    return notes;
+  }
   HfWeights weights(folder, *converter);
   const Parameters parameters = model.parameters();
   const bool has_own_head = std::ranges::count(parameters, Role::kHead, &Parameter::role) > 0;

@@ -38,6 +38,11 @@ CheckpointReader open_current(const CheckpointFolder& folder, const CheckpointOp
   }
 }
 
+bool trusts_remote_code(const Value& config) {
+  const Value* trust = config.at("model").find("trust_remote_code");
+  return trust != nullptr && trust->text == "true";
+}
+
 }  // namespace
 
 std::optional<CheckpointReader> find_checkpoint(const Options& options) {
@@ -60,9 +65,14 @@ SavedWeights::SavedWeights(const Options& options)
       training(options.training) {
   if (!checkpoint) return;
   const Value& run = checkpoint->config();
-  if (const std::string& name = run.at("model").at("name").text;
-      std::ranges::count(model_registry().names(), name) == 0)
+  const std::string& name = run.at("model").at("name").text;
+  if (name == kAnyFamily && !python_hooks()) throw InputError(needs_python("the checkpoint's model"));
+  if (std::ranges::count(model_registry().names(), name) == 0)
     throw InputError("the checkpoint's model ", quote(name), " is not built in. Name its library in job.plugins.");
+  if (trusts_remote_code(run) && !trusts_remote_code(parse_yaml(options.resolved, "the config"))) {
+    throw InputError("the checkpoint's model runs code from its own folder. To allow that, set model.name: ",
+                     kAnyFamily, " and model.trust_remote_code: true.");
+  }
   model = Schema::read_known<ModelOptions>(run.at("model"));
   if (!options.model.hf_assets_path.empty()) model.hf_assets_path = options.model.hf_assets_path;
   training = Schema::read_known<TrainingOptions>(run.at("training"));
@@ -114,7 +124,7 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
   context.max_length = weights.training.seq_len;
   model = weights.model.build(context);
   weights.load_into(*model);
-  if (model_registry().is_users(weights.model.name)) cache_obstacle = try_cache();
+  if (model_registry().is_users(weights.model.name) || weights.model.name == kAnyFamily) cache_obstacle = try_cache();
 }
 
 Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids, KeyValueCache* cache) const {

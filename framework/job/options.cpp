@@ -1,5 +1,7 @@
 #include "rhea/framework/job/options.h"
 
+#include <regex>
+
 #include "rhea/framework/base/plugin.h"
 #include "rhea/framework/hugging_face/export.h"
 #include "rhea/framework/hugging_face/import.h"
@@ -52,30 +54,51 @@ void load_plugins(const Config& config) {
   for (const std::string& plugin : plugins) load_plugin(plugin);
 }
 
+std::string text_of(const Value& root, const char* section, const char* key) {
+  const Value* value = root.find(section) == nullptr ? nullptr : root.find(section)->find(key);
+  return value == nullptr ? "" : value->text;
+}
+
 /// A plugin's model, optimizer or back end may use any word that torchtitan does.
 bool is_a_plugins(const Value& root, const std::string& key) {
-  const auto text_of = [&](const std::string& section, const char* name) {
-    const Value* value = root.find(section) == nullptr ? nullptr : root.find(section)->find(name);
-    return value == nullptr ? "" : value->text;
-  };
-  return (key.starts_with("model.") && model_registry().is_users(text_of("model", "name"))) ||
-         (key.starts_with("optimizer.") && optimizer_registry().is_users(text_of("optimizer", "name"))) ||
-         (key == "compile.backend" && compile_backends().is_users(text_of("compile", "backend")));
+  const std::string model = lowercase(text_of(root, "model", "name"));
+  return (key.starts_with("model.") && (model_registry().is_users(model) || model == kAnyFamily)) ||
+         (key.starts_with("optimizer.") && optimizer_registry().is_users(text_of(root, "optimizer", "name"))) ||
+         (key == "compile.backend" && compile_backends().is_users(text_of(root, "compile", "backend")));
+}
+
+/// Replaces a name on the Hugging Face Hub, OWNER/MODEL, by its folder in the local cache. A local folder OWNER comes
+/// first. If that fails, it returns the reason: a run that resumes, or that does not export, can do without.
+std::string download(Value& root, const char* section, const char* key, bool with_weights) {
+  static const std::regex name(R"(\w[\w.-]{0,95}/\w[\w.-]{0,95})");
+  Value* value = root.find(section) == nullptr ? nullptr : root.find(section)->find(key);
+  if (value == nullptr || !std::regex_match(value->text, name) || fs::exists(fs::path(value->text).parent_path()))
+    return "";
+  try {
+    const std::optional<PythonHooks>& hooks = python_hooks();
+    if (!hooks) throw InputError(needs_python("A name on the Hub"));
+    value->text = hooks->download(value->text, with_weights);
+    return "";
+  } catch (const InputError& error) {
+    return str(section, ".", key, " ", quote(value->text), " is not a folder. ", error.what());
+  }
 }
 
 /// If the run starts from Hugging Face: that model's options, which also displace any flavor.
-Value imported_model(Value& root, const JobOptions& job, const CheckpointOptions& checkpoint) {
-  if (!checkpoint.initial_load_in_hf) return {};
-  std::string asked;
-  if (Value* model = root.find("model")) {
-    if (const Value* name = model->find("name")) asked = name->text;
+Value imported_model(Value& root, const fs::path& folder, const std::string& asked) {
+  if (!read_ahead<CheckpointOptions>(root, folder, "checkpoint").initial_load_in_hf) return {};
+  const std::string failure = download(root, "checkpoint", "initial_load_path", /*with_weights=*/true);
+  const auto checkpoint = read_ahead<CheckpointOptions>(root, folder, "checkpoint");
+  if (Value* model = root.find("model"))
     std::erase_if(model->items, [](const Value& item) { return item.key == "name" || item.key == "flavor"; });
-  }
-  const fs::path own = fs::path(job.dump_folder) / checkpoint.folder;
-  if (fs::is_directory(checkpoint.initial_load_path) || CheckpointFolder(own).steps().empty())
+  const fs::path own = fs::path(read_ahead<JobOptions>(root, folder, "job").dump_folder) / checkpoint.folder;
+  if (fs::is_directory(checkpoint.initial_load_path) || CheckpointFolder(own).steps().empty()) {
+    if (!failure.empty()) throw InputError(failure);
     return hf_model_options(checkpoint.initial_load_path, asked);
+  }
   Value model = open_checkpoint_at(own, "checkpoint.folder").config().at("model");  // The source has gone since.
-  std::erase_if(model.items, [](const Value& item) { return item.key == "hf_assets_path"; });
+  std::erase_if(model.items,
+                [](const Value& item) { return item.key == "hf_assets_path" || item.key == "trust_remote_code"; });
   return model;
 }
 
@@ -85,7 +108,8 @@ void JobOptions::describe(Schema& s) {
   s.field("dump_folder", dump_folder, "Where the run writes");
   s.require(!dump_folder.empty(), "dump_folder", "must name a folder");
   s.path("plugins", plugins,
-         "Shared libraries that add models, optimizers, callbacks or compile back ends; .py files with optimizers");
+         "Shared libraries that add models, optimizers, callbacks or compile back ends; .py files with models or "
+         "optimizers");
   s.field("description", description, "Shown in the log");
   s.field("print_config", print_config, "Log the resolved config");
   s.field("time_limit_minutes", time_limit_minutes, "Save and stop this long after the start; null is never").above(0);
@@ -211,7 +235,7 @@ Options::Options(const Config& config) {
     *this = Options();  // What an earlier attempt has read must not become a default.
     read(root, config.folder());
   });
-  notes = std::move(translation.notes);
+  notes.insert(notes.begin(), translation.notes.begin(), translation.notes.end());
   needs = std::move(translation.needs);
   if (metrics.enable_wandb && !python_hooks())
     needs.push_back(needs_python("metrics.enable_wandb") + " Or set that key to false.");
@@ -222,8 +246,11 @@ void Options::require_ready() const {
 }
 
 void Options::read(Value root, const fs::path& folder) {
-  const Value imported = imported_model(root, read_ahead<JobOptions>(root, folder, "job"),
-                                        read_ahead<CheckpointOptions>(root, folder, "checkpoint"));
+  const std::string asked = lowercase(text_of(root, "model", "name"));
+  if (asked == kAnyFamily && !python_hooks()) throw InputError(needs_python(str("model.name: ", kAnyFamily)));
+  if (const std::string failure = download(root, "model", "hf_assets_path", /*with_weights=*/false); !failure.empty())
+    notes.push_back(failure);
+  const Value imported = imported_model(root, folder, asked);
   const auto describe = [&](Schema& s) {
     s.section("job", [&](Schema& inner) {
       job.describe(inner);
@@ -249,6 +276,9 @@ void Options::read(Value root, const fs::path& folder) {
     s.section("debug", debug);
   };
   const Schema schema = Schema::read(root, describe, "", folder);
+  if (model.name == kAnyFamily && asked != kAnyFamily)
+    notes.push_back(
+        str("The imported family is not built in, so it runs on transformers' code (model.name: ", kAnyFamily, ")"));
   optimizer.derive_schedules(lr_scheduler, training.steps);
   if (const Value* section = root.find("checkpoint"); section != nullptr && section->find("load_step") != nullptr)
     checkpoint.is_load_step_an_override = section->at("load_step").is_override;
@@ -308,6 +338,8 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
   LayerOptions layers{.z_loss = training.z_loss,
                       .loss_chunk_tokens = training.loss_chunk_tokens,
                       .logs_activation_rms = metrics.activation_rms,
+                      .compiles_blocks = device.is_cuda() ? compile.blocks != Toggle::kOff
+                                                          : device.is_cpu() && compile.blocks == Toggle::kOn,
                       .pass_tokens = passes.size * passes.length / dims.cp.size(),
                       .tensor_chunks = parallelism.tensor_chunks,
                       .expert_dispatch = parallelism.dispatch,

@@ -135,7 +135,12 @@ class Blocks : public Module {
 
   template <class B, class... Args>
   void append(Args&&... args) {
-    blocks_.push_back(&add<B>(std::to_string(first_number_ + blocks_.size()), std::forward<Args>(args)...));
+    append_as<B>(std::to_string(first_number_ + blocks_.size()), std::forward<Args>(args)...);
+  }
+
+  template <class B, class... Args>
+  void append_as(std::string_view name, Args&&... args) {
+    blocks_.push_back(&add<B>(name, std::forward<Args>(args)...));
   }
 
   void operator()(Residual& x, const Batch& batch) {

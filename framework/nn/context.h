@@ -172,6 +172,7 @@ struct LayerOptions {
   double z_loss = 0;                 ///< training.z_loss.
   int64_t loss_chunk_tokens = 0;     ///< training.loss_chunk_tokens.
   bool logs_activation_rms = false;  ///< metrics.activation_rms.
+  bool compiles_blocks = false;      ///< compile.blocks.
 
   int64_t pass_tokens = 0;  ///< That a data-parallel rank has in one pass of training, before TP shares them.
   int tensor_chunks = 0;    ///< parallelism.tensor_parallel_chunks.

@@ -50,18 +50,23 @@ struct Experts::Rows {
   static Rows from_saved(const Tensors& t) { return {t[0], t[1], t[2], t[3], t[4], {t[5], t[6]}, {t[7], t[8]}}; }
 };
 
+Experts::Experts(const Scope& scope, const ParameterSpec& gate_up, const ParameterSpec& down, Nonlinearity activation)
+    : Module(scope),
+      local_count_(down.shape[0] / context().dims.ep.size()),
+      activation_(activation),
+      gate_up_(add_weight({gate_up})),
+      down_(add_weight({down})),
+      matmuls_(context().recipe->experts(gate_up_, down_)) {
+  if (down.shape[0] % context().dims.ep.size() != 0) {
+    throw InputError("parallelism.expert_parallel_degree ", context().dims.ep.size(), " must divide the model's ",
+                     down.shape[0], " experts");
+  }
+}
+
 Experts::Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init,
                  Nonlinearity activation, bool bias)
-    : Module(scope),
-      local_count_(count / context().dims.ep.size()),
-      activation_(activation),
-      gate_up_(add_weight({{"w13", {2 * count, hidden, dim}, Role::kExpert, input_init, {}, {"w1", "w3"}}})),
-      down_(add_weight({{"w2", {count, dim, hidden}, Role::kExpert, output_init}})),
-      matmuls_(context().recipe->experts(gate_up_, down_)) {
-  if (count % context().dims.ep.size() != 0) {
-    throw InputError("parallelism.expert_parallel_degree ", context().dims.ep.size(), " must divide the model's ",
-                     count, " experts");
-  }
+    : Experts(scope, {"w13", {2 * count, hidden, dim}, Role::kExpert, input_init, {}, {"w1", "w3"}},
+              {"w2", {count, dim, hidden}, Role::kExpert, output_init}, activation) {
   if (!bias) return;
   gate_up_bias_ =
       &add_weight({{.name = "w13_bias", .shape = {2 * count, hidden}, .role = Role::kVector, .by_expert = true}});

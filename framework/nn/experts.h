@@ -12,6 +12,9 @@ class Experts : public Module {
   Experts(const Scope& scope, int64_t count, int64_t dim, int64_t hidden, Init input_init, Init output_init,
           Nonlinearity activation = Nonlinearity::kSilu, bool bias = false);
 
+  /// With weights of any names. `down` is [experts, dim, hidden], and `gate_up` has the elements of `w13`.
+  Experts(const Scope& scope, const ParameterSpec& gate_up, const ParameterSpec& down, Nonlinearity activation);
+
   /// The weighted sum of each token's experts, leaving out those of other ranks. Ids are global.
   Tensor operator()(const Tensor& x, const Choices& choices) { return (*this)(x, choices, {choices.ids.numel()}); }
 
@@ -30,6 +33,8 @@ class Experts : public Module {
   Tensor load_of(const Choices& choices) const;
 
   int64_t local_count() const { return local_count_; }
+  Weight& gate_up() const { return gate_up_; }
+  Weight& down() const { return down_; }
 
  private:
   struct Rows;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "rhea/framework/nn/experts.h"
 #include "rhea/framework/nn/metric_table.h"
 #include "rhea/framework/nn/mlp.h"
+#include "rhea/framework/nn/routed_experts.h"
 
 namespace rhea {
 
@@ -30,19 +30,13 @@ class MixtureOfExperts : public Module, public StepHook {
   int64_t statistics_size() const override { return 2 + options_.router.num_experts; }
   void add_to_metrics(std::span<const double> statistics, StepMetrics& metrics) const override;
 
-  bool has_exact_dispatch() const;
   const Router& router() const { return router_; }
-  double flops_per_token(int64_t length) const override;
 
  private:
-  Tensor routed(const Tensor& x, const Choices& choices, const std::function<void()>& meanwhile);
-
-  int64_t dim_;
   MixtureOptions options_;
   Router& router_;
-  Experts& experts_;
+  RoutedExperts& experts_;
   GatedMlp* shared_ = nullptr;
-  Tensor dropped_;
 };
 
 }  // namespace rhea

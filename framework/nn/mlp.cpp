@@ -18,12 +18,13 @@ Tensor hidden_units(const Tensor& x, Nonlinearity f, bool gated) {
   return differentiable({x}, forward, backward)[0];
 }
 
-Mlp::Mlp(const Scope& scope, int64_t dim, Form form, const std::vector<Projection>& ups, Init down_init)
+Mlp::Mlp(const Scope& scope, int64_t dim, Form form, const std::vector<Projection>& ups, Init down_init,
+         std::string_view down_name)
     : Module(scope),
       form_(form),
       is_gated_(ups.size() > 1),
       up_(add<Linear>(is_gated_ ? "w13" : "w1", dim, ups, Linear::Split::kColumns, form.bias)),
-      down_(add<Linear>("w2", form.hidden, dim, down_init, Linear::Split::kRows, form.bias)) {}
+      down_(add<Linear>(down_name, form.hidden, dim, down_init, Linear::Split::kRows, form.bias)) {}
 
 // hidden = f(x W1^T) * (x W3^T), or only its first factor    y = hidden W2^T
 //   x, y: [tokens, dim]    hidden: [tokens, ffn_dim]

@@ -7,7 +7,7 @@ namespace rhea {
 /// f(x) or, if `gated`, f(x's first half) * its second half, for x of [tokens, width]. It is one kernel each way.
 Tensor hidden_units(const Tensor& x, Nonlinearity f, bool gated);
 
-/// Two Linears with hidden units between them, which TP ranks share. It is one of the two classes below.
+/// Two Linears with hidden units between them, which TP ranks share. Models use the two classes below.
 class Mlp : public Module {
  public:
   struct Form {
@@ -23,7 +23,10 @@ class Mlp : public Module {
 
  protected:
   /// With two `ups`, the first is the gate.
-  Mlp(const Scope& scope, int64_t dim, Form form, const std::vector<Projection>& ups, Init down_init);
+  Mlp(const Scope& scope, int64_t dim, Form form, const std::vector<Projection>& ups, Init down_init,
+      std::string_view down_name = "w2");
+
+  const Linear& up() const { return up_; }
 
  private:
   Tensor with_fused_units(const Activation& x);

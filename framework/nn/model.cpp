@@ -18,7 +18,7 @@ void ModelOptions::describe(Schema& s) {
   factory = model_registry().make(name);
   factory->describe(s);
   s.path("hf_assets_path", hf_assets_path,
-         "A folder whose tokenizer files an export takes; by default the one that was imported");
+         "A folder, or a name on the Hub, whose tokenizer files an export takes; by default the one that was imported");
 }
 
 std::unique_ptr<Model> ModelOptions::build(const Context& context) const {

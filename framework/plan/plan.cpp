@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/job/step.h"
-#include "rhea/framework/nn/mixture_of_experts.h"
+#include "rhea/framework/nn/routed_experts.h"
 #include "rhea/framework/parallel/schedules/simulation.h"
 #include "rhea/framework/plan/dry_run.h"
 
@@ -22,7 +22,7 @@ void count_state(TrainStep& step, Plan& plan) {
     plan.compute_copy_bytes += parameter->quantized ? static_cast<double>(parameter->compute.padded().numel()) : 0;
   }
   plan.has_exact_dispatch =
-      std::ranges::all_of(modules_of<MixtureOfExperts>(step.model()), &MixtureOfExperts::has_exact_dispatch);
+      std::ranges::all_of(modules_of<RoutedExperts>(step.model()), &RoutedExperts::has_exact_dispatch);
   for (const StateTensor& state : step.optimizer().state()) plan.optimizer_bytes += bytes_of(state.value.padded());
 }
 
@@ -70,8 +70,7 @@ std::string to_text(Range blocks) {
 }
 
 Plan::Pipeline describe_pipeline(const std::string& schedule, const Partition& partition,
-                                 const std::vector<Plan>& plans) {
-  const std::vector<Schedule> schedules = partition.training_schedules();
+                                 const std::vector<Schedule>& schedules, const std::vector<Plan>& plans) {
   const Timeline timeline = simulate(schedules, partition.costs());
   Plan::Pipeline pipeline{
       .summary = str(schedule, ", ", partition.stages(), " stages, ", partition.micro_batches(), " micro-batches"),
@@ -120,7 +119,7 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
   plan.obstacle = std::ranges::max(plans, {}, &Plan::obstacle).obstacle;  // Any that is not empty.
   plan.schedules = partition->training_schedules();
   if (plans.size() > 1)
-    plan.pipeline = describe_pipeline(options.parallelism.pipeline.schedule_name(), *partition, plans);
+    plan.pipeline = describe_pipeline(options.parallelism.pipeline.schedule_name(), *partition, plan.schedules, plans);
   return plan;
 }
 

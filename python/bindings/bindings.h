@@ -52,6 +52,8 @@ void describe_options(Schema& s, const py::dict& options, std::string_view help)
 /// Calls a user's function, and tells StepGraph of each line in it that has made the host wait for the device.
 py::object call_watched(const py::object& function, const py::tuple& arguments);
 
+void register_any_family();
+void bind_experts_op(py::module_& module);
 void bind_model(py::module_& module);
 void bind_trainer(py::module_& module);
 void bind_rules(py::module_& module);

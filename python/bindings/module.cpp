@@ -43,11 +43,14 @@ void bind(py::module_& module) {
   module.def("run_program", cli::run_program, WithoutGil());
   python_hooks() = {.command = {py::module_::import("sys").attr("executable").cast<std::string>(), "-m", "rhea"},
                     .load_plugin = in_python<void, std::string>("rhea.plugins", "load_plugin"),
+                    .download = in_python<std::string, std::string, bool>("rhea.hub", "download"),
                     .encode = in_python<Shape, std::string, std::string>("rhea.text", "encode"),
                     .decode = in_python<std::string, std::string, Shape>("rhea.text", "decode"),
                     .wandb = make_wandb_log};
+  register_any_family();
   bind_checkpoint(module);
   bind_model(module);
+  bind_experts_op(module);
   bind_trainer(module);
   bind_rules(module);
 }

@@ -79,11 +79,14 @@ class _View:
 
 
 class Recording(TorchDispatchMode):
-    """With `draws`, a random op moves the generator on as if it had run. That takes its time, and no memory."""
+    """With `draws`, a random op moves the generator on as if it had run. That takes its time, and no memory.
 
-    def __init__(self, draws: bool) -> None:
+    With `loads`, the ops read files that stay as they are, so their inputs need no copies.
+    """
+
+    def __init__(self, draws: bool, loads: bool) -> None:
         super().__init__()
-        self.draws, self.is_busy = draws, False
+        self.draws, self.loads, self.is_busy = draws, loads, False
         self.contents: weakref.WeakKeyDictionary[torch.UntypedStorage, _Content] = weakref.WeakKeyDictionary()
 
     def content_of(self, x: object) -> _Content | None:
@@ -141,7 +144,7 @@ class Recording(TorchDispatchMode):
         if overwrites and result.is_contiguous() and result.nbytes == result.untyped_storage().nbytes():
             kept[0] = _View(result, None)
         op = _Op(function, kept, structure)
-        if op.count > MOST_OPS:
+        if op.count > MOST_OPS and not self.loads:
             return None
         if torch.Tag.nondeterministic_seeded in function.tags:
             op.generator_state = torch.get_rng_state()
@@ -155,7 +158,7 @@ class Recording(TorchDispatchMode):
         if not isinstance(x, torch.Tensor):
             return x
         content = self.content_of(x)
-        return _View(x, content) if content else x.clone()
+        return _View(x, content) if content else x.detach() if self.loads else x.clone()
 
     @staticmethod
     def blank_result(function: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
@@ -214,9 +217,11 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def build_deferred(build: Callable[[], torch.nn.Module], seed: int, draws: bool) -> tuple[torch.nn.Module, Recording]:
+def build_deferred(
+    build: Callable[[], torch.nn.Module], seed: int, draws: bool, loads: bool = False
+) -> tuple[torch.nn.Module, Recording]:
     """Returns what `torch.manual_seed(seed); build()` does. Its parameters' values come from the recording."""
-    recording = Recording(draws)
+    recording = Recording(draws, loads)
     with _seeded(seed), _MemoryReads(recording), recording:
         module = build()
     for storage in set(recording.contents) - {parameter.untyped_storage() for parameter in module.parameters()}:

@@ -1,18 +1,21 @@
 """How a torch.nn.Module gets a `model.name`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from rhea.adoption import Adoption, is_adopted
+from rhea.adoption import Adoption
 from rhea.deferred_init import build_deferred
 from rhea.native import InputError, native
 from rhea.plugins import options_of
+from rhea.stages import Staged
+from rhea.weights import is_adopted
 
 UNNAMED = "module"
 """The name of the model that a Trainer has been given."""
+ANY_FAMILY = "transformers"
 
 BlockNames = str | Sequence[str] | None
 
@@ -24,6 +27,10 @@ class Blueprint:
     blocks: BlockNames
     head: str | None
 
+    def option_groups(self) -> Iterator[dict[str, object]]:
+        """Each has the config's values before the next is asked for."""
+        yield self.options
+
     def new_module(self) -> nn.Module:
         module = self.build(self.options)
         if not isinstance(module, nn.Module):
@@ -33,30 +40,37 @@ class Blueprint:
         return module
 
     def adopt(self, model: Any) -> Adoption:
-        is_real = model.device().type != "meta"
-        module, recording = build_deferred(self.new_module, model.seed(), draws=is_real)
-        first_values = recording.values if is_real and model.draws_weights() else None
+        settings = model.settings()
+        is_real = settings["device"].type != "meta"
+        module, recording = build_deferred(self.new_module, settings["seed"], draws=is_real)
+        first_values = recording.values if is_real and settings["draws_weights"] else None
         return Adoption(
             model, module, [self.blocks] if isinstance(self.blocks, str) else self.blocks, self.head, first_values
         )
 
 
 _blueprints: dict[str, Blueprint] = {}
+native.register_model(ANY_FAMILY, True)
 
 
 def register(name: str, blueprint: Blueprint) -> None:
     if name.lower() not in _blueprints:  # A notebook may define it again.
-        native.register_model(name.lower())
+        native.register_model(name.lower(), False)
     _blueprints[name.lower()] = blueprint
 
 
 def blueprint_of(name: str) -> Blueprint:
     """With options of its own, for one config to set."""
+    if name not in _blueprints:
+        from rhea.hf_model import AnyFamily  # Importing transformers takes seconds.
+
+        return AnyFamily()
     return dataclasses.replace(_blueprints[name], options=dict(_blueprints[name].options))
 
 
-class Model(nn.Module):
+class Model(Staged):
     """`class Mine(Model, name="mine")` makes a module `model.name: mine`. Its forward(tokens) gives the logits.
+    For a pipeline, it has before_blocks(), self.blocks and after_blocks() in place of that, as Staged says.
 
     Its annotated attributes of type bool, int, float or str are its options, and have the config's values when
     __init__() runs. The class keywords `blocks` and `head` are as for a Trainer.

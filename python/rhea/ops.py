@@ -3,32 +3,24 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rhea.native import InputError
-
-
-class _Running:
-    """The batch that a Trainer is taking through a module."""
-
-    documents: Tensor | None = None
-    """int32 [batch, length]: where each token's document starts."""
-    has_asked = False
-
-
-running = _Running()
+from rhea.native import InputError, native
+from rhea.running import call_native, running
 
 
 def documents() -> Tensor | None:
     """Under a Trainer whose data has documents: [batch, length] ids, which rise from each document to the next."""
     running.has_asked = True
-    return running.documents
+    return running.sequences and running.sequences.documents
 
 
 def positions(x: Tensor) -> Tensor:
     """For any x of [batch, length, ...]: each token's place in its document, as int64 [batch, length]."""
-    places = torch.arange(x.shape[1], device=x.device).expand(x.shape[0], -1)
-    return places if running.documents is None else places - running.documents
+    sequences = running.sequences
+    if sequences is None or (sequences.is_whole and sequences.documents is None):
+        return torch.arange(x.shape[1], device=x.device).expand(x.shape[0], -1)
+    return sequences.positions
 
 
 def _problem(
@@ -116,13 +108,94 @@ def attention(
     if any(x.dim() != 4 or x.shape[:2] != q.shape[:2] for x in (q, k, v)):
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
         raise InputError(f"attention takes q, k and v of [batch, length, heads, size], but got {shapes}")
-    if documents is None:
-        running.has_asked, documents = True, running.documents
-    if documents is not None and documents.shape != q.shape[:2]:
-        raise InputError(f"attention got q of {list(q.shape)}, but the documents are {list(documents.shape)}")
+    sequences = running.sequences
+    ids = sequences.documents if documents is None and sequences is not None else documents
+    if ids is not None and ids.shape != q.shape[:2]:
+        raise InputError(f"attention got q of {list(q.shape)}, but the documents are {list(ids.shape)}")
+    q, k = q.to(v.dtype), k.to(v.dtype)
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    out, log_sum_exp = _attend(q.to(v.dtype), k.to(v.dtype), v, documents, causal, window, scale, softcap)
+    if sequences is not None and documents is None:
+        running.has_asked = True
+        heads = [q, k, v] if sinks is None else [q, k, v, sinks]
+        return call_native(sequences.attention, v.shape[3], v.dtype, heads, causal, window, scale, softcap)
+    if sequences is not None and not sequences.is_whole:
+        raise InputError("attention with documents= of its own needs whole sequences, and so no context parallelism")
+    out, log_sum_exp = _attend(q, k, v, ids, causal, window, scale, softcap)
     if sinks is None:
         return out
     # A sink takes its share of the softmax, and leaves the keys sum / (sum + exp(sink)).
     return (out * torch.sigmoid(log_sum_exp - sinks[:, None]).mT[..., None]).to(out.dtype)
+
+
+def _nonlinearity(name: str) -> Any:
+    if name not in (known := native.Nonlinearity.__members__):
+        raise InputError(f"there is no activation {name!r}. There are {', '.join(known)}.")
+    return known[name]
+
+
+@torch.library.custom_op("rhea::apply_experts", mutates_args=())
+def _apply_experts(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
+    inputs = [tensor.contiguous() for tensor in (x, ids, weights, gate_up, down)]
+    return native.experts_forward(*inputs, _nonlinearity(activation))
+
+
+@_apply_experts.register_fake
+def _(x: Tensor, *others: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("rhea::apply_experts_backward", mutates_args=())
+def _apply_experts_backward(grad: Tensor, inputs: list[Tensor], activation: str) -> list[Tensor]:
+    return list(native.experts_backward(*(x.contiguous() for x in (grad, *inputs)), _nonlinearity(activation)))
+
+
+@_apply_experts_backward.register_fake
+def _(grad: Tensor, inputs: list[Tensor], activation: str) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in inputs if x.is_floating_point()]
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:-1])
+    ctx.activation = inputs[-1]
+
+
+def _experts_derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x, *others = _apply_experts_backward(grad, list(ctx.saved_tensors), ctx.activation)
+    return grad_x, None, *others, None
+
+
+_apply_experts.register_autograd(_experts_derivative, setup_context=_keep_inputs)
+
+
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "silu"
+) -> Tensor:
+    """Σ weights · down[e] (f(gate[e] x) · up[e] x) over each token's experts e, on the matrices' dtype.
+
+    x is [..., dim]. ids and weights are [..., top_k]; a token's ids must differ, and -1 is no expert. gate_up is
+    [experts, 2 * hidden, dim], with the gate's rows first, and down is [experts, dim, hidden].
+    """
+    count, dim, hidden = down.shape if down.dim() == 3 else (0, 0, 0)
+    fits = gate_up.shape == (count, 2 * hidden, dim) and x.shape == (*ids.shape[:-1], dim)
+    if not fits or weights.shape != ids.shape or ids.is_floating_point():
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, ids, weights, gate_up, down))
+        raise InputError(
+            "experts takes x of [..., dim], integer ids and weights of [..., top_k], gate_up of "
+            f"[experts, 2 * hidden, dim] and down of [experts, dim, hidden], but got {shapes}"
+        )
+    rows = [tensor.reshape(-1, tensor.shape[-1]) for tensor in (x.to(down.dtype), ids.long(), weights.float())]
+    return _apply_experts(*rows, gate_up.to(down.dtype), down, activation).view(x.shape)
+
+
+class Experts(nn.Module):
+    """Owns the matrices of experts(). Under a Trainer it runs as a built-in model's do, with FP8 and across ranks."""
+
+    def __init__(self, count: int, dim: int, hidden: int, top_k: int, activation: str = "silu") -> None:
+        super().__init__()
+        _nonlinearity(activation)
+        self.rhea_experts = (top_k, activation)
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * hidden, dim).normal_(std=0.02))
+        self.down_proj = nn.Parameter(torch.empty(count, dim, hidden).normal_(std=0.02))
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return experts(x, ids, weights, self.gate_up_proj, self.down_proj, activation=self.rhea_experts[1])

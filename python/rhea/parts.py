@@ -1,13 +1,27 @@
 """Finds the parts of a torch.nn.Module that knows nothing of rhea: its blocks, its head, and each parameter's role."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+import inspect
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from rhea.native import InputError
 
 NARROW = 16
 """A tensor with a shorter side is no matrix to an optimizer, such as a short convolution's [channels, 4]."""
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "relu_squared": lambda x: F.relu(x).square(),
+}
 
 
 def joined(*names: str) -> str:
@@ -73,3 +87,60 @@ def role_of(owner: nn.Module, parameter: nn.Parameter) -> str:
     if parameter.dim() not in (2, 3) or min(parameter.shape[-2:]) < NARROW or is_convolution:
         return "vector"
     return "matrix" if parameter.dim() == 2 else "expert"
+
+
+def ramp(*shape: int, device: torch.device | str = "cpu") -> Tensor:
+    """Numbers from 2⁻⁶ to 2¹⁴, of alternating signs. What a function makes of them tells which one it is."""
+    count = torch.Size(shape).numel()
+    signs = 1 - 2 * (torch.arange(count, device=device) % 2)
+    return (signs * torch.logspace(-6, 14, count, base=2, device=device)).view(shape)
+
+
+def activation_of(gate: Tensor, up: Tensor, units: Tensor) -> str | None:
+    """The f of rhea's for which units = f(gate) * up."""
+    fitting = (name for name, f in ACTIVATIONS.items() if torch.allclose(units / up, f(gate), rtol=1e-5, atol=1e-6))
+    return next(fitting, None) if units.shape == gate.shape else None
+
+
+def as_gated_mlp(module: nn.Module) -> tuple[list[str], str] | None:
+    """If the module computes down(f(gate(x)) * up(x)) and nothing else: the names of those three, and that of f."""
+    linears = {name: part for name, part in module.named_children() if is_plain_linear(part) and part.bias is None}
+    if len(linears) != 3 or len([*module.parameters(), *module.buffers()]) != 3:
+        return None
+    has_hooks = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+    if has_hooks or len(inspect.signature(module.forward).parameters) != 1:
+        return None
+    was_training, answers = module.training, []
+    for is_training in (True, False):
+        # Whatever it raises on these stand-ins, it is no such MLP.
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+            answers.append(_trace_mlp(module.train(is_training), linears))
+    module.train(was_training)
+    return answers[0] if len(answers) == 2 and answers[0] == answers[1] else None
+
+
+def _trace_mlp(module: nn.Module, linears: dict[str, nn.Linear]) -> tuple[list[str], str] | None:
+    """Runs it with Linears that give ramps, and looks at what each of them gets."""
+    rows = 1 + 256 // min(linear.out_features for linear in linears.values())
+    calls: list[tuple[str, Tensor, Tensor]] = []
+
+    def give_ramp(name: str, x: Tensor) -> Tensor:
+        y = ramp(1, rows, linears[name].out_features)
+        calls.append((name, x, y.flip(1, 2) if calls else y))
+        return calls[-1][2].clone()
+
+    x = ramp(1, rows, statistics.mode(linear.in_features for linear in linears.values()))
+    try:
+        for name, linear in linears.items():
+            linear.forward = functools.partial(give_ramp, name)
+        result = module(x.clone())
+    finally:
+        for linear in linears.values():
+            del linear.forward
+    first, second, (down, units, output) = calls
+    is_alone = len({first[0], second[0], down}) == 3 and output.shape == x.shape
+    if is_alone and torch.equal(first[1], x) and torch.equal(second[1], x) and torch.equal(result, output):
+        for (gate, _, gates), (up, _, ups) in ((first, second), (second, first)):
+            if activation := activation_of(gates, ups, units):
+                return [gate, up, down], activation
+    return None

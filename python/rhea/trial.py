@@ -2,14 +2,16 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from rhea.native import InputError
-from rhea.ops import running
+from rhea.native import InputError, native
+from rhea.parts import ramp
 from rhea.plugins import HOST_WAIT
+from rhea.running import Sequences, handle_of, running
 
 if TYPE_CHECKING:
     from rhea.adoption import Adoption
@@ -18,44 +20,65 @@ MOST_TOKENS = 16
 
 
 class Trial:
-    def __init__(self, adoption: "Adoption", length: int) -> None:
-        self.adoption, self.device, self.head = adoption, adoption.device, adoption.head_name
-        self.is_exact = adoption.dtype == torch.float32
-        places = torch.arange(2 * min(length, MOST_TOKENS), device=self.device).view(2, -1)
-        self.tokens = places * 7919 % adoption.vocab_size
+    """Of the whole module, or in a pipeline of one part, on the `inputs` that this has got."""
+
+    def __init__(
+        self, adoption: "Adoption", name: str, part: Callable[..., Any], inputs: list[Tensor] | None, ends_in_head: bool
+    ) -> None:
+        self.adoption, self.name, self.part, self.ends_in_head = adoption, name, part, ends_in_head
+        self.device, self.head = adoption.settings.device, adoption.head_name
+        self.is_exact = adoption.settings.dtype == torch.float32
+        self.inputs = inputs or [self.tokens(2, min(adoption.settings.max_length, MOST_TOKENS))]
+        self.shape = self.inputs[0].shape[:2]
+        self.sequences = Sequences.of(native.Batch(self.tokens(*self.shape), None))
+
+    def tokens(self, count: int, length: int) -> Tensor:
+        return torch.arange(count * length, device=self.device).view(count, length) * 7919 % self.adoption.vocab_size
 
     @contextlib.contextmanager
-    def leaving_no_trace(self, at_head: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Iterator[None]:
+    def leaving_no_trace(self) -> Iterator[None]:
         """So each run draws the same random numbers, and starts from the same buffers."""
-        adoption = self.adoption
-        buffers = [(buffer, buffer.clone()) for *_, buffer in adoption.saved]
-        adoption.at_head, adoption.runs_own_linears = at_head or adoption.stop_at_head, at_head is not None
+        buffers = [(buffer, buffer.clone()) for *_, buffer in self.adoption.weights.saved]
         try:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 yield
         finally:
-            adoption.at_head, adoption.runs_own_linears = adoption.stop_at_head, False
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def hidden(self, tokens: torch.Tensor, documents: torch.Tensor | None = None) -> torch.Tensor:
+    def output(self, sequences: Sequences, inputs: list[Tensor]) -> Tensor:
+        """What rhea makes of the part, as [batch, length, width]."""
+        copies = [x.clone() for x in inputs]
         with self.leaving_no_trace():
-            return self.adoption.forward(tokens, documents)[0]
+            if self.ends_in_head:
+                return self.adoption.hidden(self.part, sequences, copies).unflatten(0, sequences.tokens.shape)
+            return self.adoption.run(self.part, sequences, copies)[0].reshape(*sequences.tokens.shape, -1)
+
+    def own_logits(self, head: Callable[[Tensor], Tensor], is_training: bool) -> Tensor:
+        """Those of the module as it is written, for the first tokens."""
+
+        def on_first_tokens(hidden: Tensor) -> Tensor:
+            first = hidden.reshape(*self.shape, -1)[:2, :MOST_TOKENS]
+            return head(hidden if first.numel() == hidden.numel() else first)
+
+        with self.leaving_no_trace(), self.adoption.as_written(on_first_tokens):
+            result = self.adoption.run(self.part, self.sequences, [x.clone() for x in self.inputs], is_training)
+        logits = result["logits"] if isinstance(result, Mapping) else result
+        return (logits[0] if isinstance(logits, tuple | list) else logits).float()
 
     def check_logits(self) -> None:
         """Learns what the module does to its logits, and holds rhea's to the module's own."""
-        adoption = self.adoption
+        adoption, head = self.adoption, self.adoption.weights.head
         with _unwatched():
             adoption.logit_scale, cap = self.fit_logits(is_training=True)
             if (adoption.logit_scale, cap) != self.fit_logits(is_training=False):
                 raise InputError(
                     f"the module treats the result of {self.head} otherwise in evaluation than in training"
                 )
-            adoption.head.set_cap(cap)
-            with self.leaving_no_trace(adoption.own_head):
-                own = adoption.run(self.tokens, None, is_training=False).float().reshape(self.tokens.numel(), -1)
-            errors = (adoption.model.logits(self.hidden(self.tokens)) - own).norm(dim=1) / own.norm(dim=1)
-            error = errors.nan_to_num().median().item()  # The median, since rounding may change a token's expert.
+            head.set_cap(cap)
+            ours = head.logits(self.output(self.sequences, self.inputs)[:2, :MOST_TOKENS].flatten(0, 1).contiguous())
+            errors = _errors(ours, self.own_logits(adoption.own_head, is_training=False).reshape(len(ours), -1))
+            error = errors.median().item()  # The median, since rounding may change a token's expert.
         if error > (1e-3 if self.is_exact else 0.1):
             raise InputError(
                 f"rhea's logits differ from those of the module's own forward() by {error:.1%}. That must end in "
@@ -66,46 +89,87 @@ class Trial:
         """The head gives a ramp z, from which the module must make c * tanh(s * z / c), or s * z. Returns s and c."""
         ramps = []
 
-        def give_ramp(hidden: torch.Tensor) -> torch.Tensor:
-            count = hidden.shape[:-1].numel() * self.adoption.vocab_size
-            signs = 1 - 2 * (torch.arange(count, device=self.device) % 2)
-            ramps.append(signs * torch.logspace(-6, 14, count, base=2, device=self.device))
-            return ramps[-1].view(*hidden.shape[:-1], -1).clone()
+        def give_ramp(hidden: Tensor) -> Tensor:
+            ramps.append(ramp(*hidden.shape[:-1], self.adoption.vocab_size, device=self.device))
+            return ramps[-1].clone()
 
-        with self.leaving_no_trace(give_ramp):
-            given = self.adoption.run(self.tokens, None, is_training).float().flatten()
+        given = self.own_logits(give_ramp, is_training).flatten()
         if len(ramps) != 1:
             raise InputError(f"the module must call its head {self.head} once, not {len(ramps)} times. See head=.")
-        ramp = ramps[0]
-        slope, largest = (given[0] / ramp[0]).item(), given[-1].abs().item()
-        cap = largest if largest < 0.9 * slope * ramp[-1].abs().item() else 0.0
-        scale = (cap * torch.atanh(given[0] / cap) / ramp[0]).item() if cap else slope
+        z = ramps[0].flatten()
+        slope, largest = (given[0] / z[0]).item(), given[-1].abs().item()
+        cap = largest if largest < 0.9 * slope * z[-1].abs().item() else 0.0
+        scale = (cap * torch.atanh(given[0] / cap) / z[0]).item() if cap else slope
         scale = 1.0 if abs(scale - 1) < 1e-5 else scale
-        fitted = cap * torch.tanh(scale * ramp / cap) if cap else scale * ramp
-        has_scaled_bias = scale != 1 and self.adoption.head.bias() is not None
-        if given.shape != ramp.shape or not torch.allclose(given, fitted, rtol=0.02) or has_scaled_bias:
+        fitted = cap * torch.tanh(scale * z / cap) if cap else scale * z
+        has_scaled_bias = scale != 1 and self.adoption.weights.head.bias() is not None
+        if given.shape != z.shape or not torch.allclose(given, fitted, rtol=0.02) or has_scaled_bias:
             raise InputError(
                 f"the module does more to the result of {self.head} than rhea can without the full logits. It may "
                 "cap them by c * tanh(z / c), and multiply them by a number if the head has no bias."
             )
         return scale, cap
 
+    def is_same(self, first: Tensor, second: Tensor) -> bool:
+        """For [batch, length, width]. Rounding may change an expert of a few tokens, where there are many."""
+        errors = _errors(first.flatten(0, 1), second.flatten(0, 1)).sort().values
+        return bool(errors[-1 - len(errors) // 50] <= (1e-4 if self.is_exact else 0.02))
+
     def check_documents(self) -> None:
         """Other tokens in a sequence's first document must change nothing in its second."""
-        cut = self.tokens.shape[1] // 2
-        is_second = (torch.arange(self.tokens.shape[1], device=self.device) >= cut).expand_as(self.tokens)
-        others = torch.where(is_second, self.tokens, (self.tokens + 1) % self.adoption.vocab_size)
-        running.has_asked = False
+        cut = self.shape[1] // 2
+        is_first = (torch.arange(self.shape[1], device=self.device) == cut).expand(self.shape)
+        sequences = Sequences.of(native.Batch(self.sequences.tokens, is_first.contiguous()))
+        others = [x.clone() for x in self.inputs]
+        for x in others:
+            if x.shape[:2] == self.shape and x.is_floating_point():
+                x[:, :cut] = 1 - x[:, :cut].flip(-1)
+        if not others[0].is_floating_point():
+            others[0][:, :cut] = (others[0][:, :cut] + 1) % self.adoption.vocab_size
+        running.has_asked = self.name in ("before_blocks()", "after_blocks()")
         with _unwatched():
-            first, second = (
-                self.hidden(x, is_second.int() * cut).float()[is_second.flatten()] for x in (self.tokens, others)
-            )
-            leak = ((first - second).norm(dim=1) / first.norm(dim=1)).nan_to_num().max().item()
-        if not running.has_asked or leak > (1e-4 if self.is_exact else 0.02):
+            second = slice(cut, cut + MOST_TOKENS // 2)
+            is_apart = self.is_same(*(self.output(sequences, x)[:2, second] for x in (self.inputs, others)))
+        if not running.has_asked or not is_apart:
             raise InputError(
-                "the data has documents, and the module's tokens see across their boundaries. Its attention should be "
-                "rhea.ops.attention, and any other layer that mixes tokens must follow rhea.ops.documents()."
+                f"the data has documents, and in {self.name} tokens see across their boundaries. Its attention should "
+                "be rhea.ops.attention, and any other layer that mixes tokens must follow rhea.ops.documents()."
             )
+
+    def check_context_parallel(self) -> None:
+        """Outside attention, a token must get the same results beside any others. The sequence has its full length,
+        since a model may treat late places otherwise."""
+        tokens = self.tokens(1, self.adoption.settings.max_length)
+        places = torch.arange(tokens.shape[1], device=self.device)
+        some = places[: len(places) // 2].flip(0)
+
+        def results_at(chosen: Tensor) -> list[Tensor]:
+            results = []
+
+            def attend_to_itself(heads: list[Tensor], *settings: object) -> Tensor:
+                q, k, v = heads[:3]
+                results.append(torch.cat([x[:, :, 0] for x in (q, k, v)], 2))
+                return v.repeat_interleave(q.shape[2] // v.shape[2], 2)
+
+            sequences = Sequences(tokens[:, chosen], chosen[None], None, False, handle_of(attend_to_itself))
+            output = self.output(sequences, [sequences.tokens])
+            return [*results, output]
+
+        with _unwatched():
+            whole, part = results_at(places), results_at(some)
+            is_local = len(whole) == len(part) and all(
+                self.is_same(x[:, some], y) for x, y in zip(whole, part, strict=True)
+            )
+        if not is_local:
+            raise InputError(
+                f"parallelism.context_parallel_degree {self.adoption.settings.cp} gives a rank only a part of each "
+                "sequence. The module may then mix tokens only by rhea.ops.attention, and must take their places from "
+                "rhea.ops.positions."
+            )
+
+
+def _errors(rows: Tensor, expected: Tensor) -> Tensor:
+    return ((rows.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).nan_to_num()
 
 
 @contextlib.contextmanager

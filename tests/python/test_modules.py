@@ -41,7 +41,7 @@ for i, (build, overrides) in enumerate([
     with rhea.Trainer(config(f"{sys.argv[1]}/{i}"), overrides, model=build, data=sample, quiet=True) as trainer:
         assert_follows(trainer, plain_loop(build), 3)
         trainer.finish()
-for kind in ("tensor", "context", "expert", "pipeline"):
+for kind in ("tensor", "expert", "pipeline"):
     try:
         rhea.Trainer(config(f"{sys.argv[1]}/no"), {f"parallelism.{kind}_parallel_degree": 2}, model=Plain, data=sample)
         sys.exit(kind)

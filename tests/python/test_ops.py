@@ -1,23 +1,15 @@
+import functools
+
 import pytest
 import rhea
 import torch
-from modules import DIM, Mlp, Plain, assert_follows, config, plain_loop, sample
-from torch import nn
+import torch.nn.functional as F
+from modules import assert_follows, config, plain_loop
+from rhea.parts import as_gated_mlp
+from staged import SEPARATOR, Gated, Layer, Reference, Staged, explicit_attention, explicit_experts, with_separators
+from tiny import run_python
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SEPARATOR = 7
-
-
-def explicit(q, k, v, documents, causal=True, window=99, scale=None, softcap=None, sinks=None):
-    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[3] ** -0.5)
-    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    distance = (places := torch.arange(q.shape[1], device=q.device))[:, None] - places
-    seen = (documents[:, :, None] == documents[:, None]) & (distance.abs() < window) & ((distance >= 0) | (not causal))
-    scores = scores.masked_fill(~seen[:, None], -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
-    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(3)[..., : q.shape[1]], v)
 
 
 def inputs():
@@ -33,7 +25,10 @@ def test_attention_matches_explicit_scores(more):
     if "sinks" in more:
         leaves.append(torch.randn(4, device=DEVICE, requires_grad=True))
         more = {"sinks": leaves[-1]}
-    ours, theirs = rhea.ops.attention(*heads, documents=documents, **more), explicit(*heads, documents, **more)
+    ours, theirs = (
+        rhea.ops.attention(*heads, documents=documents, **more),
+        explicit_attention(*heads, documents, **more),
+    )
     grad = torch.randn_like(ours)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
     gradients = [torch.autograd.grad(y, leaves, grad) for y in (ours, theirs)]
@@ -44,55 +39,118 @@ def test_attention_passes_opcheck_and_compiles_whole():
     heads, documents = inputs()
     torch.library.opcheck(torch.ops.rhea.attend, (*heads, documents, True, 5, 0.25, None))
     compiled = torch.compile(rhea.ops.attention, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(*heads), explicit(*heads, 0 * documents), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(compiled(*heads), explicit_attention(*heads, 0 * documents), rtol=1e-4, atol=1e-5)
 
 
-def with_separators(number, length):
-    tokens, labels = sample(number, length)
-    return tokens.masked_fill(tokens % 4 == 0, SEPARATOR), labels
+def expert_inputs(dtype):
+    torch.manual_seed(0)
+    ids = torch.rand(3, 37, 6, device=DEVICE).topk(2).indices
+    ids[0, :5, 1] = -1
+    shapes = [(3, 37, 128), (3, 37, 2), (6, 256, 128), (6, 128, 128)]
+    x, *others = [torch.randn(shape, device=DEVICE).div(4).to(dtype).requires_grad_() for shape in shapes]
+    return [x, ids, *others]
 
 
-class Attending(Mlp):
-    """With `documents` it is the reference, and works outside rhea."""
-
-    documents = None
-
-    def __init__(self):
-        super().__init__()
-        self.qkv = nn.Linear(DIM, 3 * DIM, bias=False)
-
-    def forward(self, x):
-        ids = Attending.documents
-        own_places = rhea.ops.positions(x) if ids is None else (ids[:, :, None] == ids[:, None]).tril(-1).sum(2)
-        heads = self.qkv(x + own_places[..., None] / 8).unflatten(2, (3, 2, -1)).unbind(2)
-        return super().forward(x + (rhea.ops.attention(*heads) if ids is None else explicit(*heads, ids)).flatten(2))
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_experts_match_explicit_sums(activation, dtype, tolerance):
+    given = expert_inputs(dtype)
+    leaves = [x for x in given if x.requires_grad]
+    ours = rhea.ops.experts(*given, activation=activation)
+    theirs = explicit_experts(*(x.double() if x.requires_grad else x for x in given), getattr(F, activation))
+    grad = torch.randn_like(ours)
+    results = [[y, *torch.autograd.grad(y, leaves, grad.to(y))] for y in (ours, theirs)]
+    for our, their in zip(*results, strict=True):
+        assert (our.double() - their).norm() < tolerance * their.double().norm()
 
 
-class Reference(Plain):
-    def forward(self, tokens):
-        ends = (tokens == SEPARATOR).int()
-        Attending.documents = ends.cumsum(1) - ends
-        try:
-            return super().forward(tokens)
-        finally:
-            Attending.documents = None
+def test_experts_pass_opcheck_and_refuse_other_shapes():
+    x, ids, weights, gate_up, down = expert_inputs(torch.float32)
+    rows = [tensor[0].detach().requires_grad_(tensor.requires_grad) for tensor in (x, ids, weights)]
+    torch.library.opcheck(torch.ops.rhea.apply_experts, (*rows, gate_up, down, "silu"))
+    with pytest.raises(rhea.InputError, match=r"but got .*\[6, 128, 256\]"):
+        rhea.ops.experts(x, ids, weights, gate_up.mT, down)
 
 
-def packed(folder, block, **overrides):
+@pytest.mark.parametrize(
+    ("units", "found"),
+    [
+        (lambda gate, up: F.silu(gate) * up, (["c", "b", "a"], "silu")),
+        (lambda gate, up: gate * F.gelu(up, approximate="tanh"), (["b", "c", "a"], "gelu_tanh")),
+        (lambda gate, up: F.gelu(gate) * up, (["c", "b", "a"], "gelu")),
+        (lambda gate, up: F.silu(gate.clamp(max=100)) * up, None),
+        (lambda gate, up: F.silu(gate) * up.clamp(-100, 100), None),
+        (lambda gate, up: F.dropout(F.silu(gate) * up, 0.1), None),
+        (lambda gate, up: F.silu(gate) * up * 1.001, None),
+    ],
+)
+def test_only_a_plain_gated_mlp_is_taken_for_one(units, found):
+    assert as_gated_mlp(Gated(units)) == found
+
+
+def packed(folder, layer=Layer, **overrides):
     settings = config(folder, document_separator=SEPARATOR)
-    return rhea.Trainer(settings, overrides, model=lambda: Plain(block), data=with_separators, quiet=True)
+    return rhea.Trainer(settings, overrides, model=functools.partial(Staged, layer), data=with_separators, quiet=True)
 
 
-@pytest.mark.parametrize("mode", ["none", "full"])
-def test_a_module_gets_the_datas_documents(tmp_path, mode):
-    with packed(tmp_path, Attending, activation_checkpoint={"mode": mode}) as trainer:
-        assert_follows(trainer, plain_loop(lambda: Reference(Attending), with_separators), 4)
+@pytest.mark.filterwarnings("error:.*uncompiled")
+@pytest.mark.parametrize(("mode", "compiles"), [("none", False), ("full", False), ("full", True)])
+def test_a_module_gets_documents_and_experts(tmp_path, mode, compiles):
+    with packed(tmp_path, activation_checkpoint={"mode": mode}, compile={"blocks": compiles}) as trainer:
+        assert_follows(trainer, plain_loop(Reference, with_separators), 4)
+        assert trainer.is_captured == torch.cuda.is_available()
 
 
-def test_a_layer_that_leaks_beside_it_is_refused(tmp_path):
-    class Leaking(Attending):
-        def forward(self, x):
-            return super().forward(x + x.roll(1, 1) / 10)
+def test_a_block_that_cannot_be_compiled_says_so_and_runs(tmp_path):
+    class Reading(Layer):
+        def forward(self, x, places):
+            return super().forward(x, places) if x.isfinite().all() else None
 
+    with pytest.warns(match="blocks.0 runs uncompiled"), packed(tmp_path, Reading, compile={"blocks": True}) as trainer:
+        assert_follows(trainer, plain_loop(Reference, with_separators), 2)
+
+
+class Leaking(Layer):
+    def forward(self, x, places):
+        return super().forward(x + x.roll(1, 1) / 10, places)
+
+
+def test_a_layer_that_leaks_beside_attention_is_refused(tmp_path):
     with pytest.raises(rhea.InputError, match="across their boundaries"):
         packed(tmp_path, Leaking).step()
+
+
+def test_context_expert_and_pipeline_parallelism_give_the_same_run(tmp_path):
+    script = tmp_path / "ranks.py"
+    script.write_text("""
+import sys
+from test_ops import *
+from modules import DIM, VOCAB, Mlp, sample
+from torch import nn
+
+def cut(schedule):
+    return {"pipeline_parallel_degree": 2, "pipeline_parallel_schedule": schedule}
+
+meshes = [{"context_parallel_degree": 2}, {"expert_parallel_degree": 2}, cut("1F1B"), cut("ZBVZeroBubble")]
+for i, (mesh, mode) in enumerate([(mesh, mode) for mesh in meshes for mode in ("none", "full")]):
+    with packed(f"{sys.argv[1]}/{i}", parallelism=mesh, activation_checkpoint={"mode": mode}) as trainer:
+        assert_follows(trainer, plain_loop(Reference, with_separators), 3)
+
+def listed():
+    return nn.Sequential(nn.Embedding(VOCAB, DIM), Mlp(), Mlp(), nn.LayerNorm(DIM), nn.Linear(DIM, VOCAB))
+
+def unpacked(build, mesh):
+    return rhea.Trainer(config(f"{sys.argv[1]}/x"), {"parallelism": mesh}, model=build, data=sample, quiet=True)
+
+with unpacked(listed, cut("1F1B")) as trainer:
+    assert_follows(trainer, plain_loop(listed), 3)
+
+class Counting(Layer):
+    def forward(self, x, places):
+        return super().forward(x, places + torch.arange(x.shape[1], device=x.device)[:, None])
+
+for layer in (Leaking, Counting):
+    with pytest.raises(rhea.InputError, match="only a part of each"), unpacked(lambda: Staged(layer), meshes[0]) as t:
+        t.step()
+""")
+    run_python(script, tmp_path, ranks=2)
