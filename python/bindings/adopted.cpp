@@ -5,6 +5,7 @@
 
 #include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/routed_experts.h"
+#include "rhea/framework/parallel/handover_check.h"
 #include "rhea/framework/runtime/set_for_now.h"
 #include "rhea/framework/runtime/step_graph.h"
 
@@ -223,6 +224,7 @@ void Adopted::bind(py::module_& module) {
       .def("evaluating",
            [](Adopted& model, const py::object& function) {
              const at::NoGradGuard no_grad;
+             const HandoverCheck::Scope unwatched(nullptr, nullptr);
              const auto evaluating = set_for_now(PassState::current().is_training, false);
              function();
              model.used_.clear();

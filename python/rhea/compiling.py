@@ -67,7 +67,8 @@ class _Piece(nn.Module):
         self.run: Callable[..., Any] | None = None
 
     def forward(self, *inputs: object) -> Any:
-        self.run = self.run or self.compiled_for(inputs)
+        if self.run is None:
+            self.run = self.compiled_for(inputs)
         return self.run(*inputs)
 
     def compiled_for(self, inputs: Sequence[object]) -> Callable[..., Any]:
@@ -75,14 +76,16 @@ class _Piece(nn.Module):
         if (count := len(self.graph.graph.nodes)) > MOST_OPS:
             _say_uncompiled(f"a part of the block {self.name}", f"it has {count} ops")
             return self.graph.forward  # type: ignore[no-any-return]
-        options = INDUCTOR | {"deterministic": torch.are_deterministic_algorithms_enabled()}
-        compiled: Callable[..., Any] = torch.compile(self.graph.forward, dynamic=False, options=options)
+        options = {"config_patches": INDUCTOR | {"deterministic": torch.are_deterministic_algorithms_enabled()}}
         try:
             with _outside_the_step():
+                compiled: Callable[..., Any] = torch._inductor.standalone_compile(
+                    self.graph, list(inputs), dynamic_shapes="from_example_inputs", options=options
+                )
                 results = torch.utils._pytree.tree_leaves(compiled(*map(_copy_of, inputs)))
                 ends = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
                 torch.autograd.backward(ends, [torch.zeros_like(y) for y in ends])
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except Exception as error:  # Each stage of the compiler has errors of its own.
             _say_uncompiled(f"a part of the block {self.name}", error)
             return self.graph.forward  # type: ignore[no-any-return]
         return compiled

@@ -48,9 +48,10 @@ def call_watched(function: Callable[..., object], *inputs: object) -> tuple[obje
         warnings.filterwarnings("always", HOST_WAIT)
         warnings.showwarning = note  # type: ignore[assignment]
         result = function(*inputs)
+    is_nested = getattr(warnings.showwarning, "__code__", None) is note.__code__
     for warning in others:
         if str(warning[0]) not in _shown:  # Changing the filters has made Python forget what it has shown.
-            _shown.add(str(warning[0]))
+            _shown.update(() if is_nested else [str(warning[0])])
             warnings.showwarning(*warning)
     return result, waits
 
