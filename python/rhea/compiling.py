@@ -172,7 +172,7 @@ def _call(forward: Callable[..., object], args: Any, kwargs: Any) -> object:
 @contextlib.contextmanager
 def _traceable(block: nn.Module) -> Iterator[None]:
     """Dynamo sees stand-ins for the parameters. Only those that reach the graph are then read."""
-    own = {part: part._parameters for part in block.modules()}
+    own = {part: part._parameters for part in block.modules() if part._parameters}
     for part, parameters in own.items():
         part._parameters = parameters.stand_ins()
     running.compiles = True

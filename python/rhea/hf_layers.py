@@ -72,11 +72,11 @@ def _attend(
     """The heads come as [batch, heads, length, size], and the result leaves as [batch, length, heads, size]."""
     for name, given in more.items():
         if isinstance(given, Tensor) and name not in ("position_ids", "position_bias"):
-            raise InputError(f"its attention takes {name}")
+            raise NotImplementedError(f"its attention takes {name}")
     mask = attention_mask
     if not isinstance(mask, _Causal) or dropout > 0 or more.get("position_bias") is not None:
         if softcap is not None or s_aux is not None:
-            raise InputError("its attention has a soft cap or sinks beside dropout or a mask of its own")
+            raise NotImplementedError("its attention has a soft cap or sinks beside dropout or a mask of its own")
         if running.sequences is not None and not running.sequences.is_whole:
             raise InputError("attention with dropout or a mask of its own cannot run under context parallelism")
         if isinstance(mask, _Causal):

@@ -213,7 +213,8 @@ def load(folder: str, adoption: _FamilyAdoption) -> tuple[Callable[[str], Tensor
 
     def from_files() -> nn.Module:
         in_this_thread = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-        with _as_input_errors(f"load {folder}"), in_this_thread:
+        without_bar = mock.patch.object(transformers.utils.logging, "_tqdm_active", False)
+        with _as_input_errors(f"load {folder}"), in_this_thread, without_bar:
             module, keys = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **family.loading())
         report.update(keys)
         return module

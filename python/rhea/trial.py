@@ -33,7 +33,8 @@ class Trial:
         self.sequences = Sequences.of(native.Batch(self.tokens(*self.shape), None))
 
     def tokens(self, count: int, length: int) -> Tensor:
-        return torch.arange(count * length, device=self.device).view(count, length) * 7919 % self.adoption.vocab_size
+        numbers = torch.arange(1, count * length + 1, device=self.device)  # The id 0 is often special.
+        return numbers.view(count, length) * 7919 % self.adoption.vocab_size
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
@@ -78,7 +79,7 @@ class Trial:
             head.set_cap(cap)
             ours = head.logits(self.output(self.sequences, self.inputs)[:2, :MOST_TOKENS].flatten(0, 1).contiguous())
             errors = _errors(ours, self.own_logits(adoption.own_head, is_training=False).reshape(len(ours), -1))
-            error = errors.median().item()  # The median, since rounding may change a token's expert.
+            error = errors.quantile(0.9 if self.is_exact else 0.6).item()  # Rounding may change a token's expert.
         if error > (1e-3 if self.is_exact else 0.1):
             raise InputError(
                 f"rhea's logits differ from those of the module's own forward() by {error:.1%}. That must end in "

@@ -118,7 +118,8 @@ class Weights:
                 place.weight.assign(place.index, functools.partial(first_values, parameter))
         readers = {p: self.reader(names[p], p, places[p]) for p in names}
         for part in module.modules():
-            part._parameters = Parameters({key: readers.get(p) for key, p in part._parameters.items()})
+            if part._parameters:
+                part._parameters = Parameters({key: readers.get(p) for key, p in part._parameters.items()})
         for parameter in names:  # Code that has kept one by another way then fails, and reads no stale values.
             parameter.data = parameter.new_empty(0)
         self.add_buffers()
@@ -154,7 +155,7 @@ class Weights:
             if is_free and is_usual and len(homes) == 1 and head not in part.modules() and part not in self.numbers:
                 places |= self.add_layer(path, part, homes.pop())
             for parameter in part.parameters(recurse=False):
-                if parameter in places or owners[parameter] == {head}:
+                if parameter in places or parameter is head.bias or owners[parameter] == {head}:
                     continue
                 name, home = names[parameter][0], self.home_of(names[parameter])
                 role = "embedding" if head in owners[parameter] and parameter.dim() == 2 else role_of(part, parameter)
