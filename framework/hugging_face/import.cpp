@@ -136,6 +136,16 @@ std::string reader_of(const std::string& type, const std::string& asked) {
   return name;
 }
 
+Json read_or_advise(const HfConverter& converter, const std::string& name, const Json& config) {
+  try {
+    return converter.read_config(config);
+  } catch (const InputError& error) {
+    if (name == kAnyFamily) throw;
+    throw InputError(error.what(), "\n  With the pip package, model.name: ", kAnyFamily,
+                     " takes transformers' own code.");
+  }
+}
+
 }  // namespace
 
 Value hf_model_options(const fs::path& folder, const std::string& asked) {
@@ -149,7 +159,7 @@ Value hf_model_options(const fs::path& folder, const std::string& asked) {
     const std::string name = reader_of(config.at("model_type"), lowercase(asked));
     const auto converter = hf_converters().make(name);
     if (config.contains("auto_map")) config["_name_or_path"] = folder;  // Where that code lies.
-    Json options = converter->read_config(config);
+    Json options = read_or_advise(*converter, name, config);
     options["name"] = name;
     if (name != kAnyFamily && HfWeights::are_in(folder, config)) {
       const HfWeights weights(folder, *converter);

@@ -120,7 +120,7 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
   context.device = choose_device(options.job.device, 0);
   context.dtype = options.training.compute_dtype(context.device.is_cuda());
   context.seed = options.debug.seed;
-  context.draws_weights = false;
+  context.first_weights = FirstWeights::kLoaded;
   context.max_length = weights.training.seq_len;
   model = weights.model.build(context);
   weights.load_into(*model);

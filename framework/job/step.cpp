@@ -66,8 +66,8 @@ struct Results {
 
 using DeviceResults = DeviceStruct<Results, double>;
 
-Context complete(Context context, const Options& options, const Partition& partition, bool draws_weights) {
-  context.draws_weights = draws_weights;
+Context complete(Context context, const Options& options, const Partition& partition, FirstWeights first_weights) {
+  context.first_weights = first_weights;
   context.recipe = options.recipe(context.dims);
   context.placements = partition.placements();
   return context;
@@ -76,14 +76,14 @@ Context complete(Context context, const Options& options, const Partition& parti
 }  // namespace
 
 TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype,
-                     bool draws_weights)
+                     FirstWeights first_weights)
     : model_name_(options.model.name),
       max_norm_(options.training.max_norm),
       documents_(options.training.documents),
       plan_(options.batch_plan(dims)),
       partition_(options.model, options.parallelism.pipeline, options.activation_checkpoint,
                  options.training_context(dims, device, dtype), plan_.micro_batches),
-      context_(complete(options.training_context(dims, device, dtype), options, partition_, draws_weights)),
+      context_(complete(options.training_context(dims, device, dtype), options, partition_, first_weights)),
       model_(options.model.build(context_)),
       pipeline_(*model_, partition_, options.stage_options()),
       optimizer_(model_->parameters(), options.optimizer, dims, Transfer(options.mup, *model_)),

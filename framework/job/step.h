@@ -36,9 +36,8 @@ struct StepInputs : kernels::UpdateControl {
 /// from fixed tensors, so it can be captured.
 class TrainStep {
  public:
-  /// `draws_weights` is false if the caller will load them.
   TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype,
-            bool draws_weights = true);
+            FirstWeights first_weights = FirstWeights::kDrawn);
 
   /// Queues copies of the next step's inputs. `batch` has the shape of the batch plan. `first_sample` is the number of
   /// the step's first sequence, on all ranks.

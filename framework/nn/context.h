@@ -183,6 +183,12 @@ struct LayerOptions {
   at::ScalarType reduce_dtype = at::kFloat;           ///< In which gradients travel between the data-parallel ranks.
 };
 
+enum class FirstWeights : uint8_t {
+  kDrawn,
+  kLoaded,  ///< Random ones stay zero until then.
+  kAny,     ///< In a rehearsal, where only their scale matters.
+};
+
 /// What all layers of a model share. It outlives the model, and never changes: what does is in a PassState.
 struct Context {
   ParallelDims dims;
@@ -191,8 +197,8 @@ struct Context {
   uint64_t seed = 0;
   int64_t max_length = 0;                  ///< Of a sequence.
   std::optional<int64_t> training_length;  ///< training.seq_len, where validation may have made max_length longer.
-  bool draws_weights = true;               ///< False if they will be loaded. Random ones then stay zero until that.
-  bool watches_scores = false;             ///< Set for optimizer.qk_clip. Each attention layer then adds a ScoreWatch.
+  FirstWeights first_weights = FirstWeights::kDrawn;
+  bool watches_scores = false;  ///< Set for optimizer.qk_clip. Each attention layer then adds a ScoreWatch.
   LayerOptions layers;
   std::shared_ptr<Recipe> recipe = plain_recipe();  ///< Makes the layers' matmuls.
 

@@ -93,7 +93,8 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
     parameter.interleaved = specs[i].interleaved;
     parameter.init = specs[i].init;
     parameter.first_values = specs[i].first_values;
-    if (context.draws_weights || !parameter.init.is_random()) parameter.initialise(context.seed);
+    if (context.first_weights != FirstWeights::kLoaded || !parameter.init.is_random())
+      parameter.initialise(context.seed);
   }
 
   value_ = shards_.value;

@@ -37,7 +37,8 @@ class RehearsedRank {
                 ModelledLinks::Messages messages, Logger& logger)
       : options_(options), how_(how), device_(device), logger_(logger), links_(how.links, device, std::move(messages)) {
     dims.connect([&](const Mesh& mesh) { return links_.communicator(mesh); });
-    step_ = std::make_unique<TrainStep>(options, dims, device, options.training.compute_dtype(device.is_cuda()));
+    step_ = std::make_unique<TrainStep>(options, dims, device, options.training.compute_dtype(device.is_cuda()),
+                                        FirstWeights::kAny);
     const int64_t vocab_size = step_->model().head().vocab_size();
     const Tensor batch = at::randint(vocab_size, step_->batch_plan().shape(), at::kLong);
     // Only this rank's rows of the embedding are real. A token of zeros would make the norms' gradients overflow.

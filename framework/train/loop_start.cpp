@@ -139,7 +139,8 @@ void Trainer::Loop::start() {
   loader = std::make_unique<Loader>(data, plan.batch, dims.batch, plan.vocab_size, device);
   guarded([&] {
     const SeededGenerator generator = seeded("the model of ", 0);
-    train_step = std::make_unique<TrainStep>(options, dims, device, dtype, !starting_point.loads_weights());
+    train_step = std::make_unique<TrainStep>(
+        options, dims, device, dtype, starting_point.loads_weights() ? FirstWeights::kLoaded : FirstWeights::kDrawn);
   });
   if (dims.world.size() > 1) {
     train_step->pipeline().on_action = [this](int64_t place) {

@@ -214,7 +214,9 @@ void Adopted::bind(py::module_& module) {
     using py::literals::operator""_a;
     const Context& context = model.context();
     return py::dict("device"_a = context.device, "dtype"_a = context.dtype, "seed"_a = context.seed,
-                    "max_length"_a = context.max_length, "draws_weights"_a = context.draws_weights,
+                    "max_length"_a = context.max_length,
+                    "draws_weights"_a = context.first_weights == FirstWeights::kDrawn,
+                    "is_rehearsal"_a = context.first_weights == FirstWeights::kAny,
                     "compiles_blocks"_a = context.layers.compiles_blocks, "cp"_a = context.dims.cp.size(),
                     "ep"_a = context.dims.ep.size(), "pp"_a = context.dims.pp.size());
   };

@@ -18,7 +18,7 @@ from rhea.native import InputError
 from rhea.parts import find_blocks, find_head
 from rhea.running import Sequences, running
 from rhea.stages import Stages
-from rhea.trial import Trial
+from rhea.trial import Trial, refuse_context_parallel
 from rhea.weights import ROOT, Weights
 
 AtHead = Callable[[Tensor], Tensor]
@@ -99,7 +99,11 @@ class Adoption:
     def forward(self, batch: Any, inputs: list[Tensor], index: int) -> list[Tensor]:
         sequences = Sequences.of(batch)
         self.try_once("the module", self.call_module, sequences, None)
-        return [self.hidden(self.call_module, sequences, [sequences.tokens])]
+        running.has_asked = False
+        hidden = self.hidden(self.call_module, sequences, [sequences.tokens])
+        if self.settings.cp > 1 and not running.has_asked:  # A plan has no trials.
+            refuse_context_parallel(self.settings.cp)
+        return [hidden]
 
     def before_blocks(self, batch: Any, inputs: list[Tensor], index: int) -> list[Tensor]:
         assert self.stages

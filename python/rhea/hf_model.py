@@ -105,10 +105,7 @@ class AnyFamily(Blueprint):
             return AutoModelForCausalLM.from_config(**arguments)
 
     def adopt(self, model: Any) -> Adoption:
-        settings = model.settings()
-        draws = settings["draws_weights"] and settings["device"].type != "meta"
-        module, recording = build_deferred(self.new_module, settings["seed"], draws)
-        return _FamilyAdoption(self, model, module, recording.values if draws else None)
+        return _FamilyAdoption(self, model, *self.build_for(model.settings(), draws_always=False))
 
     def exported_config(self) -> str:
         return json.dumps(

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from rhea.adoption import Adoption
 from rhea.deferred_init import build_deferred
@@ -39,14 +40,26 @@ class Blueprint:
             raise InputError("the model's function must build a new module each time that it is called")
         return module
 
+    def build_for(
+        self, settings: Mapping[str, Any], draws_always: bool = True
+    ) -> tuple[nn.Module, Callable[[Tensor], Tensor] | None]:
+        """Also returns the function from a parameter to its first values, unless those will be loaded.
+
+        With `draws_always`, a random table that no checkpoint holds is the same then too.
+        """
+        device, is_rehearsal = settings["device"], settings["is_rehearsal"]
+        draws = device.type != "meta" and not is_rehearsal and (settings["draws_weights"] or draws_always)
+        module, recording = build_deferred(self.new_module, settings["seed"], draws)
+
+        def any_values(x: Tensor) -> Tensor:  # The CPU would take minutes for a large model's own.
+            return torch.randn(x.shape, device=device).mul_(0.02) if recording.content_of(x) else x
+
+        return module, any_values if is_rehearsal else recording.values if draws and settings["draws_weights"] else None
+
     def adopt(self, model: Any) -> Adoption:
-        settings = model.settings()
-        is_real = settings["device"].type != "meta"
-        module, recording = build_deferred(self.new_module, settings["seed"], draws=is_real)
-        first_values = recording.values if is_real and settings["draws_weights"] else None
-        return Adoption(
-            model, module, [self.blocks] if isinstance(self.blocks, str) else self.blocks, self.head, first_values
-        )
+        module, first_values = self.build_for(model.settings())
+        blocks = [self.blocks] if isinstance(self.blocks, str) else self.blocks
+        return Adoption(model, module, blocks, self.head, first_values)
 
 
 _blueprints: dict[str, Blueprint] = {}

@@ -162,11 +162,14 @@ class Trial:
                 self.is_same(x[:, some], y) for x, y in zip(whole, part, strict=True)
             )
         if not is_local:
-            raise InputError(
-                f"parallelism.context_parallel_degree {self.adoption.settings.cp} gives a rank only a part of each "
-                "sequence. The module may then mix tokens only by rhea.ops.attention, and must take their places from "
-                "rhea.ops.positions."
-            )
+            refuse_context_parallel(self.adoption.settings.cp)
+
+
+def refuse_context_parallel(degree: int) -> None:
+    raise InputError(
+        f"parallelism.context_parallel_degree {degree} gives a rank only a part of each sequence. The module must then "
+        "mix tokens by rhea.ops.attention alone, and take their places from rhea.ops.positions."
+    )
 
 
 def _errors(rows: Tensor, expected: Tensor) -> Tensor:

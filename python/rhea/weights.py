@@ -160,12 +160,12 @@ class Weights:
                 name, home = names[parameter][0], self.home_of(names[parameter])
                 role = "embedding" if head in owners[parameter] and parameter.dim() == 2 else role_of(part, parameter)
                 if role == "expert" and self.settings.ep > 1:
-                    raise self.expert_refusal(f"{name} is not among them")
+                    self.refuse_expert_parallel(f"{name} is not among them")
                 owner = EMBEDDINGS if role == "embedding" and home == ROOT else home
                 spec = (self.relative(name, home), parameter.shape or (1,), role, name in self.in_float32)
                 places[parameter] = _Place(self.model.add_plain(owner, *spec))
         if self.settings.ep > 1 and not any(hasattr(part, "rhea_experts") for part in self.module.modules()):
-            raise self.expert_refusal("the module has none")
+            self.refuse_expert_parallel("the module has none")
 
         tied = places.get(head.weight)
         sizes = (head.in_features, head.out_features, head.bias is not None)
@@ -174,9 +174,9 @@ class Weights:
         places.pop(None, None)
         return places
 
-    def expert_refusal(self, reason: str) -> InputError:
+    def refuse_expert_parallel(self, reason: str) -> None:
         key = f"parallelism.expert_parallel_degree {self.settings.ep}"
-        return InputError(f"{key} spreads the experts of rhea.ops.Experts, and {reason}")
+        raise InputError(f"{key} spreads the experts of rhea.ops.Experts, and {reason}")
 
     def add_layer(self, path: str, part: nn.Module, home: int) -> dict[Any, _Place]:
         """If rhea has a layer that does the part's work, that takes its place. Returns the parameters that it holds."""
