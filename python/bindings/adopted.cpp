@@ -154,8 +154,11 @@ void Adopted::agree_on_used_weights(const Weights& weights) {
   }
 }
 
-void Adopted::bind(py::module_& module) {
-  constexpr auto kOwnedByTheModel = py::return_value_policy::reference;
+namespace {
+
+constexpr auto kOwnedByTheModel = py::return_value_policy::reference;
+
+void bind_layers(py::module_& module) {
   py::enum_<Nonlinearity>(module, "Nonlinearity")
       .value("silu", Nonlinearity::kSilu)
       .value("gelu", Nonlinearity::kGelu)
@@ -180,7 +183,11 @@ void Adopted::bind(py::module_& module) {
       .def("bias", &Head::bias, kOwnedByTheModel)
       .def("set_cap", [](Head& head, double limit) { head.set_cap({limit}); })
       .def("logits", &Head::logits, WithoutGil());
+}
 
+}  // namespace
+
+void Adopted::bind_building(py::class_<Adopted>& adopted) {
   const auto add_linear = [](Adopted& model, int home, const std::string& name, int64_t inputs, int64_t outputs,
                              bool bias) {
     return model.in(home, [&](auto& owner) {
@@ -201,6 +208,22 @@ void Adopted::bind(py::module_& module) {
           ParameterSpec{"down_proj", down, Role::kExpert}, f);
     });
   };
+  adopted
+      .def("add_block",
+           [](Adopted& model, const std::string& name) {
+             model.blocks_.append_as<PythonBlock>(name, model, static_cast<int>(model.blocks_.all().size()));
+           })
+      .def("add_plain", &Adopted::add_plain, kOwnedByTheModel)
+      .def("add_linear", add_linear, kOwnedByTheModel)
+      .def("add_mlp", add_mlp, kOwnedByTheModel)
+      .def("add_experts", add_experts, kOwnedByTheModel)
+      .def("add_head", &Adopted::add_head, kOwnedByTheModel)
+      .def("add_buffer", [](Adopted& model, int home, const std::string& name, const Tensor& x) {
+        model.in(home, [&](auto& owner) { owner.add_buffer(name, x); });
+      });
+}
+
+void Adopted::bind(py::module_& module) {
   const auto run_experts = [](Adopted& model, RoutedExperts& experts, const Tensor& x, const Tensor& ids,
                               const Tensor& weights) {
     const auto rows = [](const Tensor& all, at::ScalarType dtype) {
@@ -220,8 +243,10 @@ void Adopted::bind(py::module_& module) {
                     "compiles_blocks"_a = context.layers.compiles_blocks, "cp"_a = context.dims.cp.size(),
                     "ep"_a = context.dims.ep.size(), "pp"_a = context.dims.pp.size());
   };
-  py::class_<Adopted>(module, "Adopted")
-      .def("settings", settings)
+  bind_layers(module);
+  py::class_<Adopted> adopted(module, "Adopted");
+  bind_building(adopted);
+  adopted.def("settings", settings)
       .def("is_training", [](const Adopted& /*model*/) -> bool { return Context::is_training; })
       .def("evaluating",
            [](Adopted& model, const py::object& function) {
@@ -231,17 +256,6 @@ void Adopted::bind(py::module_& module) {
              function();
              model.used_.clear();
            })
-      .def("add_block",
-           [](Adopted& model, const std::string& name) {
-             model.blocks_.append_as<PythonBlock>(name, model, static_cast<int>(model.blocks_.all().size()));
-           })
-      .def("add_plain", &Adopted::add_plain, kOwnedByTheModel)
-      .def("add_linear", add_linear, kOwnedByTheModel)
-      .def("add_mlp", add_mlp, kOwnedByTheModel)
-      .def("add_experts", add_experts, kOwnedByTheModel)
-      .def("add_head", &Adopted::add_head, kOwnedByTheModel)
-      .def("add_buffer", [](Adopted& model, int home, const std::string& name,
-                            const Tensor& x) { model.in(home, [&](auto& owner) { owner.add_buffer(name, x); }); })
       .def("run_block", &Adopted::run_block)
       .def("read", &Adopted::read, WithoutGil())
       .def(

@@ -49,6 +49,8 @@ class Adopted final : public Open<Module> {
   static void bind(py::module_& module);
 
  private:
+  static void bind_building(py::class_<Adopted>& adopted);
+
   template <class Add>
   decltype(auto) in(int home, const Add& add);
 
