@@ -144,8 +144,9 @@ class Checker {
     train(run, 1, overrides);
     CheckpointReader earlier(step_of(run, kHalfway));
     CheckpointReader later(step_of(run, kSteps));
-    for (const Parameter* parameter : outline_->parameters()) {  // A buffer may change by itself.
-      const std::string name = kModelPrefix + parameter->name;
+    const std::map<std::string, Tensor> buffers = outline_->buffers();  // They may change by themselves.
+    for (const auto& [name, entry] : later.manifest().tensors) {
+      if (!name.starts_with(kModelPrefix) || buffers.contains(name.substr(kModelPrefix.size()))) continue;
       if (!at::equal(read_whole(earlier, name), read_whole(later, name))) return;
     }
     const bool skipped = read_whole(later, kScalerPrefix + "skipped").item<int>() >= kSteps - kHalfway;

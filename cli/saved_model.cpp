@@ -23,6 +23,7 @@ void export_model(Config config) {
     s.path("output", output, "A new folder");
     s.field("average_with", other_steps, "Other saved steps, with which the weights are averaged").at_least(0);
     s.field("evaluated", how.takes_evaluated, "Take the weights that validation sees, where they are not training's");
+    s.field("adapter", how.as_adapter, "Write LoRA's adapters as peft does, and do not merge them into their base");
     s.field("max_file_bytes", how.most_bytes_per_file, "Of one weight file").at_least(1);
   });
   const Options options = options_without_optimizer(config);
@@ -36,6 +37,8 @@ void export_model(Config config) {
   }
   how.dtype = options.checkpoint.export_dtype;
   how.assets = options.model.hf_assets_path;
+  how.base_path = options.lora.base_path;
+  how.may_run_code = options.trusts_remote_code();
   if (output.size() > 1 && output.ends_with('/')) output.pop_back();
   if (output.empty()) {
     std::cout << export_to_run_folder(*checkpoint, options.job.dump_folder, how) << '\n';

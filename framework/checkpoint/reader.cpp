@@ -113,25 +113,26 @@ void CheckpointReader::read(const std::string& name, const Box& box, const Tenso
 }
 
 void CheckpointReader::load(const State& state, const std::string& prefix, std::string_view advice) {
-  const auto misfit = [&](const auto&... words) {
-    return CheckpointMisfit(folder_.string(), " ", words..., ". ", advice);
-  };
   for (const auto& [name, entry] : manifest_.tensors) {
-    if (name.starts_with(prefix) && !state.contains(name)) throw misfit("holds ", name, ", which this run lacks");
+    if (name.starts_with(prefix) && !state.contains(name))
+      throw CheckpointMisfit(folder_.string(), " holds ", name, ", which this run lacks. ", advice);
   }
   for (const auto& [name, tensor] : state) {
-    if (!name.starts_with(prefix)) continue;
-    if (!manifest_.tensors.contains(name)) throw misfit("lacks ", name);
-    if (const Shape& shape = manifest_.tensors.at(name).type.shape; shape != tensor.global_shape()) {
-      throw misfit("holds ", name, " with the shape ", at::IntArrayRef(shape), ", where this run has ",
-                   at::IntArrayRef(tensor.global_shape()));
-    }
-    read(name, tensor.layout().box(), tensor.local());
+    if (name.starts_with(prefix)) load_one(name, tensor, advice);
   }
 }
 
+void CheckpointReader::load_one(const std::string& name, const ShardedTensor& tensor, std::string_view advice) {
+  if (!manifest_.tensors.contains(name)) throw CheckpointMisfit(folder_.string(), " lacks ", name, ". ", advice);
+  if (const Shape& shape = manifest_.tensors.at(name).type.shape; shape != tensor.global_shape()) {
+    throw CheckpointMisfit(folder_.string(), " holds ", name, " with the shape ", at::IntArrayRef(shape),
+                           ", where this run has ", at::IntArrayRef(tensor.global_shape()), ". ", advice);
+  }
+  read(name, tensor.layout().box(), tensor.local());
+}
+
 void CheckpointReader::load_model(const Module& model) {
-  State state = state_of(model);
+  State state = state_of(model, /*adapters=*/manifest_.base.has_value());
   add_replicated(state, kModelPrefix, model.buffers());  // Every rank of a pipeline has them, though one saves them.
   load(state, kModelPrefix, "Give the model the checkpoint's sizes, or use another job.dump_folder.");
   for (const Parameter* parameter : model.parameters()) parameter->refresh();

@@ -33,7 +33,11 @@ class CheckpointReader {
   /// otherwise a CheckpointMisfit ends with `advice`.
   void load(const State& state, const std::string& prefix, std::string_view advice);
 
-  /// Loads the masters and buffers, and refreshes the compute copies.
+  /// The same for one tensor, beside which the checkpoint may have any others.
+  void load_one(const std::string& name, const ShardedTensor& tensor, std::string_view advice);
+
+  /// Loads the masters and buffers, and refreshes the compute copies. Under LoRA, that is the adapters or their base,
+  /// whichever the checkpoint holds.
   void load_model(const Module& model);
 
   /// For a name under kModelPrefix: the tensor that sampling and export take in its place, which may be the same.

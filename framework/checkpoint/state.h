@@ -22,11 +22,13 @@ inline void add_replicated(State& state, const std::string& prefix, const std::m
   for (const auto& [name, tensor] : tensors) state.insert_or_assign(prefix + name, ShardedTensor::replicated(tensor));
 }
 
-/// Masters and buffers. In a pipeline, a buffer is that of the rank which runs its module.
-inline State state_of(const Module& model) {
+/// The masters of either LoRA's adapters or the other parameters, and the buffers. In a pipeline, a buffer is that of
+/// the rank which runs its module.
+inline State state_of(const Module& model, bool adapters) {
   State state;
-  for (const Parameter* parameter : model.parameters())
-    state.emplace(kModelPrefix + parameter->name, parameter->master);
+  for (const Parameter* parameter : model.parameters()) {
+    if (parameter->is_adapter == adapters) state.emplace(kModelPrefix + parameter->name, parameter->master);
+  }
   for (const auto& [name, buffer] : model.buffers()) {
     const Layout layout(buffer.sizes().vec(), {}, model.context().placement_of(name));
     state.emplace(kModelPrefix + name, ShardedTensor(layout.box().of(buffer), layout));

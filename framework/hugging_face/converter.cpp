@@ -17,6 +17,17 @@ Strings convertible_models() {
   return names;
 }
 
+bool trusts_remote_code(const Value& config) {
+  const Value* trust = config.at("model").find("trust_remote_code");
+  return trust != nullptr && trust->text == "true";
+}
+
+void require_trust(const Value& saved_config, bool is_given) {
+  if (is_given || !trusts_remote_code(saved_config)) return;
+  throw InputError("the checkpoint's model runs code from its own folder. To allow that, set model.name: ", kAnyFamily,
+                   " and model.trust_remote_code: true.");
+}
+
 std::unique_ptr<HfConverter> hf_converter_for(const std::string& model_name) {
   if (model_name == kAnyFamily && !python_hooks()) throw InputError(needs_python(str("model.name: ", kAnyFamily)));
   if (std::ranges::count(convertible_models(), model_name) == 0)

@@ -40,8 +40,11 @@ class HfConverter {
   /// The name that counterparts() uses for a tensor of a folder, or nothing for one that is passed over.
   virtual std::optional<std::string> usual_name(const std::string& stored) const { return stored; }
 
-  /// Returns true if it has loaded the model by its own means, where counterparts() would not do.
-  virtual bool load(const fs::path& /*folder*/, const Module& /*model*/, Strings& /*notes*/) const { return false; }
+  /// Where counterparts() would not do: a function from the name of each of the model's tensors to its whole values.
+  virtual std::function<Tensor(const std::string&)> open(const fs::path& /*folder*/, const Module& /*model*/,
+                                                         Strings& /*notes*/) const {
+    return {};
+  }
 
   /// Corrects the `model` section where config.json promises tensors that the folder need not have.
   virtual void fit_to_weights(Json& /*model*/, const std::function<bool(const std::string& name)>& /*has*/) const {}
@@ -71,6 +74,12 @@ Registry<HfConverter>& hf_converters();
 
 /// The models that have one. A built-in converter does not serve a plugin's model that has taken its model's name.
 Strings convertible_models();
+
+/// For a resolved config: whether its model may run code from its own folder.
+bool trusts_remote_code(const Value& config);
+
+/// Throws InputError if a checkpoint's config says so, and the user has not said it again.
+void require_trust(const Value& saved_config, bool is_given);
 
 /// Throws InputError if the model has none.
 std::unique_ptr<HfConverter> hf_converter_for(const std::string& model_name);

@@ -11,8 +11,10 @@
 #include "rhea/framework/base/folder_lock.h"
 #include "rhea/framework/config/config.h"
 #include "rhea/framework/hugging_face/assets.h"
-#include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/lora_base.h"
+#include "rhea/framework/hugging_face/peft.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
+#include "rhea/framework/nn/matmul/lora.h"
 
 namespace rhea {
 namespace {
@@ -23,7 +25,7 @@ constexpr const char* kSourceFile = ".rhea_source";  // What the export was made
 /// What an export was made from. A manifest has the checksums of all its tensors.
 std::string source_of(const CheckpointReader& checkpoint, const ExportOptions& options) {
   std::string settings = str(options.dtype, " ", options.most_bytes_per_file, " ", options.assets,
-                             options.takes_evaluated ? "" : " of training");
+                             options.takes_evaluated ? "" : " of training", options.as_adapter ? " for peft" : "");
   for (const fs::path& other : options.averaged_with) settings += " " + other.string();
   return str("step ", checkpoint.manifest().progress.step, ", ", crc32c(checkpoint.manifest().to_json() + settings));
 }
@@ -41,42 +43,89 @@ struct Volume {
   int64_t bytes = 0;
 };
 
-/// The model's tensors as an export takes them: from one checkpoint, or as the mean of several.
+/// The model's tensors as an export takes them: from one checkpoint, or as the mean of several. Under LoRA, a matrix is
+/// W + s B A.
 class ExportedWeights {
  public:
   ExportedWeights(CheckpointReader& checkpoint, const ExportOptions& options)
       : first_(checkpoint), takes_evaluated_(options.takes_evaluated) {
+    const auto fingerprint_of = [](const Manifest& manifest) {
+      return manifest.base.value_or(Manifest::Base()).fingerprint;
+    };
+    for (const auto& [name, entry] : checkpoint.manifest().tensors) {
+      if (name.starts_with(kModelPrefix)) types_[name] = entry.type;
+    }
     for (const fs::path& path : options.averaged_with) {
-      const auto& theirs = others_.emplace_back(path).manifest().tensors;
-      for (const auto& [name, entry] : tensors()) {
-        if (name.starts_with(kModelPrefix) && (!theirs.contains(name) || theirs.at(name).type != entry.type))
-          throw InputError(path.string(), " cannot be averaged with ", checkpoint.folder().string(), ": its ", name,
-                           " differs");
+      const Manifest& theirs = others_.emplace_back(path).manifest();
+      const auto refuse = [&](const std::string& what) {
+        throw InputError(path.string(), " cannot be averaged with ", checkpoint.folder().string(), ": its ", what,
+                         " differs");
+      };
+      for (const auto& [name, type] : types_) {
+        if (!theirs.tensors.contains(name) || theirs.tensors.at(name).type.shape != type.shape) refuse(name);
       }
+      if (fingerprint_of(theirs) != fingerprint_of(checkpoint.manifest())) refuse("base");
+    }
+    if (!checkpoint.manifest().base) return;
+    base = std::make_unique<BaseReader>(checkpoint, options.base_path, options.may_run_code);
+    for (const Parameter* parameter : base->model().parameters()) {
+      const std::string name = kModelPrefix + parameter->name;
+      types_.erase(name);
+      if (parameter->is_adapter) continue;
+      types_[name] = type_of(at::kFloat, parameter->layout().global_shape());
+      in_base_[name] = parameter;
     }
   }
 
-  const std::map<std::string, Manifest::Entry>& tensors() const { return first_.manifest().tensors; }
+  const std::map<std::string, TensorType>& types() const { return types_; }
 
   Tensor read(const Part& part) {
-    const at::ScalarType stored = dtype_of(tensors().at(part.source).type);
     const auto read_from = [&](CheckpointReader& checkpoint) {
-      Tensor tensor = at::empty(part.box.sizes, at::isFloatingType(stored) ? at::kFloat : stored);
-      checkpoint.read(takes_evaluated_ ? checkpoint.evaluated_name(part.source) : part.source, part.box, tensor);
-      return tensor;
+      return in_base_.contains(part.source) ? merged(checkpoint, part) : saved(checkpoint, part.source, part.box);
     };
     Tensor mean = read_from(first_);
     for (double count = 1; CheckpointReader& other : others_) {
-      if (at::isFloatingType(stored)) mean.lerp_(read_from(other), 1 / ++count);
+      if (mean.is_floating_point()) mean.lerp_(read_from(other), 1 / ++count);
     }
     return part.rearrange ? part.rearrange(mean) : mean;
   }
 
+  std::unique_ptr<BaseReader> base;  ///< Null without LoRA.
+
  private:
+  Tensor saved(CheckpointReader& checkpoint, const std::string& name, const Box& box) const {
+    const at::ScalarType stored = dtype_of(checkpoint.manifest().tensors.at(name).type);
+    Tensor tensor = at::empty(box.sizes, at::isFloatingType(stored) ? at::kFloat : stored);
+    checkpoint.read(takes_evaluated_ ? checkpoint.evaluated_name(name) : name, box, tensor);
+    return tensor;
+  }
+
+  /// A part is cut only along axis 0, which counts either a matrix's rows or experts.
+  Tensor merged(CheckpointReader& checkpoint, const Part& part) {
+    const Tensor values = part.box.of(base->read(*in_base_.at(part.source)));
+    const auto [a, b] = adapter_names(part.source);
+    if (!checkpoint.manifest().tensors.contains(a)) return values.clone();
+    const auto lora = Schema::read_known<LoraOptions>(checkpoint.config().at("lora"));
+    Box of_a = part.box, of_b = part.box;
+    of_a.offsets.end()[-2] = 0;
+    of_a.sizes.end()[-2] = of_b.sizes.back() = lora.rank;
+    return saved(checkpoint, b, of_b).matmul(saved(checkpoint, a, of_a)).mul_(lora.scale()).add_(values);
+  }
+
   CheckpointReader& first_;
   std::deque<CheckpointReader> others_;
   bool takes_evaluated_;
+  std::map<std::string, TensorType> types_;
+  std::map<std::string, const Parameter*> in_base_;
 };
+
+/// Throws InputError if a value does not fit the dtype.
+Tensor narrowed(const Tensor& values, at::ScalarType dtype, const std::string& name) {
+  Tensor result = values.to(dtype).contiguous();
+  if (result.isfinite().all().item<bool>()) return result;
+  throw InputError(name, " has the value ", values.abs().max().item<float>(), ", which ",
+                   c10::getDtypeNames(dtype).first, " cannot hold (see checkpoint.export_dtype)");
+}
 
 std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& converter, const Json& config,
                                  const ExportOptions& options) {
@@ -88,10 +137,9 @@ std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& co
     volumes.back().parts.push_back(part);
     volumes.back().bytes += type.bytes();
   };
-  for (const auto& [source, entry] : weights.tensors()) {
-    if (!source.starts_with(kModelPrefix)) continue;
-    const Part whole{source, Box::whole(entry.type.shape)};
-    const int64_t rows = entry.type.shape.empty() ? 0 : entry.type.shape[0];
+  for (const auto& [source, whole_type] : weights.types()) {
+    const Part whole{source, Box::whole(whole_type.shape)};
+    const int64_t rows = whole_type.shape.empty() ? 0 : whole_type.shape[0];
     const auto counterparts = converter.counterparts(source.substr(kModelPrefix.size()), rows);
     if (counterparts.empty() && weights.read(whole).any().item<bool>())
       throw InputError(source, " is not zero, and transformers has no place for it");
@@ -102,7 +150,7 @@ std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& co
       Shape shape(part.box.sizes.begin() + (index ? 1 : 0), part.box.sizes.end());
       part.rearrange = storage.to_theirs;
       if (part.rearrange) shape = part.rearrange(at::empty(shape, at::kMeta)).sizes().vec();
-      const at::ScalarType stored = dtype_of(entry.type);
+      const at::ScalarType stored = dtype_of(whole_type);
       const TensorType type = type_of(!at::isFloatingType(stored) ? stored
                                       : storage.stays_fp32        ? at::kFloat
                                                                   : options.dtype,
@@ -123,18 +171,23 @@ void write_weights(ExportedWeights& weights, const std::vector<Volume>& volumes,
     const std::string file = str("model", volumes.size() > 1 ? number : "", ".safetensors");
     write_safetensors(folder / file, volume.types, [&](size_t t) {
       const TensorType& type = volume.types[t].second;
-      const Tensor values = weights.read(volume.parts[t]).contiguous();
-      Tensor narrowed = values.to(dtype_of(type)).view(type.shape);
-      if (!narrowed.isfinite().all().item<bool>()) {
-        throw InputError(volume.parts[t].source, " has the value ", values.abs().max().item<float>(), ", which ",
-                         c10::getDtypeNames(dtype_of(type)).first, " cannot hold (see checkpoint.export_dtype)");
-      }
-      return narrowed;
+      return narrowed(weights.read(volume.parts[t]), dtype_of(type), volume.parts[t].source).view(type.shape);
     });
     for (const auto& entry : volume.types) index["weight_map"][entry.first] = file;
     index["metadata"]["total_size"] = total += volume.bytes;
   }
+  if (weights.base) weights.base->confirm();
   if (volumes.size() > 1) write_durably(folder / "model.safetensors.index.json", index.dump(2) + '\n');
+}
+
+void write_adapters(ExportedWeights& weights, const HfConverter& converter, at::ScalarType dtype,
+                    const fs::path& folder) {
+  const Manifest::Base& base = weights.base->record();
+  write_peft(folder, weights.base->model(), converter, base.in_hf ? base.path : "", dtype,
+             [&](const Parameter& adapter) {
+               const Part whole{kModelPrefix + adapter.name, Box::whole(adapter.layout().global_shape())};
+               return narrowed(weights.read(whole), dtype, whole.source);
+             });
 }
 
 /// The config.json of a folder that the export descends from. It is empty if there is none.
@@ -184,6 +237,10 @@ void remove_unfinished_exports(const fs::path& folder) {
 std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, const ExportOptions& options,
                       const std::function<void()>& make_way) {
   const Value& run = checkpoint.config();
+  const std::optional<Manifest::Base>& base = checkpoint.manifest().base;
+  if (options.as_adapter && !base) throw InputError("--adapter needs a run with lora.rank, which this was not");
+  if (options.as_adapter && !options.averaged_with.empty())
+    throw InputError("--adapter cannot go with --average_with, as a mean of products B A has a higher rank");
   const auto converter = hf_converter_for(run.at("model").at("name").text);
   const fs::path named = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
   const DataTokenizer data = checkpoint.data_tokenizer();
@@ -194,14 +251,15 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   Json config{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
   config.update(converter->write_config(run.at("model")));
   const Value& start = run.at("checkpoint");
-  const fs::path imported = start.at("initial_load_in_hf").text == "true" ? start.at("initial_load_path").text : "";
+  ExportedWeights weights(checkpoint, options);
+  const fs::path imported = base && base->in_hf                             ? weights.base->record().path
+                            : start.at("initial_load_in_hf").text == "true" ? start.at("initial_load_path").text
+                                                                            : "";
   if (run.at("model").at("name").text != kAnyFamily) {  // There the key may be the size of a table.
     adopt_context_length(config_in(fs::is_directory(imported) ? imported : named, *converter),
                          std::stoll(run.at("training").at("seq_len").text), config);
   }
   config["dtype"] = config["torch_dtype"] = c10::getDtypeNames(options.dtype).first;
-  ExportedWeights weights(checkpoint, options);
-  const std::vector<Volume> volumes = plan_volumes(weights, *converter, config, options);
 
   remove_unfinished_exports(folder);
   const fs::path workplace = str(folder.string(), kUnfinished, std::random_device()());
@@ -215,8 +273,12 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   if (!assets.empty())
     adopt_tokenizer(assets, config_in(fs::is_directory(named) ? named : assets, *converter), unfinished, config);
   follow_training_data(data, takes_datas, unfinished, config);
-  write_durably(unfinished / "config.json", config.dump(2) + '\n');
-  write_weights(weights, volumes, unfinished);
+  if (options.as_adapter) {
+    write_adapters(weights, *converter, options.dtype, unfinished);
+  } else {
+    write_durably(unfinished / "config.json", config.dump(2) + '\n');
+    write_weights(weights, plan_volumes(weights, *converter, config, options), unfinished);
+  }
   Strings lines{source_of(checkpoint, options)};
   for (const fs::directory_entry& entry : fs::directory_iterator(unfinished)) lines.push_back(entry.path().filename());
   write_durably(unfinished / kSourceFile, join(lines, "\n"));

@@ -11,6 +11,11 @@ struct ExportOptions {
   int64_t most_bytes_per_file = 5'000'000'000;
   bool takes_evaluated = true;          ///< The weights that validation sees, where they are not training's.
   std::vector<fs::path> averaged_with;  ///< Other checkpoints of the model. Each tensor is then the mean of all.
+
+  // For a checkpoint of LoRA's adapters, which by default are merged into their base.
+  bool as_adapter = false;    ///< Writes peft's folder instead.
+  std::string base_path;      ///< lora.base_path.
+  bool may_run_code = false;  ///< The model is built for its names and shapes, perhaps by its folder's own code.
 };
 
 /// Throws InputError if a model with this resolved section could not be exported.

@@ -2,8 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/framework/hugging_face/weights.h"
-
 namespace rhea {
 namespace {
 
@@ -57,8 +55,8 @@ void load_rearranged(const Source& source, const HfConverter::Storage& storage, 
 }
 
 /// Adds to `missing` the optional tensors that the folder lacks.
-void load(HfWeights& weights, const HfConverter& converter, const Parameter& parameter, uint64_t seed,
-          Strings& missing) {
+void load_counterparts(HfWeights& weights, const HfConverter& converter, const Parameter& parameter, uint64_t seed,
+                       Strings& missing) {
   const ShardedTensor& target = parameter.master;
   const Box& box = target.layout().box();
   const auto counterparts = converter.counterparts(parameter.name, target.global_shape()[0]);
@@ -173,40 +171,54 @@ Value hf_model_options(const fs::path& folder, const std::string& asked) {
   });
 }
 
-ImportNotes load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
-  const auto converter = hf_converter_for(model_name);
-  if (ImportNotes notes; converter->load(folder, model, notes.tensors)) {
-    notes.ignored_keys = converter->ignored_keys(read_json_file(folder / "config.json"));
-    return notes;
+HfImport::HfImport(const fs::path& folder, const std::string& model_name, const Module& model)
+    : model_(model),
+      converter_(hf_converter_for(model_name)),
+      values_of_(converter_->open(folder, model, notes_.tensors)),
+      weights_(values_of_ ? nullptr : std::make_unique<HfWeights>(folder, *converter_)),
+      has_own_head_(std::ranges::count(model.parameters(), Role::kHead, &Parameter::role) > 0) {
+  notes_.ignored_keys = converter_->ignored_keys(read_json_file(folder / "config.json"));
+}
+
+void HfImport::load(const Parameter& parameter) {
+  if (values_of_) {
+    if (parameter.master.local().numel() > 0) parameter.master.assign(at::atleast_1d(values_of_(parameter.name)));
+  } else if (parameter.role == Role::kEmbedding && !has_own_head_ && weights_->find(HfWeights::kHead) != nullptr) {
+    load_tied_table(*weights_, *converter_, parameter);
+  } else {
+    load_counterparts(*weights_, *converter_, parameter, model_.context().seed, missing_);
   }
-  HfWeights weights(folder, *converter);
-  const Parameters parameters = model.parameters();
-  const bool has_own_head = std::ranges::count(parameters, Role::kHead, &Parameter::role) > 0;
-  Strings missing;
-  for (const Parameter* parameter : parameters) {
-    if (parameter->role == Role::kEmbedding && !has_own_head && weights.find(HfWeights::kHead) != nullptr) {
-      load_tied_table(weights, *converter, *parameter);
-    } else {
-      load(weights, *converter, *parameter, model.context().seed, missing);
-    }
-    parameter->refresh();
+  parameter.refresh();
+}
+
+ImportNotes HfImport::finish() {
+  if (values_of_) {
+    for (const auto& [name, buffer] : model_.buffers()) buffer.copy_(values_of_(name));
+    return notes_;
   }
-  for (const auto& [name, buffer] : model.buffers()) {
-    for (const auto& [theirs, index] : converter->counterparts(name, buffer.dim() > 0 ? buffer.size(0) : 0)) {
-      if (weights.find(theirs) == nullptr) continue;  // It keeps its initial value.
-      const Source source = weights.take(theirs);
+  for (const auto& [name, buffer] : model_.buffers()) {
+    for (const auto& [theirs, index] : converter_->counterparts(name, buffer.dim() > 0 ? buffer.size(0) : 0)) {
+      if (weights_->find(theirs) == nullptr) continue;  // It keeps its initial value.
+      const Source source = weights_->take(theirs);
       const Tensor target = index ? buffer[*index] : buffer;
       require_shape(source, target.sizes().vec());
       target.copy_(source.read(Box::whole(source.shape)));
     }
   }
-  ImportNotes notes{.ignored_keys = converter->ignored_keys(weights.config())};
   const auto note = [&](const Strings& names, const char* fate) {
-    if (!names.empty()) notes.tensors.push_back(str(names.size(), " tensors, such as ", names[0], ", ", fate));
+    if (!names.empty()) notes_.tensors.push_back(str(names.size(), " tensors, such as ", names[0], ", ", fate));
   };
-  note(weights.left_over(), "are in the folder but not in the model, and are left out");
-  note(missing, "are in the model but not in the folder, and keep their initial values");
-  return notes;
+  note(weights_->left_over(), "are in the folder but not in the model, and are left out");
+  note(missing_, "are in the model but not in the folder, and keep their initial values");
+  return notes_;
+}
+
+ImportNotes load_hf_weights(const fs::path& folder, const std::string& model_name, const Module& model) {
+  HfImport source(folder, model_name, model);
+  for (const Parameter* parameter : model.parameters()) {
+    if (!parameter->is_adapter) source.load(*parameter);
+  }
+  return source.finish();
 }
 
 }  // namespace rhea

@@ -48,7 +48,7 @@ EvaluationResults evaluate_saved_model(Options options, World& world, const std:
 
   dims.connect([&](const Mesh& mesh) { return world.communicator(mesh, device); });
   Context context = options.training_context(dims, device, training.compute_dtype(device.is_cuda()));
-  context.first_weights = FirstWeights::kLoaded;
+  weights.prepare(context);
   context.training_length = weights.training.seq_len;
   const int64_t enough_micro_batches = int64_t{4} * dims.pp.size();  // For a training schedule, which is never run.
   const Partition partition(options.model, options.parallelism.pipeline, {}, context, enough_micro_batches);
@@ -61,6 +61,7 @@ EvaluationResults evaluate_saved_model(Options options, World& world, const std:
                                                    options.data_seed(), options.model.hf_assets_path});
   world.on_rank_0([&] { check_data({}, &evaluation, options, vocab_size, *logger); });
   world.agree([&] { weights.load_into(*model); });
+  weights.confirm(*model);
   logger->info("Weights: from ", weights.path.string());
 
   training.documents.are_marked = evaluation.marks_documents();

@@ -5,7 +5,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/data/tokenizer_record.h"
-#include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/lora_base.h"
+#include "rhea/framework/hugging_face/peft.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
 #include "rhea/framework/nn/attention/cache.h"
 #include "rhea/kernels/attention/backend.h"
@@ -38,11 +39,6 @@ CheckpointReader open_current(const CheckpointFolder& folder, const CheckpointOp
   }
 }
 
-bool trusts_remote_code(const Value& config) {
-  const Value* trust = config.at("model").find("trust_remote_code");
-  return trust != nullptr && trust->text == "true";
-}
-
 }  // namespace
 
 std::optional<CheckpointReader> find_checkpoint(const Options& options) {
@@ -62,26 +58,38 @@ SavedWeights::SavedWeights(const Options& options)
     : checkpoint(find_checkpoint(options)),
       path(checkpoint ? checkpoint->folder() : fs::path(options.checkpoint.initial_load_path)),
       model(options.model),
-      training(options.training) {
+      training(options.training),
+      lora_(options.lora) {
   if (!checkpoint) return;
   const Value& run = checkpoint->config();
   const std::string& name = run.at("model").at("name").text;
   if (name == kAnyFamily && !python_hooks()) throw InputError(needs_python("the checkpoint's model"));
   if (std::ranges::count(model_registry().names(), name) == 0)
     throw InputError("the checkpoint's model ", quote(name), " is not built in. Name its library in job.plugins.");
-  if (trusts_remote_code(run) && !trusts_remote_code(parse_yaml(options.resolved, "the config"))) {
-    throw InputError("the checkpoint's model runs code from its own folder. To allow that, set model.name: ",
-                     kAnyFamily, " and model.trust_remote_code: true.");
-  }
+  require_trust(run, options.trusts_remote_code());
   model = Schema::read_known<ModelOptions>(run.at("model"));
   if (!options.model.hf_assets_path.empty()) model.hf_assets_path = options.model.hf_assets_path;
   training = Schema::read_known<TrainingOptions>(run.at("training"));
   data = checkpoint->data_tokenizer();
 }
 
+void SavedWeights::prepare(Context& context) const {
+  if (checkpoint) return prepare_for_inference(context, *checkpoint);
+  context.tuning = Tuning::for_inference(is_peft_folder(path) ? lora_ : LoraOptions());
+  context.first_weights = FirstWeights::kLoaded;
+}
+
 void SavedWeights::load_into(Model& target) {
-  if (checkpoint) return checkpoint->load_evaluated_model(target);
-  load_hf_weights(path, model.name, target);
+  if (!checkpoint) {
+    load_hf_or_peft(path, model.name, target);
+    return;
+  }
+  if (checkpoint->manifest().base) base_ = load_base(*checkpoint, lora_.base_path, target);
+  checkpoint->load_evaluated_model(target);
+}
+
+void SavedWeights::confirm(const Model& target) {
+  if (base_) confirm_base(*base_, target);
 }
 
 fs::path SavedWeights::tokenizer_folder() const {
@@ -110,6 +118,7 @@ struct TrainedModel::Loaded {
   fs::path assets;
   std::set<int64_t> data_end_ids;
   std::string cache_obstacle;
+  uint64_t sampling_seed = 0;
 };
 
 TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.backend(std::make_shared<Logger>())) {
@@ -119,11 +128,12 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
   data_end_ids = weights.data.end_ids;
   context.device = choose_device(options.job.device, 0);
   context.dtype = options.training.compute_dtype(context.device.is_cuda());
-  context.seed = options.debug.seed;
-  context.first_weights = FirstWeights::kLoaded;
+  context.seed = sampling_seed = options.debug.seed;
+  weights.prepare(context);
   context.max_length = weights.training.seq_len;
   model = weights.model.build(context);
   weights.load_into(*model);
+  weights.confirm(*model);
   if (model_registry().is_users(weights.model.name) || weights.model.name == kAnyFamily) cache_obstacle = try_cache();
 }
 
@@ -185,7 +195,7 @@ Tensor TrainedModel::logits(std::span<const int64_t> ids) const {
 
 void TrainedModel::generate(Shape ids, const SamplingOptions& sampling, int64_t limit,
                             const std::function<void(int64_t)>& emit) const {
-  const at::Generator generator = at::detail::createCPUGenerator(loaded_->context.seed);
+  const at::Generator generator = at::detail::createCPUGenerator(loaded_->sampling_seed);
   limit = std::min(limit, vocab_size());
   const int64_t max_length = loaded_->context.max_length;
   KeyValueCache cache(std::min(std::ssize(ids) + std::min(sampling.max_new_tokens, max_length), max_length));

@@ -13,8 +13,14 @@ std::optional<CheckpointReader> find_checkpoint(const Options& options);
 struct SavedWeights {
   explicit SavedWeights(const Options& options);
 
+  /// Before the model is built, which then has neither masters nor gradients.
+  void prepare(Context& context) const;
+
   /// Takes those that validation sees, where they are not training's.
   void load_into(Model& target);
+
+  /// After that, on all ranks together: checks that LoRA's adapters lie on their own base.
+  void confirm(const Model& target);
 
   /// The folder with the model's tokenizer.json, or else with the copy that its prepared data has. It may be empty.
   fs::path tokenizer_folder() const;
@@ -24,6 +30,10 @@ struct SavedWeights {
   ModelOptions model;
   TrainingOptions training;
   DataTokenizer data;
+
+ private:
+  LoraOptions lora_;  // Of the command, and not of the checkpoint.
+  std::optional<Manifest::Base> base_;
 };
 
 struct SamplingOptions {

@@ -4,7 +4,7 @@
 
 #include "rhea/framework/base/plugin.h"
 #include "rhea/framework/hugging_face/export.h"
-#include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/peft.h"
 #include "rhea/framework/nn/matmul/float8.h"
 #include "rhea/framework/torchtitan/translate.h"
 
@@ -69,23 +69,47 @@ bool is_a_plugins(const Value& root, const std::string& key) {
 
 /// Replaces a name on the Hugging Face Hub, OWNER/MODEL, by its folder in the local cache. A local folder OWNER comes
 /// first. If that fails, it returns the reason: a run that resumes, or that does not export, can do without.
-std::string download(Value& root, const char* section, const char* key, bool with_weights) {
+std::string download(std::string& path, const std::string& what, bool with_weights) {
   static const std::regex name(R"(\w[\w.-]{0,95}/\w[\w.-]{0,95})");
-  Value* value = root.find(section) == nullptr ? nullptr : root.find(section)->find(key);
-  if (value == nullptr || !std::regex_match(value->text, name) || fs::exists(fs::path(value->text).parent_path()))
-    return "";
+  if (!std::regex_match(path, name) || fs::exists(fs::path(path).parent_path())) return "";
   try {
     const std::optional<PythonHooks>& hooks = python_hooks();
     if (!hooks) throw InputError(needs_python("A name on the Hub"));
-    value->text = hooks->download(value->text, with_weights);
+    path = hooks->download(path, with_weights);
     return "";
   } catch (const InputError& error) {
-    return str(section, ".", key, " ", quote(value->text), " is not a folder. ", error.what());
+    return str(what, " ", quote(path), " is not a folder. ", error.what());
   }
 }
 
-/// If the run starts from Hugging Face: that model's options, which also displace any flavor.
-Value imported_model(Value& root, const fs::path& folder, const std::string& asked) {
+std::string download(Value& root, const char* section, const char* key, bool with_weights) {
+  Value* value = root.find(section) == nullptr ? nullptr : root.find(section)->find(key);
+  return value == nullptr ? "" : download(value->text, str(section, ".", key), with_weights);
+}
+
+/// The folder of the model under peft's adapters: lora.base_path, or else the one that they name.
+std::string base_under(const fs::path& adapters, const Value& root, const fs::path& folder) {
+  std::string base;
+  const auto describe = [&](Schema& s) {
+    if (const Value* lora = root.find("lora")) s.inherit(*lora);
+    s.path("base_path", base, "");
+  };
+  Schema::read({}, describe, "lora", folder);
+  if (base.empty()) base = peft_base(adapters);
+  const std::string what = str("the base of ", adapters.string(), ",");
+  const std::string failure = download(base, what, /*with_weights=*/true);
+  if (fs::is_directory(base)) return fs::absolute(base);
+  throw InputError(failure.empty() ? str(what, " ", quote(base), " is not a folder.") : failure,
+                   " Name its folder, or its name on the Hub, in lora.base_path.");
+}
+
+struct Imported {
+  Value model;                 ///< Its options, which also displace any flavor.
+  std::string adapters, base;  ///< If the folder is peft's.
+};
+
+/// If the run starts from Hugging Face.
+Imported imported_model(Value& root, const fs::path& folder, const std::string& asked) {
   if (!read_ahead<CheckpointOptions>(root, folder, "checkpoint").initial_load_in_hf) return {};
   const std::string failure = download(root, "checkpoint", "initial_load_path", /*with_weights=*/true);
   const auto checkpoint = read_ahead<CheckpointOptions>(root, folder, "checkpoint");
@@ -94,12 +118,15 @@ Value imported_model(Value& root, const fs::path& folder, const std::string& ask
   const fs::path own = fs::path(read_ahead<JobOptions>(root, folder, "job").dump_folder) / checkpoint.folder;
   if (fs::is_directory(checkpoint.initial_load_path) || CheckpointFolder(own).steps().empty()) {
     if (!failure.empty()) throw InputError(failure);
-    return hf_model_options(checkpoint.initial_load_path, asked);
+    const std::string& source = checkpoint.initial_load_path;
+    if (!is_peft_folder(source)) return {hf_model_options(source, asked)};
+    const std::string base = base_under(source, root, folder);
+    return {hf_model_options(base, asked), source, base};
   }
   Value model = open_checkpoint_at(own, "checkpoint.folder").config().at("model");  // The source has gone since.
   std::erase_if(model.items,
                 [](const Value& item) { return item.key == "hf_assets_path" || item.key == "trust_remote_code"; });
-  return model;
+  return {model};
 }
 
 }  // namespace
@@ -152,6 +179,7 @@ void TrainingOptions::describe(Schema& s) {
         entry.field("last", skip.last, "By default the same step").between(static_cast<double>(skip.first), INT32_MAX);
       });
   spikes.describe(s);
+  s.field("freeze", freeze, "Regular expressions for the parameters that are not trained");
   s.field("max_norm", max_norm, "Clip the gradient to this global norm; 0 is off").in_fp32().at_least(0);
   s.choice("mixed_precision_param", precision,
            {{"auto", std::nullopt}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat}},
@@ -241,6 +269,8 @@ Options::Options(const Config& config) {
     needs.push_back(needs_python("metrics.enable_wandb") + " Or set that key to false.");
 }
 
+bool Options::trusts_remote_code() const { return rhea::trusts_remote_code(parse_resolved(resolved, "the config")); }
+
 void Options::require_ready() const {
   if (!needs.empty()) throw InputError(join(needs, "\n"));
 }
@@ -250,17 +280,24 @@ void Options::read(Value root, const fs::path& folder) {
   if (asked == kAnyFamily && !python_hooks()) throw InputError(needs_python(str("model.name: ", kAnyFamily)));
   if (const std::string failure = download(root, "model", "hf_assets_path", /*with_weights=*/false); !failure.empty())
     notes.push_back(failure);
-  const Value imported = imported_model(root, folder, asked);
+  if (const std::string failure = download(root, "lora", "base_path", /*with_weights=*/true); !failure.empty())
+    throw InputError(failure);
+  const Imported imported = imported_model(root, folder, asked);
   const auto describe = [&](Schema& s) {
     s.section("job", [&](Schema& inner) {
       job.describe(inner);
       callbacks = describe_callbacks(inner);
     });
     s.section("model", [&](Schema& inner) {
-      inner.inherit(imported);
+      inner.inherit(imported.model);
       model.describe(inner);
     });
     s.section("training", training);
+    s.section("lora", [&](Schema& inner) {
+      if (!imported.adapters.empty())
+        inner.inherit(peft_options(imported.adapters, imported.base, model, training.seq_len));
+      lora.describe(inner);
+    });
     s.section("optimizer", optimizer);
     s.section("lr_scheduler", lr_scheduler);
     s.section("mup", [&](Schema& inner) { mup.describe(inner, s.resolved().at("model")); });
@@ -286,6 +323,8 @@ void Options::read(Value root, const fs::path& folder) {
     throw InputError("job.time_limit_minutes needs checkpoint.enable, or the next launch would start afresh");
   if (optimizer.ema.horizon && training.steps >= 1 << 24)
     throw InputError("optimizer.ema needs fewer than 16,777,216 training.steps, since the device counts them in fp32");
+  if (lora.is_on() && mup.base)
+    throw InputError("mup.base cannot go with lora.rank, as it scales a model's first weights");
   docs = schema.docs();
   resolved = to_yaml(schema.resolved());
   if (checkpoint.last_save_in_hf) check_exportable(schema.resolved().at("model"));
@@ -356,7 +395,8 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
           .max_length = std::max(training.seq_len, validation.seq_len.value_or(0)),
           .training_length = training.seq_len,
           .watches_scores = optimizer.qk_clip.threshold.has_value(),
-          .layers = layers};
+          .layers = layers,
+          .tuning = {training.freeze, lora}};
 }
 
 std::shared_ptr<Recipe> Options::recipe(const ParallelDims& dims) const {

@@ -51,6 +51,7 @@ struct TrainingOptions {
   };
   std::vector<DataSkip> data_skips;
   bool float8_head = false;
+  Strings freeze;
 
   void describe(Schema& s);
 
@@ -103,6 +104,9 @@ struct Options {
   int64_t samples_at(int64_t step, const ParallelDims& dims) const;
   int64_t samples_skipped_at(int64_t step, const ParallelDims& dims) const;
 
+  /// Whether the model may run code from its own folder.
+  bool trusts_remote_code() const;
+
   uint64_t data_seed() const { return training.data_seed.value_or(debug.seed); }
 
   /// What the model's layers get in training.
@@ -118,6 +122,7 @@ struct Options {
   JobOptions job;
   ModelOptions model;
   TrainingOptions training;
+  LoraOptions lora;
   OptimizerOptions optimizer;
   LrSchedule lr_scheduler;
   GradScalerOptions grad_scaler;

@@ -73,6 +73,12 @@ Context complete(Context context, const Options& options, const Partition& parti
   return context;
 }
 
+std::unique_ptr<Model> build_to_train(const ModelOptions& options, const Context& context) {
+  std::unique_ptr<Model> model = options.build(context);
+  context.tuning.check(*model);
+  return model;
+}
+
 }  // namespace
 
 TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Device device, at::ScalarType dtype,
@@ -84,7 +90,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
       partition_(options.model, options.parallelism.pipeline, options.activation_checkpoint,
                  options.training_context(dims, device, dtype), plan_.micro_batches),
       context_(complete(options.training_context(dims, device, dtype), options, partition_, first_weights)),
-      model_(options.model.build(context_)),
+      model_(build_to_train(options.model, context_)),
       pipeline_(*model_, partition_, options.stage_options()),
       optimizer_(model_->parameters(), options.optimizer, dims, Transfer(options.mup, *model_)),
       metrics_(*model_, optimizer_.metrics()),
@@ -101,7 +107,7 @@ TrainStep::TrainStep(const Options& options, const ParallelDims& dims, at::Devic
   if (metrics_.statistics_size() > 0) results += hooks_.emplace_back(&metrics_)->statistics_size();
   results_ = batch_.new_empty({results}, at::kDouble);
   if (options.parallelism.keep) pipeline_.keep_between_passes(*options.parallelism.keep);
-  options.metrics.norms.mark_tracked(model_->parameters());
+  options.metrics.norms.mark_tracked(trained_of(model_->parameters()));
   if (options.optimizer.qk_clip.threshold)
     optimizer_.add_constraint(QkClip(*model_, optimizer_, options.optimizer.qk_clip));
   Partition(partition_).set_micro_batches(options.batch_plan_at(1, dims).micro_batches);  // It checks them.

@@ -7,6 +7,7 @@
 
 #include "rhea/framework/distributed/parallel_dims.h"
 #include "rhea/framework/distributed/sharded_tensor.h"
+#include "rhea/framework/nn/tuning.h"
 #include "rhea/kernels/attention/documents.h"
 
 namespace rhea {
@@ -150,6 +151,9 @@ struct PassState {
   /// A layer sets this when it looks at the tokens of the other context-parallel ranks. A model in which none does
   /// would train on pieces of its sequences, and is refused.
   bool has_crossed_ranks = false;
+
+  /// Until it is set, nothing that the pass has computed has a use for a gradient, and the pass drops its graph.
+  bool has_met_trained_weight = true;
 };
 
 /// Returns `carriers` unchanged. When the backward pass reaches them, it also starts from the losses that have been
@@ -200,6 +204,7 @@ struct Context {
   FirstWeights first_weights = FirstWeights::kDrawn;
   bool watches_scores = false;  ///< Set for optimizer.qk_clip. Each attention layer then adds a ScoreWatch.
   LayerOptions layers;
+  Tuning tuning;
   std::shared_ptr<Recipe> recipe = plain_recipe();  ///< Makes the layers' matmuls.
 
   /// In a pipeline: the ranks that hold each parameter and buffer, by its name.

@@ -40,6 +40,7 @@ Tensor Embedding::rows_from_shards(const Tensor& ids) {
     return Forward{{ranks.reduce_scatter(kernels::embedding(shard, all_ids, first_id))}, {all_ids}};
   };
   const auto backward = [this, ranks, first_id](const Tensors& grads, const Tensors& saved) {
+    if (weight_.is_frozen()) return Tensors{};
     const auto [buffer, accumulate] = weight_.claim_shard_gradient();
     kernels::embedding_backward_into(buffer, ranks.all_gather(grads[0]), saved[0], first_id, accumulate);
     return Tensors{};
@@ -51,6 +52,7 @@ Tensor Embedding::rows_from_table(const Tensor& ids) {
   const int64_t first_id = first_id_of(weight_);
   const auto forward = [&] { return Forward{{kernels::embedding(weight_.value(), ids, first_id)}, {ids}}; };
   const auto backward = [this, first_id](const Tensors& grads, const Tensors& saved) {
+    if (weight_.is_frozen()) return Tensors{};
     const auto [buffer, accumulate] = weight_.claim_gradient();
     kernels::embedding_backward_into(buffer, grads[0], saved[0], first_id, accumulate);
     return Tensors{};

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/matmul/matmul.h"
+#include "rhea/framework/nn/matmul/lora.h"
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/runtime/conditional.h"
 #include "rhea/framework/runtime/set_for_now.h"
@@ -56,7 +56,7 @@ Experts::Experts(const Scope& scope, const ParameterSpec& gate_up, const Paramet
       activation_(activation),
       gate_up_(add_weight({gate_up})),
       down_(add_weight({down})),
-      matmuls_(context().recipe->experts(gate_up_, down_)) {
+      matmuls_(matmuls_of(context(), gate_up_, down_)) {
   if (down.shape[0] % context().dims.ep.size() != 0) {
     throw InputError("parallelism.expert_parallel_degree ", context().dims.ep.size(), " must divide the model's ",
                      down.shape[0], " experts");
@@ -133,15 +133,15 @@ Tensor Experts::output_of(Rows& rows) const {
 /// Adds to the weights' gradients, and returns those of x and of p.
 Tensors Experts::gradients_of(const Rows& rows, const Tensor& grad_y) {
   const auto [inputs, units] = matmuls().backward(grad_y, rows.inputs, rows.units, routing_of(rows));
-  if (gate_up_bias_ != nullptr) add_bias_gradient(*gate_up_bias_, units.x, rows.ends);
+  if (gate_up_bias_ != nullptr && !gate_up_bias_->is_frozen()) add_bias_gradient(*gate_up_bias_, units.x, rows.ends);
   return {sum_rows(inputs, rows.row_of_choice),
           kernels::embedding(units.weights.unsqueeze(1), rows.row_of_choice.flatten(), 0).view_as(rows.row_of_choice)};
 }
 
 Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const Choices& choices, Rounds rounds,
                                      const Tensor& grad_y) {
-  for (Weight* weight : {&gate_up_, &down_, gate_up_bias_}) {
-    if (weight != nullptr) open_gradient(*weight);
+  for (Weight* weight : weights()) {
+    if (weight != down_bias_ && !weight->is_frozen()) open_gradient(*weight);
   }
   Rows rows = first;
   rows.inputs = matmuls().sorted(x, rows.token_of_row);

@@ -151,7 +151,7 @@ void Head::add_extras() {
 }
 
 double Head::flops_per_token(int64_t /*length*/) const {
-  return 6.0 * static_cast<double>(weight_.parameters()[0].layout().global_numel());
+  return weight_.flops_per_element() * static_cast<double>(weight_.parameters()[0].layout().global_numel());
 }
 
 void Head::with_weights(const std::function<void()>& use) const {
@@ -229,9 +229,11 @@ Head::Sums Head::by_chunks(const Tensor& hidden, const Tensor& labels, const Hea
       losses.push_back(main);
       if (z.defined()) z_losses.push_back(z);
       if (!objective.grad_scale) continue;
-      const auto [buffer, accumulate] = weight_.claim_gradient();
       const Operands grad = matmul.gradient(logits);
-      matmul.multiply_into(buffer, grad.transposed, input.transposed(input.saved), {.accumulate = accumulate});
+      if (!weight_.is_frozen()) {
+        const auto [buffer, accumulate] = weight_.claim_gradient();
+        matmul.multiply_into(buffer, grad.transposed, input.transposed(input.saved), {.accumulate = accumulate});
+      }
       matmul.multiply_into(rows(grad_x), grad.plain, transposed_table, {});
       if (bias_ != nullptr) bias_->add_gradient(logits.sum(0, /*keepdim=*/false, at::kFloat));
     }

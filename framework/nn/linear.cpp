@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/framework/nn/matmul/lora.h"
+
 namespace rhea {
 namespace {
 
@@ -26,11 +28,12 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
     matrices.push_back(
         {name + ".weight", {outputs, inputs}, Role::kMatrix, init, split == Split::kRows ? 1 : output_axis});
     biases.push_back({name + ".bias", {outputs}, Role::kVector, Init::constant(0), output_axis});
-    flops_ += 6.0 * static_cast<double>(inputs * outputs);
+    flops_ += static_cast<double>(inputs * outputs);
   }
   weight_ = &add_weight(matrices);
   if (bias) bias_ = &add_weight(biases);
-  matmul_ = context().recipe->linear(*weight_);
+  flops_ *= weight_->flops_per_element();
+  matmul_ = matmul_of(context(), *weight_);
 }
 
 Tensor Linear::operator()(const Activation& x) {
@@ -90,10 +93,9 @@ Tensors Linear::multiply(const Activation& x, const Epilogue& epilogue) {
   const auto backward = [&matmul, bias, transposed = input.transposed, derivative = epilogue.backward](
                             const Tensors& grads, const Tensors& saved) {
     const Tensor grad_y = derivative(grads, saved, matmul.gradient_quantizer());
-    if (bias != nullptr) bias->add_gradient(grad_y.sum(0, /*keepdim=*/false, at::kFloat));
+    if (bias != nullptr && !bias->is_frozen()) bias->add_gradient(grad_y.sum(0, /*keepdim=*/false, at::kFloat));
     const Operands grad = matmul.gradient(grad_y);
-    matmul.add_weight_gradient(grad, transposed(saved.back()));
-    return Tensors{matmul.input_gradient(grad)};
+    return Tensors{matmul.backward(grad, transposed(saved.back()))};
   };
   return differentiable({x.carrier()}, forward, backward);
 }

@@ -29,7 +29,8 @@ Mlp::Mlp(const Scope& scope, int64_t dim, Form form, const std::vector<Projectio
 // hidden = f(x W1^T) * (x W3^T), or only its first factor    y = hidden W2^T
 //   x, y: [tokens, dim]    hidden: [tokens, ffn_dim]
 Tensor Mlp::operator()(const Activation& x) {
-  const bool is_fused = is_gated_ && !form_.bias && up_.matmul().fuses(form_.activation);
+  const bool is_fused =
+      is_gated_ && !form_.bias && up_.matmul().fuses(form_.activation) && down_.matmul().fuses(form_.activation);
   return down_.finish(x, Tokens::kShare, [&](const Activation& rows) {
     return is_fused ? with_fused_units(rows) : down_.local(hidden_units(up_.local(rows), form_.activation, is_gated_));
   });
@@ -39,8 +40,9 @@ Tensor Mlp::operator()(const Activation& x) {
 // The derivative's kernel can make the hidden units again, which costs a step about 0.5%. That is worth the memory on a
 // mesh, and whenever cheap activations are recomputed.
 Tensor Mlp::with_fused_units(const Activation& x) {
-  const bool keeps_hidden = context().dims.world.size() == 1 && PassState::current().recomputer == nullptr;
   const Matmul &up = up_.matmul(), &down = down_.matmul();
+  const bool keeps_hidden =
+      context().dims.world.size() == 1 && PassState::current().recomputer == nullptr && down.needs_input();
   const MatmulInput input = up.input(x);
   for (const Linear* linear : {&up_, &down_}) linear->weight().expect_gradient();
   const auto forward = [&] {
@@ -52,8 +54,7 @@ Tensor Mlp::with_fused_units(const Activation& x) {
     const Operands grad_y = down.gradient(grads[0]);
     Matmul::UnitGradients units = down.gated_backward(grad_y, f, up, saved[1], saved[2]);
     down.add_weight_gradient(grad_y, std::exchange(units.transposed_hidden, {}));
-    up.add_weight_gradient(units.gate_up, transposed(saved[0]));
-    return Tensors{up.input_gradient(units.gate_up)};
+    return Tensors{up.backward(units.gate_up, transposed(saved[0]))};
   };
   return differentiable({x.carrier()}, forward, backward)[0];
 }

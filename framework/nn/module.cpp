@@ -1,6 +1,7 @@
 #include "rhea/framework/nn/module.h"
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/matmul/lora.h"
 
 namespace rhea {
 
@@ -13,7 +14,10 @@ std::vector<const Module*> Module::modules() const {
 Weights Module::weights() const {
   Weights all;
   for (const Module* module : modules()) {
-    for (const auto& weight : module->weights_) all.push_back(weight.get());
+    for (const auto& weight : module->weights_) {
+      all.push_back(weight.get());
+      if (Adapter* adapter = weight->adapter()) std::ranges::copy(adapter->weights(), std::back_inserter(all));
+    }
   }
   return all;
 }

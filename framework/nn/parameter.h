@@ -37,10 +37,12 @@ using FirstValues = std::function<Tensor(const Tensor& drawn)>;
 struct Parameter {
   std::string name;
   Role role;
-  ShardedTensor master;   ///< fp32.
-  ShardedTensor grad;     ///< fp32 or bf16, times the loss scale. Valid only while has_grad.
-  ShardedTensor compute;  ///< The master in the compute dtype, or the master itself.
-  bool has_grad = false;  ///< Whether this step's backward pass has reached it.
+  ShardedTensor master;     ///< fp32, unless its whole Weight is frozen: then it is `compute` itself.
+  ShardedTensor grad;       ///< fp32 or bf16, times the loss scale. Valid only while has_grad.
+  ShardedTensor compute;    ///< The master in the compute dtype, or the master itself.
+  bool has_grad = false;    ///< Whether this step's backward pass has reached it.
+  bool is_frozen = false;   ///< It never has a gradient.
+  bool is_adapter = false;  ///< One of LoRA's two matrices.
 
   /// If its norms are tracked: fp32, where a step leaves its update when they are due.
   std::optional<ShardedTensor> update;
@@ -56,7 +58,7 @@ struct Parameter {
   std::optional<Operand> quantized;
 
   const Layout& layout() const { return master.layout(); }
-  bool has_compute_copy() const { return compute.local().scalar_type() != at::kFloat; }
+  bool has_compute_copy() const { return compute.local().dtype() != master.local().dtype(); }
 
   /// Fills this rank's shard from `init`. The values depend only on the seed, the name and the place in the whole.
   void initialise(uint64_t seed) const;
@@ -66,6 +68,11 @@ struct Parameter {
 };
 
 using Parameters = std::vector<Parameter*>;
+
+inline Parameters trained_of(Parameters parameters) {
+  std::erase_if(parameters, [](const Parameter* parameter) { return parameter->is_frozen; });
+  return parameters;
+}
 
 inline std::vector<std::string> names_of(const Parameters& parameters) {
   std::vector<std::string> names;

@@ -85,7 +85,8 @@ Tensor RoutedExperts::new_count() const { return at::zeros({1}, context().option
 
 double RoutedExperts::flops_per_token(int64_t /*length*/) const {
   const Shape& shape = down().parameters()[0].master.global_shape();
-  return 18.0 * static_cast<double>(top_k_ * shape[1] * shape[2]);
+  return (2 * gate_up().flops_per_element() + down().flops_per_element()) *
+         static_cast<double>(top_k_ * shape[1] * shape[2]);
 }
 
 }  // namespace rhea

@@ -67,7 +67,7 @@ Router::Router(const Scope& scope, int64_t dim, const RouterOptions& options, In
 }
 
 double Router::flops_per_token(int64_t /*length*/) const {
-  return 6.0 * static_cast<double>(weight_.parameters()[0].layout().global_numel());
+  return weight_.flops_per_element() * static_cast<double>(weight_.parameters()[0].layout().global_numel());
 }
 
 Tensor Router::logits_of(const Tensor& x) {
@@ -78,8 +78,10 @@ Tensor Router::logits_of(const Tensor& x) {
   };
   const auto backward = [this](const Tensors& grads, const Tensors& saved) {
     const Tensor grad = grads[0].to(saved[0].dtype());
-    const auto [buffer, accumulate] = weight_.claim_gradient();
-    kernels::matmul_into(buffer, grad.t(), saved[0], accumulate);
+    if (!weight_.is_frozen()) {
+      const auto [buffer, accumulate] = weight_.claim_gradient();
+      kernels::matmul_into(buffer, grad.t(), saved[0], accumulate);
+    }
     return Tensors{grad.mm(weight_.value())};
   };
   const Tensor logits = differentiable({x}, forward, backward)[0];
@@ -136,7 +138,7 @@ Tensor Router::end_step(const Tensor& skip) const {
   Tensor load = load_.clone();
   load_.zero_();
   context().dims.world.all_reduce(load);
-  if (options_.load_balance_coeff > 0) {
+  if (options_.load_balance_coeff > 0 && !weight_.is_frozen()) {
     const Tensor direction = (load.mean() - load).sign_();
     bias_.add_((direction - direction.mean()).masked_fill_(skip != 0, 0), options_.load_balance_coeff);
   }

@@ -175,7 +175,7 @@ class ChunkedFunction {
     for (int c = 0; c < std::ssize(chunks_); ++c) {
       Chunk& chunk = chunks_[c];
       DeferredGradients weight_gradients;  // Only they read the input, unless the recipe copies it first.
-      if (context_.recipe->copies_to_transpose()) chunk.arrival.wait();
+      if (context_.recipe->quantizes()) chunk.arrival.wait();
       chunk.grad_arrival.wait();
       const Tensor result = chunk.graph.backward(std::move(chunk.grad), weight_gradients);
       chunk.departure = chunking_.write(result, c, input_grad, from_);

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/framework/nn/matmul/lora.h"
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/kernels/float8/float8.h"
@@ -37,14 +38,14 @@ void Parameter::initialise(uint64_t seed) const {
   };
   const Tensor& shard = master.local();
   if (!first_values) {
-    draw(shard, layout().box().offsets);
+    shard.copy_(draw(shard.to(at::kFloat), layout().box().offsets));
   } else if (!shard.is_meta()) {  // The function sees the whole tensor, so that it gives the same on any mesh.
     const Shape& shape = layout().global_shape();
     const SeededGenerator on_host(at::kCPU, random_key(seed, name));
     const SeededGenerator on_device(shard.device(), random_key(seed, name));
     Tensor whole;
     try {
-      whole = first_values(draw(shard.new_empty(shape), Shape(shape.size())));
+      whole = first_values(draw(shard.new_empty(shape, at::kFloat), Shape(shape.size())));
     } catch (c10::Error& error) {
       error.add_context("in the first values of " + name);
       throw;
@@ -69,6 +70,9 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
   shards_.gradient_mesh = shards_.mesh.name() == dims.efsdp.name() ? dims.efsdp_gradients : dims.dp_shard_gradients;
   std::vector<Layout> layouts;
   Shape shard_rows;
+  const auto freezes = [&](const ParameterSpec& spec) {
+    return spec.is_frozen || context.tuning.freezes(spec.name, spec.is_adapter);
+  };
   Shape shape = with_rows(layout_of(specs[0], context).outer().box().sizes, 0);
   for (const ParameterSpec& spec : specs) {
     const Layout& layout = layouts.emplace_back(layout_of(spec, context));
@@ -77,26 +81,32 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
       throw Error(spec.name, " cannot be stacked on ", specs[0].name, ": they differ in in_float32, or beyond axis 0");
     shape[0] += sizes[0];
     shard_rows.push_back(layout.padded_shape()[0]);
+    is_frozen_ = is_frozen_ && freezes(spec);
   }
 
   const Shape shard_shape = with_rows(shape, c10::sum_integers(shard_rows));
-  const Tensor master = at::zeros(shard_shape, context.options().dtype(at::kFloat));
-  const bool is_float32 = context.dtype == at::kFloat || specs[0].in_float32;
-  const bool is_matrix = specs[0].role == Role::kMatrix || specs[0].role == Role::kExpert;
-  shards_.value = is_float32 ? master : at::zeros(shard_shape, context.options());
-  shards_.grad =
-      master.new_zeros(shard_shape, is_matrix && !is_float32 ? context.layers.matrix_gradient_dtype : at::kFloat);
+  const at::ScalarType dtype = specs[0].in_float32 ? at::kFloat : context.dtype;
+  const Tensor master = at::zeros(shard_shape, context.options().dtype(is_frozen_ ? dtype : at::kFloat));
+  const bool is_matrix = (specs[0].role == Role::kMatrix || specs[0].role == Role::kExpert) && !specs[0].is_adapter;
+  const at::ScalarType gradient_dtype =
+      is_matrix && dtype != at::kFloat ? context.layers.matrix_gradient_dtype : at::kFloat;
+  shards_.value = master.scalar_type() == dtype ? master : master.new_zeros(shard_shape, dtype);
+  shards_.grad = is_frozen_ ? master.new_zeros({}, at::kFloat).expand(shard_shape)  // It takes no memory.
+                            : master.new_zeros(shard_shape, gradient_dtype);
   for (int64_t i = 0, row = 0; i < std::ssize(specs); row += shard_rows[i++]) {
     const auto part = [&](const Tensor& all) { return ShardedTensor(all.narrow(0, row, shard_rows[i]), layouts[i]); };
     Parameter& parameter = parameters_.emplace_back(
         Parameter{specs[i].name, specs[i].role, part(master), part(shards_.grad), part(shards_.value)});
+    parameter.is_frozen = freezes(specs[i]);
+    parameter.is_adapter = specs[i].is_adapter;
     parameter.interleaved = specs[i].interleaved;
     parameter.init = specs[i].init;
     parameter.first_values = specs[i].first_values;
-    if (context.first_weights != FirstWeights::kLoaded || !parameter.init.is_random())
+    if (context.first_weights != FirstWeights::kLoaded || !parameter.init.is_random() || parameter.is_adapter)
       parameter.initialise(context.seed);
   }
 
+  if (!specs[0].is_adapter) adapter_ = Adapter::of(context, *this, specs);
   value_ = shards_.value;
   if (shards_.mesh.size() == 1) return;
   shards_.whole = value_.new_empty(with_rows(shape, shard_shape[0] * shards_.mesh.size()));
@@ -104,7 +114,10 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
   free_storage(shards_.whole);
 }
 
-void Weight::require_here() const {
+Weight::~Weight() = default;
+
+void Weight::start_use() const {
+  if (PassState& pass = PassState::current(); pass.is_training && !is_frozen_) pass.has_met_trained_weight = true;
   if (const Placement& placement = parameters_[0].layout().placement(); !placement.is_here()) {
     throw InputError(parameters_[0].name, " is used in ", Activity::current(), " on pipeline rank ",
                      placement.pp.rank(), ", but lives on rank ", placement.ranks[0],
@@ -113,7 +126,7 @@ void Weight::require_here() const {
 }
 
 OptionalTensor Weight::read(bool takes_quantized) const {
-  require_here();
+  start_use();
   if (stays_sharded_) throw Error(parameters_[0].name, " stays sharded, so only its own layer can read it");
   if (gatherer_ != nullptr) return gatherer_->read(takes_quantized);
   if (shards_.mesh.size() > 1) throw Error(parameters_[0].name, " is used while it is not gathered");
@@ -128,15 +141,17 @@ const Tensor& Weight::value() const {
 Tensor Weight::quantized_or_value() const { return read(/*takes_quantized=*/true).value_or(value_); }
 
 const Tensor& Weight::shard() const {
-  require_here();
+  start_use();
   return shards_.value;
 }
 
 Tensor Weight::tensor() {
   expect_gradient();
   // detach() makes the result that of an op, so that rhea can tell which block made it.
+  const auto detached = [&] { return value().variable_data().detach(); };
+  if (is_frozen_) return adapter_ ? detached() + adapter_->delta() : detached();
   return differentiable(
-      {}, [&] { return Forward{{value().variable_data().detach()}}; },
+      {}, [&] { return Forward{{detached()}}; },
       [this](const Tensors& grads, const Tensors& /*saved*/) {
         if (grads[0].defined()) add_gradient(grads[0]);
         return Tensors{};
@@ -180,7 +195,16 @@ void Weight::require_open_gradient() const {
   }
 }
 
+bool Weight::drops_gradient() const {
+  if (adapter_) {
+    throw InputError("the layer of ", parameters_[0].name, " works out that gradient by itself, so it cannot take an ",
+                     "adapter. Leave it out with lora.pattern, or let the layer use a Linear or Weight::tensor().");
+  }
+  return is_frozen_;
+}
+
 Weight::GradientTarget Weight::claim_shard_gradient() {
+  if (drops_gradient()) return {shards_.grad.new_empty(shards_.grad.sizes()), false};
   require_open_gradient();
   const bool accumulate = has_gradient();
   if (accumulate) widen_gradient();  // For a layer that has not called expect_gradient().
@@ -189,12 +213,14 @@ Weight::GradientTarget Weight::claim_shard_gradient() {
 }
 
 Weight::GradientTarget Weight::claim_gradient() {
+  if (drops_gradient()) return {shards_.grad.new_empty(value_.sizes()), false};
   if (gatherer_ == nullptr) return claim_shard_gradient();
   require_open_gradient();
   return gatherer_->claim_gradient();
 }
 
 void Weight::add_gradient(const Tensor& gradient) {
+  if (drops_gradient()) return;
   const auto [buffer, accumulate] = claim_gradient();
   if (accumulate) {
     buffer.add_(gradient.view(value_.sizes()));
@@ -204,6 +230,7 @@ void Weight::add_gradient(const Tensor& gradient) {
 }
 
 void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> write) {
+  if (drops_gradient()) return;
   DeferredGradients* deferred = PassState::current().deferred;
   if (deferred == nullptr) return write(operands, claim_gradient());
   deferred->add(parameters_[0].name, std::move(operands),
@@ -217,7 +244,7 @@ void Weight::forget_gradient() {
 }
 
 void Weight::set_has_gradient(bool has_gradient) {
-  for (Parameter& parameter : parameters_) parameter.has_grad = has_gradient;
+  for (Parameter& parameter : parameters_) parameter.has_grad = has_gradient && !parameter.is_frozen;
 }
 
 }  // namespace rhea

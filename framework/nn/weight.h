@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 
 #include "rhea/framework/nn/context.h"
@@ -17,7 +18,11 @@ struct ParameterSpec {
   bool by_expert = false;          ///< Axis 0 counts experts, and is cut as theirs is. The role `expert` implies it.
   bool in_float32 = false;         ///< Layers get it in fp32, whatever the compute dtype, such as for a decay rate.
   FirstValues first_values;        ///< For a start that no Init gives, such as the identity.
+  bool is_frozen = false;          ///< Whatever training.freeze says.
+  bool is_adapter = false;         ///< See Parameter.
 };
+
+class Adapter;
 
 /// What a layer computes with: one or more parameters stacked along axis 0, such as q, k and v, so that one matmul
 /// serves them all. Each is cut by TP and then by dp_shard; a layer sees only the TP cut.
@@ -25,12 +30,23 @@ struct ParameterSpec {
 class Weight {
  public:
   Weight(const Context& context, const std::vector<ParameterSpec>& specs);
+  ~Weight();
   Weight(const Weight&) = delete;
   Weight& operator=(const Weight&) = delete;
 
   std::deque<Parameter>& parameters() { return parameters_; }
 
-  /// The value for use in any ATen expression: its gradient flows into this weight.
+  /// Whether all its parameters are. It then has no master and no gradient, and whatever a layer writes for it is
+  /// thrown away, so a layer needs to ask only to save that work.
+  bool is_frozen() const { return is_frozen_; }
+
+  /// LoRA's, or null. Only a Matmul and tensor() can apply it.
+  Adapter* adapter() const { return adapter_.get(); }
+
+  /// Of a matmul by it, for each element and token: the forward pass, dx, and dW unless it is frozen.
+  double flops_per_element() const { return is_frozen_ ? 4 : 6; }
+
+  /// The value for use in any ATen expression: its gradient flows into this weight, or into its adapter.
   Tensor tensor();
 
   // For a layer that writes the gradient itself, inside differentiable().
@@ -97,7 +113,7 @@ class Weight {
 
   /// While the gradient is on its way to the other replicas, adding to it is an error.
   void close_gradient(bool is_closed) { is_closed_ = is_closed; }
-  bool has_gradient() const { return parameters_[0].has_grad; }
+  bool has_gradient() const { return std::ranges::any_of(parameters_, &Parameter::has_grad); }
   void set_has_gradient(bool has_gradient);
 
   /// Starts a new step. No memory is cleared: the first gradient overwrites.
@@ -107,14 +123,16 @@ class Weight {
   std::vector<ShardedTensor> by_parameter(const Tensor& shards) const;
   OptionalTensor read(bool takes_quantized) const;
   void widen_gradient();
-  void require_here() const;
+  void start_use() const;
+  bool drops_gradient() const;
   void require_open_gradient() const;
 
   std::deque<Parameter> parameters_;
   Shards shards_;
   Tensor value_;
+  std::unique_ptr<Adapter> adapter_;
   Gatherer* gatherer_ = nullptr;
-  bool stays_sharded_ = false, expects_gradient_ = false, is_closed_ = false;
+  bool is_frozen_ = true, stays_sharded_ = false, expects_gradient_ = false, is_closed_ = false;
 };
 
 using Weights = std::vector<Weight*>;

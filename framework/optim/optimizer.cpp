@@ -169,28 +169,26 @@ Strings ParameterGroup::exceptions() const {
 
 using kernels::UpdateControl;
 
-Optimizer::Optimizer(Parameters parameters, const OptimizerOptions& options, const ParallelDims& dims,
+Optimizer::Optimizer(const Parameters& parameters, const OptimizerOptions& options, const ParallelDims& dims,
                      const Transfer& transfer)
-    : parameters_(std::move(parameters)), average_(parameters_, options.ema) {
-  Parameters left = parameters_;
+    : parameters_(trained_of(parameters)), average_(parameters_, options.ema) {
+  Parameters left = parameters;
   for (const GroupOptions& group : options.groups) {
-    if (group.pattern) group.pattern->require_a_match(names_of(parameters_));
+    if (group.pattern) group.pattern->require_a_match(names_of(parameters));
     const auto others =
         std::ranges::stable_partition(left, [&](const Parameter* p) { return group.selects(p->name, p->role); });
-    const Parameters members(left.begin(), others.begin());
+    if (others.begin() == left.begin() && group.must_be_used)
+      throw InputError(group.label,
+                       " gets no parameter: none has its roles and pattern, or earlier groups take them all");
+    const Parameters members = trained_of({left.begin(), others.begin()});
     left.erase(left.begin(), others.begin());
-    if (members.empty()) {
-      if (group.must_be_used)
-        throw InputError(group.label,
-                         " gets no parameter: none has its roles and pattern, or earlier groups take them all");
-      continue;
-    }
+    if (members.empty()) continue;
     const ParameterGroup& made =
         *groups_.emplace_back(std::make_shared<ParameterGroup>(members, group, dims, transfer));
     for (const Parameter* parameter : made.updater().offered()) offering_[parameter] = &made;
     grouping_.push_back(
         str(group.name, " (", group.label, "; lr ", group.step.lr, ", weight decay ", group.step.weight_decay,
-            "): ", members.size() == parameters_.size() ? "all parameters" : summarise_names(names_of(members)), " (",
+            "): ", members.size() == parameters.size() ? "all parameters" : summarise_names(names_of(members)), " (",
             members.size(), members.size() == 1 ? " tensor)" : " tensors)"));
     std::ranges::copy(made.exceptions(), std::back_inserter(grouping_));
   }

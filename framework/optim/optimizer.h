@@ -22,8 +22,8 @@ class ParameterGroup;
 /// schedule and rules that refresh need the other two.
 class Optimizer {
  public:
-  /// Puts each parameter in exactly one group. Throws InputError if a group that the user wrote gets none.
-  Optimizer(Parameters parameters, const OptimizerOptions& options, const ParallelDims& dims,
+  /// Puts each trained parameter in exactly one group. Throws InputError if a group that the user wrote gets none.
+  Optimizer(const Parameters& parameters, const OptimizerOptions& options, const ParallelDims& dims,
             const Transfer& transfer = {});
 
   /// Call on every rank once the weights, and perhaps the state, have been loaded. The first step does so otherwise.

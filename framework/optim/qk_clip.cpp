@@ -13,6 +13,8 @@ QkClip::QkClip(const Module& model, const Optimizer& optimizer, const QkClipOpti
     if (watch == nullptr) continue;
     const int64_t groups = largest_.emplace_back(watch->largest()).size(0);
     for (const auto& [parameter, runs] : watch->rows()) {
+      if (parameter->is_frozen)
+        throw InputError("optimizer.qk_clip cannot scale ", parameter->name, ", which is frozen");
       if (optimizer.has_weights_of_rule(*parameter)) {
         throw InputError("optimizer.qk_clip cannot scale ", parameter->name,
                          ", because its rule keeps other weights to ",

@@ -201,9 +201,10 @@ bool Bucket::has_gradients() const {
   return std::ranges::any_of(wholes_, [](const Whole& whole) { return whole.grad.defined(); });
 }
 
-bool Bucket::gathers_embedding() const {
-  return std::ranges::any_of(wholes_,
-                             [](const Whole& whole) { return whole.weight.parameters()[0].role == Role::kEmbedding; });
+bool Bucket::reduces_embedding() const {
+  return std::ranges::any_of(wholes_, [](const Whole& whole) {
+    return whole.weight.parameters()[0].role == Role::kEmbedding && !whole.weight.is_frozen();
+  });
 }
 
 double Bucket::gathered_bytes() const {
@@ -218,7 +219,9 @@ double Bucket::gathered_bytes() const {
 
 double Bucket::whole_gradient_bytes() const {
   double bytes = 0;
-  for (const Whole& whole : wholes_) bytes += static_cast<double>(whole.weight.shards().whole.numel()) * sizeof(float);
+  for (const Whole& whole : wholes_) {
+    if (!whole.weight.is_frozen()) bytes += static_cast<double>(whole.weight.shards().whole.numel()) * sizeof(float);
+  }
   return bytes;
 }
 

@@ -35,8 +35,8 @@ class Bucket {
   /// Whether start_reduce() would send anything.
   bool has_gradients() const;
 
-  /// Whether it gathers an embedding, which is far larger than what else lies outside the blocks.
-  bool gathers_embedding() const;
+  /// Whether it reduces an embedding's gradient, which is far larger than what else lies outside the blocks.
+  bool reduces_embedding() const;
 
   /// The memory of its gathered weights, and that of their whole gradients.
   double gathered_bytes() const;

@@ -128,7 +128,8 @@ void Pass::run_block(std::span<Block* const> blocks, Range range, size_t i, Resi
   const Activity activity(block.path());
   RECORD_USER_SCOPE(block.path());
   Bucket& bucket = fsdp_.bucket_of(block);
-  Bucket* previous = i > range.first ? &fsdp_.bucket_of(*blocks[i - 1]) : nullptr;
+  const bool is_first_with_gradient = drop_frozen_graph(x) || i == range.first;
+  Bucket* previous = !is_first_with_gradient ? &fsdp_.bucket_of(*blocks[i - 1]) : nullptr;
   fsdp_.before_use(bucket, i + 1 < range.end ? &fsdp_.bucket_of(*blocks[i + 1]) : next);
 
   awaited_backwards_[&block] += at::GradMode::is_enabled() ? 1 : 0;
@@ -143,8 +144,23 @@ void Pass::run_block(std::span<Block* const> blocks, Range range, size_t i, Resi
       state.deferred = &deferred_;
     }
   });
+  if (!state.has_met_trained_weight)
+    state.has_met_trained_weight = !std::ranges::all_of(block.weights(), &Weight::is_frozen);
+  drop_frozen_graph(x);
   if (i == range.first + 1) fsdp_.finish_reduce();  // That of the pass before, whose memory this frees.
   fsdp_.after_forward(bucket, /*is_last=*/i + 1 == range.end);
+}
+
+/// If all weights so far are frozen, this lets go of the graph behind `x`, with its activations and its hooks. So the
+/// backward pass ends at the first block that has a trained weight, or that reads one of the model's.
+bool Pass::drop_frozen_graph(Residual& x) {
+  if (state.has_met_trained_weight) return false;
+  pass_through(x, [](Tensors tensors) {
+    for (Tensor& tensor : tensors) tensor = tensor.detach();
+    return tensors;
+  });
+  awaited_backwards_.clear();
+  return true;
 }
 
 /// Returns the activations that it has dropped, if any.
@@ -222,7 +238,8 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
       options_(options),
       blocks_(partition.blocks_of(index)),
       is_first_(index == 0),
-      is_last_(index == partition.stages() - 1) {
+      is_last_(index == partition.stages() - 1),
+      may_stop_early_(partition.stages() == 1 && std::ranges::any_of(model.weights(), &Weight::is_frozen)) {
   if (auto* sequential = dynamic_cast<SequentialModel*>(&model)) {
     const std::span<Block* const> all = sequential->parts().blocks.all();
     if (blocks_.first < std::min(blocks_.end, all.size())) first_block_ = &fsdp.bucket_of(*all[blocks_.first]);
@@ -239,6 +256,7 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
 
 std::unique_ptr<Pass> Stage::forward(const Batch& batch, const Boundary& inputs, PassState start,
                                      HandoverCheck* check) {
+  start.has_met_trained_weight = !may_stop_early_ || !start.is_training;
   auto pass = std::make_unique<Pass>(model_.context(), std::move(start), fsdp_, options_, check);
   const PassState::Scope running(pass->state);
   fsdp_.before_use(fsdp_.root(), first_block_);
@@ -271,7 +289,7 @@ Tensor Stage::run_model(Pass& pass, const Batch& batch, const Boundary& inputs) 
     pass.run_outside_blocks("the model's forward()", {}, [&] { hidden = with_losses(model_.forward(batch)); });
     return hidden;
   }
-  pass.hides_root_reduction = is_first_ && is_last_ && fsdp_.root().gathers_embedding();
+  pass.hides_root_reduction = is_first_ && is_last_ && fsdp_.root().reduces_embedding();
   Residual x = is_first_ ? Residual(Tensor()) : pass.start_from(inputs);
   if (is_first_) pass.run_outside_blocks("before_blocks()", {}, [&] { x = sequential->before_blocks(batch); });
   pass.run_blocks(sequential->parts().blocks.all(), blocks_, x, batch, is_last_ ? &fsdp_.head() : nullptr);

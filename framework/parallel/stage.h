@@ -59,6 +59,7 @@ class Pass final : public BlockRunner {
 
   void run_block(std::span<Block* const> blocks, Range range, size_t i, Residual& x, const Body& body, Bucket* next);
   std::shared_ptr<Recomputer> compute(Block& block, size_t index, Residual& x, const Body& body);
+  bool drop_frozen_graph(Residual& x);
   void finish_block(const Block& block);
 
   const Context& context_;
@@ -107,6 +108,7 @@ class Stage {
   const StageOptions& options_;
   Range blocks_;
   bool is_first_, is_last_;
+  bool may_stop_early_;  // In the backward pass, where all before is frozen.
   std::vector<Bucket*> buckets_;
   Bucket* first_block_ = nullptr;  // If it is known.
 };

@@ -13,13 +13,16 @@ namespace {
 double bytes_of(const Tensor& tensor) { return static_cast<double>(tensor.nbytes()); }
 
 void count_state(TrainStep& step, Plan& plan) {
-  for (const Parameter* parameter : step.model().parameters()) {
-    plan.parameters += parameter->layout().global_numel();
-    plan.has_experts = plan.has_experts || parameter->role == Role::kExpert;
-    plan.master_bytes += bytes_of(parameter->master.padded());
-    plan.gradient_bytes += bytes_of(parameter->grad.padded());
-    plan.compute_copy_bytes += parameter->has_compute_copy() ? bytes_of(parameter->compute.padded()) : 0;
-    plan.compute_copy_bytes += parameter->quantized ? static_cast<double>(parameter->compute.padded().numel()) : 0;
+  for (Weight* weight : step.model().weights()) {
+    for (const Parameter& parameter : weight->parameters()) {
+      plan.parameters += parameter.layout().global_numel();
+      plan.trained_parameters += parameter.is_frozen ? 0 : parameter.layout().global_numel();
+      plan.has_experts = plan.has_experts || parameter.role == Role::kExpert;
+      (weight->is_frozen() ? plan.frozen_bytes : plan.master_bytes) += bytes_of(parameter.master.padded());
+      plan.gradient_bytes += weight->is_frozen() ? 0 : bytes_of(parameter.grad.padded());
+      plan.compute_copy_bytes += parameter.has_compute_copy() ? bytes_of(parameter.compute.padded()) : 0;
+      plan.compute_copy_bytes += parameter.quantized ? static_cast<double>(parameter.compute.padded().numel()) : 0;
+    }
   }
   plan.has_exact_dispatch =
       std::ranges::all_of(modules_of<RoutedExperts>(step.model()), &RoutedExperts::has_exact_dispatch);

@@ -28,12 +28,12 @@ struct Plan {
 
   ParallelDims dims;
   BatchPlan batch{};
-  int64_t parameters = 0, vocab_size = 0;
+  int64_t parameters = 0, trained_parameters = 0, vocab_size = 0;
   double flops_per_token = 0;
   bool has_experts = false, has_exact_dispatch = false;
   Strings grouping;
-  double master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
-  double peak_bytes = 0;  ///< Those four, with activations, gathered weights and unreduced gradients at their highest.
+  double frozen_bytes = 0, master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
+  double peak_bytes = 0;  ///< Those five, with activations, gathered weights and unreduced gradients at their highest.
   double validation_bytes = 0;  ///< What a pass of validation adds to that. A graph keeps its own memory meanwhile.
   int communicators = 0;
   std::vector<Traffic> traffic;
@@ -42,9 +42,12 @@ struct Plan {
   std::optional<Pipeline> pipeline;  ///< If there is more than one.
 
   int64_t samples_per_step() const { return batch.samples_per_rank() * dims.batch.size(); }
-  double persistent_bytes() const { return master_bytes + gradient_bytes + compute_copy_bytes + optimizer_bytes; }
+  double persistent_bytes() const {
+    return frozen_bytes + master_bytes + gradient_bytes + compute_copy_bytes + optimizer_bytes;
+  }
   double tensor_bytes() const { return peak_bytes + validation_bytes; }
   double nccl_bytes() const { return communicators * kCommunicatorBytes; }
+  std::string count_parameters() const;  ///< In words.
   std::string to_string() const;
   std::string draw_schedule() const;
 };

@@ -38,17 +38,22 @@ std::string pipeline_table(const Plan::Pipeline& pipeline, bool knows_activation
 
 }  // namespace
 
+std::string Plan::count_parameters() const {
+  return str(
+      with_commas(parameters), " parameters",
+      trained_parameters < parameters ? str(", of which ", with_commas(trained_parameters), " are trained") : "");
+}
+
 std::string Plan::to_string() const {
-  std::string text =
-      str("Mesh:   ", dims.to_string(), "\nModel:  ", with_commas(parameters),
-          " parameters\nBatch:  ", with_commas(samples_per_step() * batch.length), " tokens = ", dims.batch.size(),
-          " data-parallel ranks x ", batch.micro_batches, pipeline ? " micro-batches x " : " passes x ", batch.size,
-          " sequences x ", batch.length, '\n');
+  std::string text = str("Mesh:   ", dims.to_string(), "\nModel:  ", count_parameters(),
+                         "\nBatch:  ", with_commas(samples_per_step() * batch.length), " tokens = ", dims.batch.size(),
+                         " data-parallel ranks x ", batch.micro_batches, pipeline ? " micro-batches x " : " passes x ",
+                         batch.size, " sequences x ", batch.length, '\n');
   if (pipeline) text += pipeline_table(*pipeline, obstacle.empty());
   const std::string which = pipeline ? str(", on pipeline rank ", dims.pp.rank(), ", the fullest") : "";
-  text += str("\nMemory per rank", which, '\n', memory_line("master weights", master_bytes),
-              memory_line("gradients", gradient_bytes), memory_line("16-bit weights", compute_copy_bytes),
-              memory_line("optimizer state", optimizer_bytes));
+  text += str("\nMemory per rank", which, '\n', frozen_bytes > 0 ? memory_line("frozen weights", frozen_bytes) : "",
+              memory_line("master weights", master_bytes), memory_line("gradients", gradient_bytes),
+              memory_line("16-bit weights", compute_copy_bytes), memory_line("optimizer state", optimizer_bytes));
   if (!obstacle.empty())
     return str(text, "\nActivations and traffic are not known, because the passes do not run without data: ", obstacle,
                "\n");

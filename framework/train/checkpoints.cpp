@@ -3,7 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 
-#include "rhea/framework/hugging_face/import.h"
+#include "rhea/framework/hugging_face/lora_base.h"
+#include "rhea/framework/hugging_face/peft.h"
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 
@@ -37,7 +38,7 @@ Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress d
       errors_(errors),
       run_folder_(fs::absolute(options.job.dump_folder)),
       folder_(fs::absolute(options.checkpoint_folder()), options.checkpoint.keep_every),
-      state_(state_of(model_)) {
+      state_(state_of(model_, /*adapters=*/options_.lora.is_on())) {
   for (const StateTensor& state : step.optimizer().state())
     state_.emplace(str(kOptimizerPrefix, state.rule, "/", state.name), state.value);
   add_replicated(state_, kScalerPrefix, step.scaling_state());
@@ -65,6 +66,7 @@ Progress Checkpoints::restore(const StartingPoint& start) {
   } else if (!start.initial.empty()) {
     world_.agree([&] { progress = start_from(start.initial); });
   }
+  if (options_.lora.is_on()) settle_base();
   if (resumed_step_ || progress.step >= options_.training.steps) saved_step_ = progress.step;
   optimizer_.start(has_optimizer_state_);
   return progress;
@@ -149,8 +151,11 @@ Progress Checkpoints::resume(const fs::path& path, bool is_own) {
   Progress progress = reader.manifest().progress;
   const Strings excluded = parts_to_exclude(reader, changes);
   const auto loads = [&](const char* part) { return std::ranges::count(excluded, part) == 0; };
-  reader.load_model(model_);
+  load_model(reader);
   constexpr std::string_view kAdvice = "With checkpoint.exclude_from_loading=optimizer, the optimizer starts afresh.";
+  if (options_.lora.is_on() && !reader.manifest().base)
+    throw CheckpointMisfit("adapters on ", path.string(),
+                           " start a new run, so set checkpoint.initial_load_model_only");
   if (loads("optimizer") && reader.holds(kScalerPrefix)) {  // Only the scaler always has state.
     reader.load(state_, kOptimizerPrefix, kAdvice);
     has_optimizer_state_ = true;
@@ -187,6 +192,30 @@ Progress Checkpoints::resume(const fs::path& path, bool is_own) {
   return progress;
 }
 
+void Checkpoints::load_model(CheckpointReader& reader) {
+  if (reader.manifest().base) {
+    base_ = load_base(reader, options_.lora.base_path, model_);
+  } else if (options_.lora.is_on()) {
+    base_ = {.path = fs::absolute(reader.folder())};
+  }
+  reader.load_model(model_);
+}
+
+/// Every checkpoint will point at the base, so that must not lie where the run itself moves or removes things.
+void Checkpoints::settle_base() {
+  Manifest::Base& base = base_ ? *base_ : base_.emplace();
+  if (base.is_drawn() && !options_.lora.base_path.empty())
+    throw InputError(
+        "lora.base_path only finds a base that has moved. Name a new run's in checkpoint.initial_load_path.");
+  for (const fs::path& own : {folder_.path(), run_folder_ / "hf"}) {
+    if (base.is_drawn() ||
+        !(fs::weakly_canonical(base.path) / "").string().starts_with((fs::weakly_canonical(own) / "").string()))
+      continue;
+    throw InputError("LoRA's base ", quote(base.path), " lies in the run's own folder. Use another job.dump_folder.");
+  }
+  confirm_base(base, model_);
+}
+
 /// For what a run may take up or give up at any step.
 void Checkpoints::load_if_saved(CheckpointReader& reader, const std::string& prefix, const std::string& what) {
   const auto first = state_.lower_bound(prefix);
@@ -198,17 +227,20 @@ void Checkpoints::load_if_saved(CheckpointReader& reader, const std::string& pre
 Progress Checkpoints::start_from(const fs::path& initial) {
   const CheckpointOptions& options = options_.checkpoint;
   if (options.initial_load_in_hf) {
-    const ImportNotes notes = load_hf_weights(initial, options_.model.name, model_);
+    const ImportNotes notes = load_hf_or_peft(initial, options_.model.name, model_);
+    if (options_.lora.is_on())
+      base_ = {.path = is_peft_folder(initial) ? options_.lora.base_path : initial.string(), .in_hf = true};
     for (const std::string& note : notes.tensors) logger_.info(note);
     for (const std::string& key : notes.ignored_keys) {
       if (options.allows_change_of(key)) continue;
-      throw InputError("rhea cannot train with the ", key, " of ", (initial / "config.json").string(),
+      throw InputError("rhea cannot train with the ", key, " of ",
+                       (initial / (is_peft_folder(initial) ? "" : "config.json")).string(),
                        ". To train without it, set checkpoint.allow_changes: [", key, "].");
     }
   } else if (options.initial_load_model_only) {
     CheckpointReader reader = open(initial);
     ConfigChanges(reader, options_).require_meant(/*is_own=*/false);
-    reader.load_model(model_);
+    load_model(reader);
   } else {
     return resume(initial, /*is_own=*/false);
   }
@@ -284,10 +316,11 @@ void Checkpoints::save(const Progress& progress, Occasion occasion) {
   Manifest run{progress, options_.resolved};
   data_.record(run);
   run.tokenizer = tokenizer_;
+  run.base = base_;
   const CheckpointOptions& options = options_.checkpoint;
   if (occasion.ends_run && !occasion.was_skipped && (options.last_save_model_only || !options.resumes())) {
     // No run can go on from it, so it takes no other checkpoint's place.
-    State model = state_of(model_);
+    State model = state_of(model_, /*adapters=*/options_.lora.is_on());
     model.insert(evaluated_.begin(), evaluated_.end());
     CheckpointWriter(model, folder_, world_, /*in_background=*/false).save(run, 0);
   } else {
@@ -311,7 +344,10 @@ void Checkpoints::export_step(int64_t step) {
   wait();
   world_.on_rank_0([&] {
     CheckpointReader reader(folder_.of_step(step));
-    const ExportOptions how{options_.checkpoint.export_dtype, options_.model.hf_assets_path};
+    const ExportOptions how{.dtype = options_.checkpoint.export_dtype,
+                            .assets = options_.model.hf_assets_path,
+                            .base_path = options_.lora.base_path,
+                            .may_run_code = options_.trusts_remote_code()};
     if (is_export_of(run_folder_ / "hf", reader, how)) return;
     logger_.info(export_to_run_folder(reader, run_folder_, how));
   });

@@ -69,6 +69,8 @@ class Checkpoints {
   CheckpointReader open(const fs::path& path) const;
   Progress resume(const fs::path& path, bool is_own);
   Progress start_from(const fs::path& initial);
+  void load_model(CheckpointReader& reader);
+  void settle_base();
   void load_if_saved(CheckpointReader& reader, const std::string& prefix, const std::string& what);
 
   const Options& options_;
@@ -83,7 +85,8 @@ class Checkpoints {
   CheckpointFolder folder_;
   DataTokenizer tokenizer_;  // On rank 0, which writes the manifest.
   State state_;
-  State evaluated_;  // Part of state_. Its tensors have memory only during a save.
+  State evaluated_;                     // Part of state_. Its tensors have memory only during a save.
+  std::optional<Manifest::Base> base_;  // Under LoRA.
   bool has_optimizer_state_ = false;
   int64_t saved_step_ = -1;
   std::optional<int64_t> resumed_step_;  // From the run's own checkpoint, until the first save.

@@ -26,7 +26,7 @@ void introduce_run(Logger& logger, const Options& options, const Plan& plan, con
     for (const std::string& sentence : sentences) logger.warn(sentence);
   }
   logger.info("Device: ", device.name, ", ", c10::getDtypeNames(dtype).first, "; ", plan.dims.to_string());
-  logger.info("Model: ", options.model.name, ", ", with_commas(plan.parameters), " parameters");
+  logger.info("Model: ", options.model.name, ", ", plan.count_parameters());
   for (const std::string& group : plan.grouping) logger.info("Optimizer: ", group);
   logger.info("Data: ", data.summary(), "; ", plan.samples_per_step(), " sequences of ", batch.length, " in a step",
               batch.micro_batches > 1 && !plan.pipeline ? str(", in ", batch.micro_batches, " passes") : "");
@@ -140,7 +140,7 @@ void Trainer::Loop::start() {
   guarded([&] {
     const SeededGenerator generator = seeded("the model of ", 0);
     train_step = std::make_unique<TrainStep>(
-        options, dims, device, dtype, starting_point.loads_weights() ? FirstWeights::kLoaded : FirstWeights::kDrawn);
+        options, dims, device, dtype, starting_point.loads_weights ? FirstWeights::kLoaded : FirstWeights::kDrawn);
   });
   if (dims.world.size() > 1) {
     train_step->pipeline().on_action = [this](int64_t place) {

@@ -79,7 +79,15 @@ StartingPoint find_starting_point(const Options& options, World& world, Logger& 
   });
   const size_t end = found.find('\n');
   const Shape steps = Json::parse(found.substr(1, end - 1));
-  return {steps, found.substr(end + 1), /*displaces_a_run=*/steps.empty() && found[0] == '1'};
+  StartingPoint start{steps, found.substr(end + 1), /*displaces_a_run=*/steps.empty() && found[0] == '1'};
+  start.loads_weights = !steps.empty() || !start.initial.empty();
+  if (start.loads_weights && options.lora.is_on()) {
+    const std::optional<CheckpointReader> saved = manifest_at(
+        steps.empty() ? start.initial : CheckpointFolder(options.checkpoint_folder()).of_step(steps.back()));
+    const std::optional<Manifest::Base> base = saved ? saved->manifest().base : std::nullopt;
+    start.loads_weights = base ? !base->is_drawn() : steps.empty();  // A damaged manifest does not say.
+  }
+  return start;
 }
 
 int64_t batch_size_of(const CheckpointReader& checkpoint) {
@@ -115,7 +123,10 @@ Config with_resumed_batch(Config config, const Options& options, int world_size)
 }
 
 ConfigChanges::ConfigChanges(const CheckpointReader& checkpoint, const Options& options)
-    : checkpoint_(checkpoint.folder()), options_(options.checkpoint) {
+    : checkpoint_(checkpoint.folder()),
+      had_adapters_(checkpoint.manifest().base.has_value()),
+      has_adapters_(options.lora.is_on()),
+      options_(options.checkpoint) {
   const Value now = parse_resolved(options.resolved, "config");
   all_ = differences(checkpoint.config(), now);
   std::erase_if(all_, [&](const Difference& change) {
@@ -131,16 +142,27 @@ std::vector<Difference> ConfigChanges::of_training() const {
     const auto is_under = [&](const Strings& keys) {
       return std::ranges::any_of(keys, [&](const std::string& key) { return change.is_under(key); });
     };
-    return is_under({"model", "training", "optimizer", "lr_scheduler", "mup", "debug.seed"}) &&
+    return is_under({"model", "training", "lora", "optimizer", "lr_scheduler", "mup", "debug.seed"}) &&
            !is_under({"model.flavor", "model.hf_assets_path", "training.local_batch_size", "training.loss_chunk_tokens",
-                      "training.memory_limit_gib"});
+                      "training.memory_limit_gib", "lora.base_path"});
   });
   return changes;
 }
 
 void ConfigChanges::require_meant(bool is_own) const {
+  if (had_adapters_ && !has_adapters_) {
+    throw CheckpointMisfit(checkpoint_.string(),
+                           " holds only LoRA's adapters. To go on with them, give the config the ",
+                           "run's section `lora`. To train the whole model, export it, and start from the export.");
+  }
+  if (is_own && !had_adapters_ && has_adapters_) {
+    throw CheckpointMisfit(checkpoint_.string(), " is of a run without LoRA. To train adapters on it, name it in ",
+                           "checkpoint.initial_load_path, and use another job.dump_folder.");
+  }
   std::vector<Difference> refused = of_training();
-  std::erase_if(refused, [&](const Difference& d) { return !d.is_under("model") || options_.allows_change_of(d.key); });
+  std::erase_if(refused, [&](const Difference& d) {
+    return !(d.is_under("model") || (d.is_under("lora") && had_adapters_)) || options_.allows_change_of(d.key);
+  });
   if (!refused.empty()) {
     Strings words;
     for (const Difference& change : refused) words.push_back(change.key.substr(change.key.find('.') + 1));

@@ -11,9 +11,8 @@ struct StartingPoint {
   Shape own_steps;   ///< The run's own checkpoints, up to the one that it goes on from, which comes last.
   fs::path initial;  ///< Without those: the step or the Hugging Face folder of checkpoint.initial_load_path, if any.
   bool displaces_a_run =
-      false;  ///< The folder has the last state of another run, which its first step will move aside.
-
-  bool loads_weights() const { return !own_steps.empty() || !initial.empty(); }
+      false;                   ///< The folder has the last state of another run, which its first step will move aside.
+  bool loads_weights = false;  ///< All of them. LoRA's adapters may lie on a base that is drawn.
 };
 
 /// Rank 0 looks, since another host's view of a folder may be stale, and all ranks get its answer. It also clears away
@@ -37,12 +36,13 @@ class ConfigChanges {
   /// Those that change what is learnt, and not only how it is computed, saved or shown.
   std::vector<Difference> of_training() const;
 
-  /// Throws CheckpointMisfit for another model, and if it is the run's own checkpoint for another initial_load_path,
-  /// unless checkpoint.allow_changes names what differs.
+  /// Throws CheckpointMisfit for another model or other adapters, and if it is the run's own checkpoint for another
+  /// initial_load_path, unless checkpoint.allow_changes names what differs.
   void require_meant(bool is_own) const;
 
  private:
   fs::path checkpoint_;
+  bool had_adapters_, has_adapters_;
   const CheckpointOptions& options_;
   std::vector<Difference> all_;
 };

@@ -100,7 +100,7 @@ const Parameter& Trainer::parameter(const std::string& name) const {
 
 Tensor Trainer::weight(const std::string& name) const {
   const c10::DeviceGuard guard(loop_->device);
-  return parameter(name).master.gather();
+  return parameter(name).master.gather().to(at::kFloat);
 }
 
 void Trainer::add(std::shared_ptr<Callback> callback) { loop_->add(std::move(callback), /*is_of_config=*/false); }

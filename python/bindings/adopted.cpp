@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "rhea/framework/nn/matmul/lora.h"
 #include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/routed_experts.h"
 #include "rhea/framework/parallel/handover_check.h"
@@ -69,11 +70,12 @@ decltype(auto) Adopted::in(int home, const Add& add) {
 }
 
 Weight& Adopted::add_plain(int home, const std::string& name, const Shape& shape, const std::string& role,
-                           bool in_float32) {
+                           bool in_float32, bool is_frozen) {
   const ParameterSpec spec{.name = name,
                            .shape = shape,
                            .role = static_cast<Role>(std::ranges::find(kRoleNames, role) - kRoleNames.begin()),
-                           .in_float32 = in_float32};
+                           .in_float32 = in_float32,
+                           .is_frozen = is_frozen};
   return in(home, [&](auto& owner) -> Weight& { return owner.add_weight({spec}); });
 }
 
@@ -119,11 +121,11 @@ Tensors Adopted::run_block(size_t index, const Tensors& inputs, const py::object
   return as_tensors(x);
 }
 
-Tensor Adopted::read(Weight& weight, bool is_trained) {
+Tensor Adopted::read(Weight& weight) {
   BlockRunner* runner = PassState::current().block_runner;
   if (runner != nullptr && std::ranges::count(head_->weights(), &weight) > 0) runner->with_head([] {});
-  if (!is_trained) return weight.value().variable_data();
   used_.insert(&weight);
+  if (Adapter* adapter = weight.adapter()) std::ranges::copy(adapter->weights(), std::inserter(used_, used_.end()));
   return weight.tensor();
 }
 
@@ -149,7 +151,7 @@ void Adopted::agree_on_used_weights(const Weights& weights) {
   for (const Mesh* ranks : {&dims.batch, &dims.cp}) ranks->all_reduce(users);
   users = copy_to_host(users);
   for (size_t i = 0; i < weights.size(); ++i) {
-    if (here[i] > 0 || users.const_data_ptr<int32_t>()[i] == 0) continue;
+    if (here[i] > 0 || weights[i]->is_frozen() || users.const_data_ptr<int32_t>()[i] == 0) continue;
     if (const auto [buffer, accumulate] = weights[i]->claim_gradient(); !accumulate) buffer.zero_();
   }
 }
@@ -165,9 +167,14 @@ void bind_layers(py::module_& module) {
       .value("gelu_tanh", Nonlinearity::kGeluTanh)
       .value("relu", Nonlinearity::kRelu)
       .value("relu_squared", Nonlinearity::kReluSquared);
-  py::class_<Weight>(module, "Weight").def("assign", [](Weight& weight, size_t index, const py::object& make_whole) {
-    assign(weight.parameters().at(index), [&] { return make_whole().cast<Tensor>(); });
-  });
+  py::class_<Weight>(module, "Weight")
+      .def("requires_grad", [](const Weight& weight) { return !weight.is_frozen() || weight.adapter() != nullptr; })
+      .def("assign", [](Weight& weight, size_t index, const py::object& make_whole) {
+        const Parameter& parameter = weight.parameters().at(index);
+        if (parameter.master.local().numel() > 0)
+          parameter.master.assign(at::atleast_1d(make_whole().cast<Tensor>().detach()));
+        parameter.refresh();
+      });
   py::class_<Linear>(module, "Linear")
       .def("weight", &Linear::weight, kOwnedByTheModel)
       .def("bias", &Linear::bias, kOwnedByTheModel);

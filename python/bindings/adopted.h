@@ -15,9 +15,6 @@ Residual as_residual(const Tensors& tensors);
 /// pass through.
 Tensors as_tensors(Residual x);
 
-/// Gives this rank its part of a parameter, if it has one.
-void assign(const Parameter& parameter, const std::function<Tensor()>& make_whole);
-
 /// The Blueprint of a Python model, with the options of this resolved section.
 py::object blueprint_of(const Value& model);
 
@@ -54,11 +51,12 @@ class Adopted final : public Open<Module> {
   template <class Add>
   decltype(auto) in(int home, const Add& add);
 
-  Weight& add_plain(int home, const std::string& name, const Shape& shape, const std::string& role, bool in_float32);
+  Weight& add_plain(int home, const std::string& name, const Shape& shape, const std::string& role, bool in_float32,
+                    bool is_frozen);
   Head& add_head(const std::string& name, int64_t inputs, int64_t outputs, bool bias, Weight* tied_to);
 
   Tensors run_block(size_t index, const Tensors& inputs, const py::object& body);
-  Tensor read(Weight& weight, bool is_trained);
+  Tensor read(Weight& weight);
   Tensor apply(const Module& layer, const Tensor& x, const std::function<Tensor(const Tensor&)>& function);
 
   template <class... Arguments>

@@ -23,16 +23,16 @@ class AnyFamily final : public HfConverter {
 
   std::vector<Counterpart> counterparts(const std::string& name, int64_t /*rows*/) const override { return {{name}}; }
 
-  bool load(const fs::path& folder, const Module& model, Strings& notes) const override {
+  std::function<Tensor(const std::string&)> open(const fs::path& folder, const Module& model,
+                                                 Strings& notes) const override {
     return with_python([&] {
       const py::object adoption = modules_of<Adopted>(model).at(0)->adoption();
-      const auto [values_of, note] =
+      const auto [function, note] =
           from_python("load")(folder.string(), adoption).cast<std::pair<py::object, std::string>>();
-      for (const Parameter* parameter : model.parameters())
-        assign(*parameter, [&, &values_of = values_of] { return values_of(parameter->name).cast<Tensor>(); });
-      for (const auto& [name, buffer] : model.buffers()) buffer.copy_(values_of(name).cast<Tensor>());
       if (!note.empty()) notes.push_back(note);
-      return true;
+      return [values_of = Shared(function)](const std::string& name) {
+        return with_python([&] { return values_of.get()(name).cast<Tensor>().detach(); });
+      };
     });
   }
 

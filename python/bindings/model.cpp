@@ -121,11 +121,6 @@ py::object blueprint_of(const Value& model) {
   return dynamic_cast<const PythonFactory&>(*Schema::read_known<ModelOptions>(model).factory).blueprint();
 }
 
-void assign(const Parameter& parameter, const std::function<Tensor()>& make_whole) {
-  if (parameter.master.local().numel() > 0) parameter.master.assign(at::atleast_1d(make_whole().detach()));
-  parameter.refresh();
-}
-
 void bind_model(py::module_& module) {
   module.def("register_model", register_model);
   bind_batch(module);

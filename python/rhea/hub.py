@@ -8,7 +8,7 @@ import huggingface_hub
 from rhea.native import InputError
 
 ASSETS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
+WEIGHTS = ["model*.safetensors", "pytorch_model*.bin", "adapter_model.safetensors"]
 """The first of these that a model has is enough."""
 
 

@@ -139,7 +139,7 @@ class Weights:
     def add_weights(self, names: dict[nn.Parameter, list[str]], head_name: str) -> dict[nn.Parameter, _Place]:
         head = self.module.get_submodule(head_name)
         if not all(parameter.requires_grad for parameter in head.parameters()):
-            raise InputError(f"the head {head_name} cannot be frozen")
+            raise InputError(f"the head {head_name} has requires_grad=False. Name it in training.freeze instead.")
         owners = defaultdict(set)
         for part in self.module.modules():
             for parameter in part.parameters(recurse=False):
@@ -163,7 +163,7 @@ class Weights:
                     self.refuse_expert_parallel(f"{name} is not among them")
                 owner = EMBEDDINGS if role == "embedding" and home == ROOT else home
                 spec = (self.relative(name, home), parameter.shape or (1,), role, name in self.in_float32)
-                places[parameter] = _Place(self.model.add_plain(owner, *spec))
+                places[parameter] = _Place(self.model.add_plain(owner, *spec, not parameter.requires_grad))
         if self.settings.ep > 1 and not any(hasattr(part, "rhea_experts") for part in self.module.modules()):
             self.refuse_expert_parallel("the module has none")
 
@@ -213,7 +213,7 @@ class Weights:
         part.forward = types.MethodType(_native_forward, part)
 
     def reader(self, names: Sequence[str], parameter: nn.Parameter, place: _Place) -> Callable[[], Tensor]:
-        home, shape, is_trained = self.home_of(names), parameter.shape, parameter.requires_grad
+        home, shape = self.home_of(names), parameter.shape
         dtype = torch.float32 if names[0] in self.in_float32 else self.settings.dtype
         blank = torch.full((), torch.nan, dtype=dtype, device=self.settings.device).expand(shape)
         absent = blank.as_subclass(_Absent)
@@ -222,10 +222,10 @@ class Weights:
         def read() -> Tensor:
             if home not in self.entered:
                 return absent
-            value = self.model.read(place.weight, is_trained)
+            value = self.model.read(place.weight)
             return value.chunk(place.count)[place.index] if place.count > 1 else value if shape else value.squeeze(0)
 
-        stand_in = read.stand_in = nn.Parameter(blank, is_trained)  # type: ignore[attr-defined]
+        stand_in = read.stand_in = nn.Parameter(blank, place.weight.requires_grad())  # type: ignore[attr-defined]
         stand_in.read = weakref.proxy(read)
         return read
 

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,15 @@ ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("RHEA_BUILD_DIR", ROOT / "build"))
 IDS = [(7 * i * i + 3) % 259 for i in range(64)]
 LABELS = torch.tensor([*IDS[1:], 5])
+
+
+def python(*arguments, ranks=1, status=0):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    path = {"PYTHONPATH": f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | path, capture_output=True, text=True, timeout=600)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr
 
 
 def load(folder):

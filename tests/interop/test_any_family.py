@@ -1,10 +1,6 @@
 """model.name: transformers. any_family.py holds it to transformers, and here takes a few of its types."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import any_family
 import pytest
@@ -12,17 +8,8 @@ import rhea as package
 import torch
 import transformers
 from any_family import SEPARATOR, assert_same_gradients, save_model, trainer_of
-from helpers import edit_config, load
+from helpers import edit_config, load, python
 from safetensors.torch import load_file, save_file
-
-
-def python(*arguments, ranks=1, status=0):
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
-    path = {"PYTHONPATH": f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
-    command = [sys.executable, *launcher, *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | path, capture_output=True, text=True, timeout=600)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result.stdout + result.stderr
 
 
 @pytest.mark.filterwarnings("error:the model keeps")

@@ -93,6 +93,10 @@ Manifest Manifest::parse(std::string_view text) {
                              std::back_inserter(manifest.bookmarks.emplace()), parse_bookmark);
     if (const Json given = content.value("tokenizer", Json()); !given.is_null())
       manifest.tokenizer = {given.at("folder"), given.at("end_ids"), given.at("chat_template")};
+    if (const Json given = content.value("base", Json()); !given.is_null()) {
+      manifest.base = {given.at("path"), given.at("in_hf"), given.at("seed"), given.at("on_gpu"),
+                       count_at(given, "fingerprint")};
+    }
     return manifest;
   });
 }
@@ -115,6 +119,13 @@ std::string Manifest::to_json() const {
   if (tokenizer) {
     content["tokenizer"] = {
         {"folder", tokenizer->folder}, {"end_ids", tokenizer->end_ids}, {"chat_template", tokenizer->chat_template}};
+  }
+  if (base) {
+    content["base"] = {{"path", base->path},
+                       {"in_hf", base->in_hf},
+                       {"seed", base->seed},
+                       {"on_gpu", base->on_gpu},
+                       {"fingerprint", base->fingerprint.value_or(0)}};
   }
   return seal_manifest(std::move(content));
 }

@@ -41,6 +41,17 @@ struct Manifest {
     int64_t header_crc = 0, table_crc = 0;  ///< The table has a checksum for each block of each tensor.
   };
 
+  /// Where the frozen model under a run's LoRA adapters came from.
+  struct Base {
+    std::string path;  ///< A step's folder, or a Hugging Face folder. Without one, it is the model's first weights.
+    bool in_hf = false;
+    uint64_t seed = 0;
+    bool on_gpu = false;
+    std::optional<int64_t> fingerprint;
+
+    bool is_drawn() const { return path.empty(); }
+  };
+
   Progress progress;
   std::string config;         ///< The run's, resolved.
   std::string data;           ///< Its data source's summary.
@@ -48,6 +59,7 @@ struct Manifest {
   std::map<std::string, Entry> tensors;
   std::optional<std::vector<DataBookmark>> bookmarks;  ///< Format 1 has none.
   std::optional<DataTokenizer> tokenizer;              ///< Releases before 0.3 wrote none.
+  std::optional<Base> base;                            ///< If set, the model's only parameters here are its adapters.
 
   /// Throws InputError if the text is damaged, or from a newer release.
   static Manifest parse(std::string_view text);

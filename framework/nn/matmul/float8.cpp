@@ -19,12 +19,12 @@ class Float8Head final : public Float8Matmul {
  public:
   using Float8Matmul::Float8Matmul;
 
-  MatmulInput input(const Activation& x) const override {
+  MatmulInput prepare(const Activation& x) const override {
     if (const int64_t tokens = x.carrier().size(0); tokens % kFloat8Multiple != 0) {
       throw InputError("training.float8_head needs a multiple of ", kFloat8Multiple,
                        " tokens in each chunk, but one has ", tokens, ". See training.loss_chunk_tokens.");
     }
-    return Float8Matmul::input(x);
+    return Float8Matmul::prepare(x);
   }
 
   // Probabilities span more powers of two than E4M3 has.
@@ -55,7 +55,7 @@ class Float8Recipe final : public Recipe {
   const Quantizer& quantizer(const std::string& name) override { return scales_.add(name + "/output", Part::kLinears); }
 
   int64_t token_multiple() const override { return kFloat8Multiple; }
-  bool copies_to_transpose() const override { return true; }
+  bool quantizes() const override { return true; }
 
   void allocate(at::Device device) override { scales_.allocate(device); }
   void start_step(const Mesh& world) override { scales_.start_step(world); }
@@ -96,7 +96,7 @@ MatmulInput Float8Matmul::input_of(const Tensor& x, const Tensor& quantized) con
           }};
 }
 
-MatmulInput Float8Matmul::input(const Activation& x) const {
+MatmulInput Float8Matmul::prepare(const Activation& x) const {
   if (const std::optional<MatmulInput>& quantized = x.quantized()) return *quantized;
   const Tensor values = x.values().detach().contiguous();
   return input_of(values, quantize(values, input_, Layouts::kPlain).plain.values);
@@ -108,9 +108,11 @@ Activation Float8Matmul::input_from(const InputKernel& kernel) const {
 }
 
 Operands Float8Matmul::gradient(const Tensor& grad) const {
-  if (grad.scalar_type() != at::kFloat8_e4m3fn) return quantize(grad, gradient_, Layouts::kBoth);
+  const bool is_frozen = stored().is_frozen();  // Only dW needs the transpose.
+  if (grad.scalar_type() != at::kFloat8_e4m3fn)
+    return quantize(grad, gradient_, is_frozen ? Layouts::kPlain : Layouts::kBoth);
   const Operand plain{grad, gradient_.row()};
-  return {plain, transpose(plain)};
+  return {plain, is_frozen ? Operand() : transpose(plain)};
 }
 
 Operand Float8Matmul::weight(bool transposed) const {

@@ -20,7 +20,6 @@ class Float8Matmul : public Matmul {
 
   const Matmul& for_pass() const override { return Context::is_training ? *this : unquantized_; }
 
-  MatmulInput input(const Activation& x) const override;
   Operands gradient(const Tensor& grad) const override;
   Operand weight(bool transposed) const override;  ///< With all its axes but the last taken as one.
   Operand transpose(const Operand& x) const override;
@@ -36,6 +35,9 @@ class Float8Matmul : public Matmul {
   Units gated(const Operand& x, Nonlinearity f, const Matmul& next) const override;
   UnitGradients gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
                                const Tensor& kept) const override;
+
+ protected:
+  MatmulInput prepare(const Activation& x) const override;
 
  private:
   MatmulInput input_of(const Tensor& x, const Tensor& quantized) const;

@@ -30,11 +30,13 @@ Tensor Matmul::forward(const Operand& x, const OptionalTensor& bias) const {
   return multiply(x, weight(/*transposed=*/false), {.bias = bias, .is_forward = true});
 }
 
-Tensor Matmul::input_gradient(const Operands& grad) const {
+Tensor Matmul::backward(const Operands& grad, const Operand& transposed_x) const {
+  add_weight_gradient(grad, transposed_x);
   return multiply(grad.plain, weight(/*transposed=*/true), {});
 }
 
 void Matmul::add_weight_gradient(const Operands& grad, const Operand& transposed_x) const {
+  if (weight_.is_frozen()) return;
   const auto write = [this, grad_range = grad.transposed.range, x_range = transposed_x.range](
                          const Tensors& values, const Weight::GradientTarget& target) {
     multiply_into(target.buffer, {values[0], grad_range}, {values[1], x_range}, {.accumulate = target.accumulate});
@@ -42,9 +44,15 @@ void Matmul::add_weight_gradient(const Operands& grad, const Operand& transposed
   weight_.defer_gradient({grad.transposed.values, transposed_x.values}, write);
 }
 
+MatmulInput Matmul::input(const Activation& x) const {
+  MatmulInput prepared = prepare(x);
+  if (needs_input()) return prepared;
+  return {prepared.plain, Tensor(), [](const Tensor& /*saved*/) { return Operand(); }};
+}
+
 // In the compute dtype, an operand is the tensor itself, and its transpose is a view.
 
-MatmulInput Matmul::input(const Activation& x) const {
+MatmulInput Matmul::prepare(const Activation& x) const {
   const Tensor values = x.values();
   return {{values}, values, [](const Tensor& saved) { return Operand{saved.t()}; }};
 }

@@ -1,10 +1,10 @@
 // A weight's matmul and its two derivatives, in whatever precision the run has chosen:
 //
-//   y = x W^T      dx = dy W      dW = dy^T x        x: [tokens, inputs]    W: [outputs, inputs]    y: [tokens,
-//   outputs]
+//   y = x W^T      dx = dy W      dW = dy^T x
+//   x: [tokens, inputs]    W: [outputs, inputs]    y: [tokens, outputs]
 //
 // Layers are written once against Matmul, and never ask which precision that is. The class itself multiplies in the
-// compute dtype. A Recipe may hand out a subclass that quantizes the operands first.
+// compute dtype. A Recipe may hand out a subclass that quantizes the operands first, and LoRA puts one around that.
 #pragma once
 
 #include "rhea/framework/nn/weight.h"
@@ -78,15 +78,20 @@ class Matmul {
 
   // The three matmuls.
 
-  Tensor forward(const Operand& x, const OptionalTensor& bias = {}) const;
-  Tensor input_gradient(const Operands& grad) const;
+  virtual Tensor forward(const Operand& x, const OptionalTensor& bias) const;
+
+  /// Adds dW, and returns dx.
+  virtual Tensor backward(const Operands& grad, const Operand& transposed_x) const;
 
   /// It may run later in the step, so neither operand may be changed afterwards.
   void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
 
   // Their operands.
 
-  virtual MatmulInput input(const Activation& x) const;
+  /// Whether the backward pass reads x. If not, the result of input() keeps nothing for it.
+  virtual bool needs_input() const { return !weight_.is_frozen(); }
+
+  MatmulInput input(const Activation& x) const;
   virtual Operands gradient(const Tensor& grad) const;  ///< gradient_quantizer() may have quantized it already.
   virtual Operand weight(bool transposed) const;
   virtual Operand transpose(const Operand& x) const;
@@ -132,6 +137,7 @@ class Matmul {
 
  protected:
   Weight& stored() const { return weight_; }
+  virtual MatmulInput prepare(const Activation& x) const;
 
  private:
   Tensor multiply(const Operand& a, const Operand& b, const Sum& sum) const;
@@ -158,8 +164,8 @@ class Recipe {
   /// What a matmul's number of tokens must be a multiple of.
   virtual int64_t token_multiple() const { return 1; }
 
-  /// Whether MatmulInput::transposed reads the saved tensor, and does not only make a view of it.
-  virtual bool copies_to_transpose() const { return false; }
+  /// If so, MatmulInput::transposed reads the saved tensor, and does not only make a view of it.
+  virtual bool quantizes() const { return false; }
 
   // Once the model is built, and around each step.
 

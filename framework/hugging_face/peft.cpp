@@ -1,0 +1,172 @@
+#include "rhea/framework/hugging_face/peft.h"
+
+#include <ATen/ATen.h>
+
+#include <regex>
+#include <set>
+
+#include "rhea/framework/checkpoint/safetensors.h"
+#include "rhea/framework/nn/matmul/lora.h"
+
+namespace rhea {
+namespace {
+
+constexpr const char *kConfig = "adapter_config.json", *kWeights = "adapter_model.safetensors";
+constexpr std::string_view kPrefix = "base_model.model.";
+
+/// transformers' name of a matrix that is the whole weight of one nn.Linear there.
+std::optional<std::string> their_linear(const Parameter& parameter, const HfConverter& converter) {
+  const Shape& shape = parameter.layout().global_shape();
+  if (parameter.is_adapter || parameter.role != Role::kMatrix || shape.size() != 2) return std::nullopt;
+  const auto counterparts = converter.counterparts(parameter.name, shape[0]);
+  if (counterparts.size() != 1 || counterparts[0].index || !counterparts[0].name.ends_with(".weight"))
+    return std::nullopt;
+  return counterparts[0].name;
+}
+
+/// A and B of one matrix, and its name in transformers if peft can adapt it.
+struct Pair {
+  const Parameter *base, *a, *b;
+  std::optional<std::string> theirs;
+};
+
+std::vector<Pair> pairs_of(const Module& model, const HfConverter& converter) {
+  std::map<std::string, const Parameter*> named;
+  for (const Parameter* parameter : model.parameters()) named[parameter->name] = parameter;
+  std::vector<Pair> pairs;
+  for (Weight* weight : model.weights()) {
+    for (const Parameter& base : weight->parameters()) {
+      const auto [a, b] = adapter_names(base.name);
+      if (weight->adapter() == nullptr || !named.contains(a)) continue;
+      pairs.push_back(
+          {&base, named[a], named[b], weight->adapter()->is_in_linear ? their_linear(base, converter) : std::nullopt});
+    }
+  }
+  return pairs;
+}
+
+/// From the names that the converter uses to those in the file.
+std::map<std::string, std::string> stored_names(const SafetensorsReader& file, const HfConverter& converter) {
+  std::map<std::string, std::string> names;
+  for (const auto& [stored, entry] : file.entries()) {
+    const std::string bare = stored.substr(stored.starts_with(kPrefix) ? kPrefix.size() : 0);
+    names[converter.usual_name(bare).value_or(bare)] = stored;
+  }
+  return names;
+}
+
+void require_plain_lora(const Json& config) {
+  const auto refuse = [&](const char* key) {
+    throw InputError("its ", key, " is ", config.value(key, Json()).dump(), ", and rhea has only plain LoRA. ",
+                     "Merge it with peft, and start from that model.");
+  };
+  if (config.value("peft_type", Json()) != "LORA") refuse("peft_type");
+  for (const char* key : {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "bias", "fan_in_fan_out",
+                          "modules_to_save", "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters",
+                          "trainable_token_indices", "alora_invocation_tokens", "arrow_config"}) {
+    if (const Json value = config.value(key, Json()); !value.empty() && value != false && value != "none") refuse(key);
+  }
+  // The other ways to start change the base too.
+  const Json start = config.value("init_lora_weights", Json(true));
+  if (!start.is_boolean() && start != "gaussian" && start != "eva") refuse("init_lora_weights");
+}
+
+}  // namespace
+
+bool is_peft_folder(const fs::path& folder) { return fs::exists(folder / kConfig); }
+
+std::string peft_base(const fs::path& folder) {
+  if (fs::exists(folder / "config.json")) return folder;
+  const Json base = read_json_object(folder / kConfig).value("base_model_name_or_path", Json());
+  return base.is_string() ? base.get<std::string>() : "";
+}
+
+// The pattern names each kind of matrix that the file has in any layer.
+Value peft_options(const fs::path& folder, const std::string& base, const ModelOptions& model, int64_t max_length) {
+  Json options = naming_source(folder / kConfig, [&] {
+    const Json config = read_json_file(folder / kConfig);
+    require_plain_lora(config);
+    const int64_t rank = to_count(config.at("r"), "r");
+    const double stretch = config.value("use_rslora", Json()) == true ? std::sqrt(static_cast<double>(rank)) : 1;
+    return Json{{"rank", rank}, {"alpha", config.at("lora_alpha").get<double>() * stretch}, {"base_path", base}};
+  });
+  const auto converter = hf_converter_for(model.name);
+  const auto stored = stored_names(SafetensorsReader(folder / kWeights), *converter);
+  const Context context{.device = at::kMeta, .max_length = max_length};
+  const std::unique_ptr<Model> outline = model.build(context);
+  const std::regex dot(R"(\.)"), number(R"(\b\d+\b)");
+  std::set<std::string> kinds;
+  for (const Parameter* parameter : outline->parameters()) {
+    const std::optional<std::string> theirs = their_linear(*parameter, *converter);
+    if (!theirs || !stored.contains(adapter_names(*theirs).first)) continue;
+    kinds.insert(std::regex_replace(std::regex_replace(parameter->name, dot, R"(\.)"), number, R"(\d+)"));
+  }
+  if (kinds.empty()) throw InputError((folder / kWeights).string(), " adapts no linear layer of the model in ", base);
+  options["pattern"] = str("^(", join(Strings(kinds.begin(), kinds.end()), "|"), ")$");
+  return parse_yaml(options.dump(), folder / kConfig);
+}
+
+ImportNotes load_hf_or_peft(const fs::path& folder, const std::string& model_name, const Module& model) {
+  if (!is_peft_folder(folder)) return load_hf_weights(folder, model_name, model);
+  ImportNotes notes = load_hf_weights(model.context().tuning.lora.base_path, model_name, model);
+  const auto converter = hf_converter_for(model_name);
+  const SafetensorsReader file(folder / kWeights);
+  auto left = stored_names(file, *converter);
+  const auto load = [&](const Parameter& parameter, const std::string& name) {
+    const auto found = left.extract(name);
+    if (!found) throw InputError(file.path().string(), " lacks the tensor ", name);
+    if (const Shape& shape = file.entry(found.mapped()).type.shape; shape != parameter.layout().global_shape()) {
+      throw InputError(file.path().string(), ": ", name, " is ", at::IntArrayRef(shape), ", but with this lora.rank ",
+                       "the model needs ", at::IntArrayRef(parameter.layout().global_shape()));
+    }
+    parameter.master.assign(file.read(found.mapped()));
+    parameter.refresh();
+  };
+  Strings fresh;
+  for (const Pair& pair : pairs_of(model, *converter)) {
+    const auto [a, b] = adapter_names(pair.theirs.value_or(""));
+    if (!left.contains(a) && !left.contains(b)) {
+      fresh.push_back(pair.base->name);
+      continue;
+    }
+    load(*pair.a, a);
+    load(*pair.b, b);
+  }
+  if (!left.empty())
+    throw InputError(file.path().string(), " holds ", left.begin()->second, ", which is none of the model's adapters");
+  if (!fresh.empty())
+    notes.tensors.push_back(str(fresh.size(), " matrices, such as ", fresh[0], ", get adapters that the folder lacks"));
+  if (const Json dropout = read_json_file(folder / kConfig).value("lora_dropout", Json()); dropout > 0)
+    notes.ignored_keys.emplace_back("lora_dropout");
+  return notes;
+}
+
+void write_peft(const fs::path& folder, const Module& model, const HfConverter& converter, const std::string& base,
+                at::ScalarType dtype, const std::function<Tensor(const Parameter&)>& read) {
+  TensorTypes types;
+  std::vector<const Parameter*> sources;
+  Strings modules;
+  for (const Pair& pair : pairs_of(model, converter)) {
+    if (!pair.theirs) {
+      throw InputError(pair.base->name, " is not the weight of an nn.Linear in transformers, so its adapter has no ",
+                       "place in peft's folder. Export without --adapter, which merges it.");
+    }
+    const auto [a, b] = adapter_names(*pair.theirs);
+    for (const auto& [name, parameter] : {std::pair(a, pair.a), std::pair(b, pair.b)}) {
+      types.emplace_back(str(kPrefix, name), type_of(dtype, parameter->layout().global_shape()));
+      sources.push_back(parameter);
+    }
+    modules.push_back(pair.theirs->substr(0, pair.theirs->rfind('.')));
+  }
+  write_safetensors(folder / kWeights, types, [&](size_t i) { return read(*sources[i]); });
+  const LoraOptions& lora = model.context().tuning.lora;
+  const Json config{{"peft_type", "LORA"},
+                    {"task_type", "CAUSAL_LM"},
+                    {"base_model_name_or_path", base.empty() ? Json() : Json(base)},
+                    {"r", lora.rank},
+                    {"lora_alpha", lora.alpha.value_or(static_cast<double>(lora.rank))},
+                    {"target_modules", modules}};
+  write_durably(folder / kConfig, config.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+}
+
+}  // namespace rhea

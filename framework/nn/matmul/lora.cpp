@@ -1,0 +1,215 @@
+#include "rhea/framework/nn/matmul/lora.h"
+
+#include <ATen/ATen.h>
+
+#include "rhea/framework/base/error.h"
+#include "rhea/kernels/embedding/embedding.h"
+#include "rhea/kernels/gemm/dense/matmul.h"
+#include "rhea/kernels/gemm/grouped/grouped_matmul.h"
+
+namespace rhea {
+
+std::pair<std::string, std::string> adapter_names(std::string_view name) {
+  if (constexpr std::string_view kLast = ".weight"; name.ends_with(kLast)) name.remove_suffix(kLast.size());
+  return {str(name, ".lora_A.weight"), str(name, ".lora_B.weight")};
+}
+
+// As in peft, B starts at zero, so that the model starts as its base, and A is uniform within 1 / sqrt(inputs).
+std::unique_ptr<Adapter> Adapter::of(const Context& context, Weight& base, const std::vector<ParameterSpec>& specs) {
+  std::vector<ParameterSpec> all_a;
+  std::vector<ParameterSpec> all_b;
+  std::vector<Rows> rows;
+  int64_t end = 0;
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const ParameterSpec& spec = specs[i];
+    const int64_t count = base.parameters()[i].layout().outer().box().sizes[0];
+    end += count;
+    const bool is_matrix = spec.role == Role::kMatrix && spec.shape.size() == 2 && !spec.by_expert;
+    const bool is_expert = spec.role == Role::kExpert && spec.shape.size() == 3 && specs.size() == 1;
+    if ((!is_matrix && !is_expert) || spec.in_float32 || !context.tuning.adapts(spec.name)) continue;
+    const double bound = 1 / std::sqrt(static_cast<double>(spec.shape.back()));
+    ParameterSpec a{.shape = spec.shape, .role = spec.role, .init = Init::uniform(-bound, bound), .is_adapter = true};
+    ParameterSpec b{.shape = spec.shape, .role = spec.role, .is_adapter = true};
+    std::tie(a.name, b.name) = adapter_names(spec.name);
+    a.shape.end()[-2] = b.shape.back() = context.tuning.lora.rank;
+    (spec.tp_axis == 0 ? b : a).tp_axis = spec.tp_axis;
+    all_a.push_back(a);
+    all_b.push_back(b);
+    if (is_matrix) rows.push_back({end - count, count});
+  }
+  if (all_a.empty()) return nullptr;
+  if (context.dtype == at::kHalf)  // Rounding to fp16 first would change the base's fingerprint.
+    throw InputError("lora.rank needs training.mixed_precision_param bfloat16 or float32");
+  return std::unique_ptr<Adapter>(new Adapter(context, base, all_a, all_b, std::move(rows)));
+}
+
+Adapter::Adapter(const Context& context, Weight& base, const std::vector<ParameterSpec>& a,
+                 const std::vector<ParameterSpec>& b, std::vector<Rows> rows)
+    : base_(base),
+      a_(context, a),
+      b_(context, b),
+      rows_(std::move(rows)),
+      rank_(context.tuning.lora.rank),
+      scale_(context.tuning.lora.scale()) {}
+
+Tensor Adapter::delta() {
+  const Tensor a = a_.tensor();
+  const Tensor b = b_.tensor() * scale_;
+  if (rows_.empty()) return b.bmm(a);
+  Tensor sum = a.new_zeros(base_.memory().sizes());
+  for (int64_t pair = 0, row = 0; const auto [first, count] : rows_) {
+    const Tensor own_b = b.narrow(0, std::exchange(row, row + count), count);
+    sum.narrow(0, first, count).copy_(own_b.mm(a.narrow(0, pair++ * rank_, rank_)));
+  }
+  return sum;
+}
+
+std::vector<std::pair<Tensor, Tensor>> Adapter::blocks(const Tensor& diagonal, const Tensor& b) const {
+  std::vector<Rows> rows = rows_;
+  for (int64_t i = 0; rows_.empty() && i < diagonal.size(2) / rank_; ++i) rows.push_back({i * b.size(1), b.size(1)});
+  const Tensor grouped = b.view({diagonal.size(0), b.numel() / diagonal.size(0) / rank_, rank_});
+  std::vector<std::pair<Tensor, Tensor>> pairs;
+  for (int64_t pair = 0, row = 0; const auto [first, count] : rows) {
+    pairs.emplace_back(diagonal.narrow(1, first, count).narrow(2, pair++ * rank_, rank_),
+                       grouped.narrow(1, std::exchange(row, row + count), count));
+  }
+  return pairs;
+}
+
+Tensor Adapter::a(int64_t groups) const { return a_.value().view({groups, -1, a_.memory().size(-1)}); }
+
+Tensor Adapter::scaled_b(int64_t groups) const {
+  const auto rows_of = [&](const Weight& weight) { return weight.memory().flatten(0, -2).size(0) / groups; };
+  const Tensor diagonal = b_.value().new_zeros({groups, rows_of(base_), rows_of(a_)});
+  for (const auto& [block, b] : blocks(diagonal, b_.value())) block.copy_(b);
+  return diagonal.mul_(scale_);
+}
+
+// Under TP, x may arrive only in time for deferred work, so u is made there. FSDP may have let go of A by then.
+void Adapter::add_gradients(const Tensor& x, const Tensor& grad_y, const Tensor& grad_u, int64_t groups,
+                            const std::function<Tensor(const Tensor&, const Tensor&)>& project, const Outer& outer) {
+  a_.defer_gradient({grad_u, x}, [groups, outer](const Tensors& kept, const Weight::GradientTarget& target) {
+    outer(target.buffer.view({groups, kept[0].size(1), kept[1].size(1)}), kept[0], kept[1], target.accumulate);
+  });
+  const auto write_b = [this, groups, project, outer](const Tensors& kept, const Weight::GradientTarget& target) {
+    const Tensor u = project(kept[1], kept[2]);
+    const Tensor diagonal = u.new_empty({groups, kept[0].size(1), u.size(1)}, at::kFloat);
+    outer(diagonal, kept[0], u, /*accumulate=*/false);
+    for (const auto& [block, grad] : blocks(diagonal.mul_(scale_), target.buffer))
+      target.accumulate ? grad.add_(block) : grad.copy_(block);
+  };
+  b_.defer_gradient({grad_y, x, a(groups).clone()}, write_b);
+}
+
+namespace {
+
+/// Its own operands are in the compute dtype, as the adapters need them. The matmul inside may quantize them.
+class LoraMatmul final : public Matmul {
+ public:
+  LoraMatmul(Weight& weight, std::unique_ptr<Matmul> inner)
+      : Matmul(weight), inner_(std::move(inner)), adapter_(*weight.adapter()) {
+    adapter_.is_in_linear = true;
+  }
+
+  bool needs_input() const override { return true; }
+  bool fuses(Nonlinearity /*f*/) const override { return false; }
+
+  Tensor forward(const Operand& x, const OptionalTensor& bias) const override {
+    const Matmul& inner = inner_->for_pass();
+    Tensor y = inner.forward(inner.input(x.values).plain, bias);
+    kernels::matmul_into(y, project(x.values, adapter_.a(1)), adapter_.scaled_b(1)[0].t(), /*accumulate=*/true);
+    return y;
+  }
+
+  Tensor backward(const Operands& grad, const Operand& transposed_x) const override {
+    const auto outer = [](const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate) {
+      kernels::matmul_into(out[0], p.t(), q, accumulate);
+    };
+    const Tensor& grad_y = grad.plain.values;
+    const Tensor grad_u = kernels::matmul(grad_y, adapter_.scaled_b(1)[0]);
+    adapter_.add_gradients(transposed_x.values.t(), grad_y, grad_u, 1, project, outer);
+    const Matmul& inner = inner_->for_pass();
+    Tensor grad_x = inner.backward(inner.gradient(grad_y), {});
+    kernels::matmul_into(grad_x, grad_u, adapter_.a(1)[0], /*accumulate=*/true);
+    return grad_x;
+  }
+
+ private:
+  static Tensor project(const Tensor& x, const Tensor& a) { return kernels::matmul(x, a[0].t()); }
+
+  std::unique_ptr<Matmul> inner_;
+  Adapter& adapter_;
+};
+
+/// The adapters' part must be added before the activation, so that is a kernel of its own here.
+class LoraExperts final : public ExpertMatmuls {
+ public:
+  using ExpertMatmuls::ExpertMatmuls;
+
+  kernels::SortedRows sorted(const Tensor& x, const Tensor& token_of_row) const override {
+    return {kernels::embedding(x, token_of_row, 0)};
+  }
+
+  kernels::GatedProduct units(const kernels::SortedRows& x, const kernels::Routing& routing) const override {
+    const Tensor both = multiply(gate_up(), x.matrix, routing.ends);
+    return {both, kernels::activate(both, routing.units)};
+  }
+
+  Tensor output(kernels::GatedProduct& units, const Tensor& ends) const override {
+    return multiply(down(), units.hidden, ends);
+  }
+
+  Gradients backward(const Tensor& grad_y, const kernels::SortedRows& x, const kernels::GatedProduct& units,
+                     const kernels::Routing& routing) const override {
+    const Tensor grad_hidden = derive(down(), units.hidden, sorted(grad_y, routing.index).matrix, routing.ends);
+    const kernels::HiddenUnitGradients inner = kernels::activate_backward(grad_hidden, units.gate_up, routing.units);
+    return {derive(gate_up(), x.matrix, inner.x, routing.ends), inner};
+  }
+
+ private:
+  static Tensor by_expert(const Weight& weight, const Tensor& ends) {
+    return weight.value().view({ends.size(0), -1, weight.memory().size(2)});
+  }
+
+  static Tensor multiply(const Weight& weight, const Tensor& x, const Tensor& ends) {
+    Tensor y = kernels::expert_matmul(x, by_expert(weight, ends).mT(), ends);
+    const Adapter* adapter = weight.adapter();
+    if (adapter == nullptr) return y;
+    const Tensor u = kernels::grouped_matmul(x, adapter->a(ends.size(0)).mT(), ends);
+    return y.add_(kernels::grouped_matmul(u, adapter->scaled_b(ends.size(0)).mT(), ends));
+  }
+
+  static Tensor derive(const Weight& weight, const Tensor& x, const Tensor& grad_y, const Tensor& ends) {
+    Tensor grad_x = kernels::expert_matmul(grad_y, by_expert(weight, ends), ends);
+    Adapter* adapter = weight.adapter();
+    if (adapter == nullptr) return grad_x;
+    const auto project = [ends](const Tensor& rows, const Tensor& a) {
+      return kernels::grouped_matmul(rows, a.mT(), ends);
+    };
+    const auto outer = [ends](const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate) {
+      kernels::grouped_outer_into(out, p, q, ends, accumulate);
+    };
+    const Tensor grad_u = kernels::grouped_matmul(grad_y, adapter->scaled_b(ends.size(0)), ends);
+    adapter->add_gradients(x, grad_y, grad_u, ends.size(0), project, outer);
+    return grad_x.add_(kernels::grouped_matmul(grad_u, adapter->a(ends.size(0)), ends));
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Matmul> matmul_of(const Context& context, Weight& weight) {
+  std::unique_ptr<Matmul> inner = context.recipe->linear(weight);
+  if (weight.adapter() == nullptr) return inner;
+  return std::make_unique<LoraMatmul>(weight, std::move(inner));
+}
+
+std::unique_ptr<ExpertMatmuls> matmuls_of(const Context& context, Weight& gate_up, Weight& down) {
+  if (gate_up.adapter() == nullptr && down.adapter() == nullptr) return context.recipe->experts(gate_up, down);
+  if (context.recipe->quantizes()) {
+    throw InputError("under training.float8, experts such as ", down.parameters()[0].name,
+                     " cannot take adapters. Leave them out with lora.pattern.");
+  }
+  return std::make_unique<LoraExperts>(gate_up, down);
+}
+
+}  // namespace rhea
