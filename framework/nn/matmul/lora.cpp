@@ -121,7 +121,7 @@ class LoraMatmul final : public Matmul {
     return y;
   }
 
-  Tensor backward(const Operands& grad, const Operand& transposed_x) const override {
+  Tensor backward(const Operands& grad, Operand transposed_x) const override {
     const auto outer = [](const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate) {
       kernels::matmul_into(out[0], p.t(), q, accumulate);
     };

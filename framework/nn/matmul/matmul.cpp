@@ -30,8 +30,8 @@ Tensor Matmul::forward(const Operand& x, const OptionalTensor& bias) const {
   return multiply(x, weight(/*transposed=*/false), {.bias = bias, .is_forward = true});
 }
 
-Tensor Matmul::backward(const Operands& grad, const Operand& transposed_x) const {
-  add_weight_gradient(grad, transposed_x);
+Tensor Matmul::backward(const Operands& grad, Operand transposed_x) const {
+  add_weight_gradient(grad, std::exchange(transposed_x, {}));  // A quantized copy is freed before dx takes memory.
   return multiply(grad.plain, weight(/*transposed=*/true), {});
 }
 

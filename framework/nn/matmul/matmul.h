@@ -81,7 +81,7 @@ class Matmul {
   virtual Tensor forward(const Operand& x, const OptionalTensor& bias) const;
 
   /// Adds dW, and returns dx.
-  virtual Tensor backward(const Operands& grad, const Operand& transposed_x) const;
+  virtual Tensor backward(const Operands& grad, Operand transposed_x) const;
 
   /// It may run later in the step, so neither operand may be changed afterwards.
   void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
