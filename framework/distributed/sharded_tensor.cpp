@@ -27,7 +27,10 @@ Box Box::relative_to(const Box& outer) const {
 Tensor Box::of(const Tensor& whole) const {
   Tensor part = whole;
   const int64_t axes = std::ssize(sizes);
-  for (int64_t axis = 0; axis < axes; ++axis) part = part.narrow(axis - axes, offsets[axis], sizes[axis]);
+  for (int64_t axis = 0; axis < axes; ++axis) {
+    const bool is_whole = offsets[axis] == 0 && sizes[axis] == part.size(axis - axes);
+    if (axis == 0 || !is_whole) part = part.narrow(axis - axes, offsets[axis], sizes[axis]);
+  }
   return part;
 }
 

@@ -158,7 +158,8 @@ Tensors Experts::gradients_in_rounds(const Rows& first, const Tensor& x, const C
 
 void Experts::for_later_rounds(const Choices& choices, Rounds rounds, const std::function<void(int64_t)>& work) const {
   const Tensor load = load_of(choices);
-  for (int64_t round = 1; round < rounds.count; ++round)
+  const int64_t count = load.is_meta() ? 2 : rounds.count;  // They all take the same memory, so a plan runs only one.
+  for (int64_t round = 1; round < count; ++round)
     run_if(load > round * rounds.choices, [&] { work(round * rounds.choices); });
 }
 
