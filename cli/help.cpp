@@ -19,6 +19,7 @@ Commands:
   export     Write a checkpoint as a Hugging Face folder: to hf/ in the dump folder, or to --output=FOLDER.
              --max_file_bytes (5,000,000,000) splits the weights. --evaluated=false takes training's weights in
              place of an average. --checkpoint.load_step picks a step, and --average_with=STEP... takes the mean with others.
+             LoRA's adapters are merged into their base, or with --adapter written as peft's folder.
   eval       Score a checkpoint on the sets and tasks of the section `validation`, on any mesh under a launcher.
              --output=FILE also writes the results as JSON, with each choice's log-likelihood.
   generate   Continue --prompt=TEXT or --ids=1,2,3 with a checkpoint's model. It takes --max_new_tokens (200),

@@ -180,14 +180,19 @@ void write_weights(ExportedWeights& weights, const std::vector<Volume>& volumes,
   if (volumes.size() > 1) write_durably(folder / "model.safetensors.index.json", index.dump(2) + '\n');
 }
 
-void write_adapters(ExportedWeights& weights, const HfConverter& converter, at::ScalarType dtype,
-                    const fs::path& folder) {
-  const Manifest::Base& base = weights.base->record();
-  write_peft(folder, weights.base->model(), converter, base.in_hf ? base.path : "", dtype,
-             [&](const Parameter& adapter) {
-               const Part whole{kModelPrefix + adapter.name, Box::whole(adapter.layout().global_shape())};
-               return narrowed(weights.read(whole), dtype, whole.source);
-             });
+/// The folder will name the base, so that must still be the right one.
+void write_adapters(ExportedWeights& weights, const Value& model, at::ScalarType dtype, const fs::path& folder) {
+  BaseReader& base = *weights.base;
+  if (base.record().in_hf) {
+    for (const Parameter* parameter : base.model().parameters()) {
+      if (!parameter->is_adapter) base.read(*parameter);
+    }
+    base.confirm();
+  }
+  write_peft(folder, base.model(), model, base.record(), dtype, [&](const Parameter& adapter) {
+    const Part whole{kModelPrefix + adapter.name, Box::whole(adapter.layout().global_shape())};
+    return narrowed(weights.read(whole), dtype, whole.source);
+  });
 }
 
 /// The config.json of a folder that the export descends from. It is empty if there is none.
@@ -242,7 +247,8 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
   if (options.as_adapter && !options.averaged_with.empty())
     throw InputError("--adapter cannot go with --average_with, as a mean of products B A has a higher rank");
   const auto converter = hf_converter_for(run.at("model").at("name").text);
-  const fs::path named = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
+  fs::path named = options.assets.empty() ? fs::path(run.at("model").at("hf_assets_path").text) : options.assets;
+  if (base && base->in_hf && !options.base_path.empty() && !fs::is_directory(named)) named = options.base_path;
   const DataTokenizer data = checkpoint.data_tokenizer();
   const bool takes_datas =
       !HfTokenizer::is_in(named) && (named.empty() ? !data.folder.empty() : HfTokenizer::is_in(data.folder));
@@ -274,7 +280,7 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
     adopt_tokenizer(assets, config_in(fs::is_directory(named) ? named : assets, *converter), unfinished, config);
   follow_training_data(data, takes_datas, unfinished, config);
   if (options.as_adapter) {
-    write_adapters(weights, *converter, options.dtype, unfinished);
+    write_adapters(weights, run.at("model"), options.dtype, unfinished);
   } else {
     write_durably(unfinished / "config.json", config.dump(2) + '\n');
     write_weights(weights, plan_volumes(weights, *converter, config, options), unfinished);
@@ -290,6 +296,8 @@ std::string export_hf(CheckpointReader& checkpoint, const fs::path& folder, cons
           checkpoint.folder().string(),
           options.averaged_with.empty() ? "" : str(", averaged with ", options.averaged_with.size(), " more,"), " to ",
           folder.string());
+  if (options.as_adapter && base && !base->in_hf)
+    return done + ". It names no base, as that is not a Hugging Face folder. Export the base with --evaluated=false.";
   if (!assets.empty() && !fs::is_directory(assets)) {
     return str(done, ", without a tokenizer, special ids or context length from ", assets.string(),
                ", which is gone. Name its new place in model.hf_assets_path, and export again.");

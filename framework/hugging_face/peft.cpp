@@ -12,6 +12,7 @@ namespace rhea {
 namespace {
 
 constexpr const char *kConfig = "adapter_config.json", *kWeights = "adapter_model.safetensors";
+constexpr const char* kBaseRecord = "rhea_base.json";
 constexpr std::string_view kPrefix = "base_model.model.";
 
 /// transformers' name of a matrix that is the whole weight of one nn.Linear there.
@@ -57,7 +58,8 @@ std::map<std::string, std::string> stored_names(const SafetensorsReader& file, c
 
 void require_plain_lora(const Json& config) {
   const auto refuse = [&](const char* key) {
-    throw InputError("its ", key, " is ", config.value(key, Json()).dump(), ", and rhea has only plain LoRA. ",
+    throw InputError("its ", key, " is ", config.value(key, Json()).dump(),
+                     ", and rhea reads only plain LoRA on nn.Linears. ",
                      "Merge it with peft, and start from that model.");
   };
   if (config.value("peft_type", Json()) != "LORA") refuse("peft_type");
@@ -68,7 +70,32 @@ void require_plain_lora(const Json& config) {
   }
   // The other ways to start change the base too.
   const Json start = config.value("init_lora_weights", Json(true));
-  if (!start.is_boolean() && start != "gaussian" && start != "eva") refuse("init_lora_weights");
+  if (!start.is_boolean() && start != "gaussian" && start != "eva" && start != "orthogonal")
+    refuse("init_lora_weights");
+}
+
+/// peft's folder has no place for the model's options, so it always stands for the base's own.
+void require_options_of_base(const Value& options, const std::string& base) {
+  ModelOptions model;
+  const Value imported = hf_model_options(base, options.at("name").text);
+  const auto describe = [&](Schema& s) {
+    s.inherit(imported);
+    model.describe(s);
+  };
+  const Schema own = Schema::read({}, describe);
+  for (const Difference& change : differences(own.resolved(), options)) {
+    if (std::regex_search(change.key, std::regex("drop|^flavor$|^hf_assets_path$|^trust_remote_code$|^config$")))
+      continue;
+    throw InputError("the run has changed its base (model.", change.to_string(), "), and peft's folder cannot say so. ",
+                     "Export without --adapter, which merges the adapters.");
+  }
+}
+
+/// A folder in the Hub's local cache becomes OWNER/MODEL, which serves on any machine.
+std::string portable_name(const std::string& folder) {
+  std::smatch match;
+  const bool is_cached = std::regex_search(folder, match, std::regex("/models--([^/]+?)--([^/]+)/snapshots/[^/]+$"));
+  return is_cached ? str(match.str(1), "/", match.str(2)) : folder;
 }
 
 }  // namespace
@@ -76,12 +103,21 @@ void require_plain_lora(const Json& config) {
 bool is_peft_folder(const fs::path& folder) { return fs::exists(folder / kConfig); }
 
 std::string peft_base(const fs::path& folder) {
-  if (fs::exists(folder / "config.json")) return folder;
+  if (HfWeights::are_in(folder, read_json_object(folder / "config.json"))) return folder;
   const Json base = read_json_object(folder / kConfig).value("base_model_name_or_path", Json());
   return base.is_string() ? base.get<std::string>() : "";
 }
 
-// The pattern names each kind of matrix that the file has in any layer.
+Manifest::Base peft_base_record(const fs::path& folder, const std::string& model_name, const std::string& base) {
+  Manifest::Base record{.path = base, .in_hf = true};
+  naming_source(folder / kBaseRecord, [&] {  // A fingerprint depends on the parameters' names.
+    if (const Json saved = read_json_object(folder / kBaseRecord); saved.value("model", Json()) == model_name)
+      record.fingerprint = to_count(saved.at("fingerprint"), "fingerprint");
+  });
+  return record;
+}
+
+// The pattern names each kind of matrix that the file has, and its layers unless it has them all.
 Value peft_options(const fs::path& folder, const std::string& base, const ModelOptions& model, int64_t max_length) {
   Json options = naming_source(folder / kConfig, [&] {
     const Json config = read_json_file(folder / kConfig);
@@ -95,14 +131,25 @@ Value peft_options(const fs::path& folder, const std::string& base, const ModelO
   const Context context{.device = at::kMeta, .max_length = max_length};
   const std::unique_ptr<Model> outline = model.build(context);
   const std::regex dot(R"(\.)"), number(R"(\b\d+\b)");
-  std::set<std::string> kinds;
+  std::map<std::string, std::set<std::string>> layers_of_kind;
+  std::set<std::string> incomplete;
   for (const Parameter* parameter : outline->parameters()) {
     const std::optional<std::string> theirs = their_linear(*parameter, *converter);
-    if (!theirs || !stored.contains(adapter_names(*theirs).first)) continue;
-    kinds.insert(std::regex_replace(std::regex_replace(parameter->name, dot, R"(\.)"), number, R"(\d+)"));
+    const std::string kind = std::regex_replace(std::regex_replace(parameter->name, dot, R"(\.)"), number, R"(\d+)");
+    if (std::smatch layer; theirs && stored.contains(adapter_names(*theirs).first)) {
+      layers_of_kind[kind].insert(std::regex_search(parameter->name, layer, number) ? layer.str() : "");
+    } else {
+      incomplete.insert(kind);
+    }
+  }
+  Strings kinds;
+  for (const auto& [kind, layers] : layers_of_kind) {
+    const std::string some = str("(", join(Strings(layers.begin(), layers.end()), "|"), ")");
+    kinds.push_back(kind);
+    if (incomplete.contains(kind)) kinds.back().replace(kind.find(R"(\d+)"), 3, some);
   }
   if (kinds.empty()) throw InputError((folder / kWeights).string(), " adapts no linear layer of the model in ", base);
-  options["pattern"] = str("^(", join(Strings(kinds.begin(), kinds.end()), "|"), ")$");
+  options["pattern"] = str("^(", join(kinds, "|"), ")$");
   return parse_yaml(options.dump(), folder / kConfig);
 }
 
@@ -133,7 +180,8 @@ ImportNotes load_hf_or_peft(const fs::path& folder, const std::string& model_nam
     load(*pair.b, b);
   }
   if (!left.empty())
-    throw InputError(file.path().string(), " holds ", left.begin()->second, ", which is none of the model's adapters");
+    throw InputError(file.path().string(), " holds ", left.begin()->second,
+                     ", which is none of the model's adapters. The head and the embedding take none.");
   if (!fresh.empty())
     notes.tensors.push_back(str(fresh.size(), " matrices, such as ", fresh[0], ", get adapters that the folder lacks"));
   if (const Json dropout = read_json_file(folder / kConfig).value("lora_dropout", Json()); dropout > 0)
@@ -141,32 +189,37 @@ ImportNotes load_hf_or_peft(const fs::path& folder, const std::string& model_nam
   return notes;
 }
 
-void write_peft(const fs::path& folder, const Module& model, const HfConverter& converter, const std::string& base,
+void write_peft(const fs::path& folder, const Module& model, const Value& options, const Manifest::Base& base,
                 at::ScalarType dtype, const std::function<Tensor(const Parameter&)>& read) {
+  const std::string& model_name = options.at("name").text;
+  if (base.in_hf) require_options_of_base(options, base.path);
   TensorTypes types;
   std::vector<const Parameter*> sources;
   Strings modules;
-  for (const Pair& pair : pairs_of(model, converter)) {
-    if (!pair.theirs) {
+  for (const Pair& pair : pairs_of(model, *hf_converter_for(model_name))) {
+    const std::string theirs = pair.theirs.value_or("");
+    if (theirs.empty()) {
       throw InputError(pair.base->name, " is not the weight of an nn.Linear in transformers, so its adapter has no ",
                        "place in peft's folder. Export without --adapter, which merges it.");
     }
-    const auto [a, b] = adapter_names(*pair.theirs);
+    const auto [a, b] = adapter_names(theirs);
     for (const auto& [name, parameter] : {std::pair(a, pair.a), std::pair(b, pair.b)}) {
       types.emplace_back(str(kPrefix, name), type_of(dtype, parameter->layout().global_shape()));
       sources.push_back(parameter);
     }
-    modules.push_back(pair.theirs->substr(0, pair.theirs->rfind('.')));
+    modules.push_back(theirs.substr(0, theirs.rfind('.')));
   }
   write_safetensors(folder / kWeights, types, [&](size_t i) { return read(*sources[i]); });
   const LoraOptions& lora = model.context().tuning.lora;
   const Json config{{"peft_type", "LORA"},
                     {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base.empty() ? Json() : Json(base)},
+                    {"base_model_name_or_path", base.in_hf ? Json(portable_name(base.path)) : Json()},
                     {"r", lora.rank},
                     {"lora_alpha", lora.alpha.value_or(static_cast<double>(lora.rank))},
                     {"target_modules", modules}};
   write_durably(folder / kConfig, config.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  write_durably(folder / kBaseRecord,
+                Json{{"model", model_name}, {"fingerprint", base.fingerprint.value_or(0)}}.dump() + '\n');
 }
 
 }  // namespace rhea

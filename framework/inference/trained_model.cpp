@@ -82,6 +82,7 @@ void SavedWeights::prepare(Context& context) const {
 void SavedWeights::load_into(Model& target) {
   if (!checkpoint) {
     load_hf_or_peft(path, model.name, target);
+    if (is_peft_folder(path)) base_ = peft_base_record(path, model.name, lora_.base_path);
     return;
   }
   if (checkpoint->manifest().base) base_ = load_base(*checkpoint, lora_.base_path, target);

@@ -106,6 +106,7 @@ std::string base_under(const fs::path& adapters, const Value& root, const fs::pa
 struct Imported {
   Value model;                 ///< Its options, which also displace any flavor.
   std::string adapters, base;  ///< If the folder is peft's.
+  Value lora;                  ///< If the folder has gone: the run's own section, which may have come from it.
 };
 
 /// If the run starts from Hugging Face.
@@ -123,10 +124,11 @@ Imported imported_model(Value& root, const fs::path& folder, const std::string& 
     const std::string base = base_under(source, root, folder);
     return {hf_model_options(base, asked), source, base};
   }
-  Value model = open_checkpoint_at(own, "checkpoint.folder").config().at("model");  // The source has gone since.
+  const CheckpointReader saved = open_checkpoint_at(own, "checkpoint.folder");  // The source has gone since.
+  Value model = saved.config().at("model");
   std::erase_if(model.items,
                 [](const Value& item) { return item.key == "hf_assets_path" || item.key == "trust_remote_code"; });
-  return {model};
+  return {.model = model, .lora = saved.manifest().base ? saved.config().at("lora") : Value()};
 }
 
 }  // namespace
@@ -294,6 +296,7 @@ void Options::read(Value root, const fs::path& folder) {
     });
     s.section("training", training);
     s.section("lora", [&](Schema& inner) {
+      inner.inherit(imported.lora);
       if (!imported.adapters.empty())
         inner.inherit(peft_options(imported.adapters, imported.base, model, training.seq_len));
       lora.describe(inner);

@@ -128,6 +128,7 @@ Strings Checkpoints::parts_to_exclude(const CheckpointReader& checkpoint, const 
       const std::string& key = change.key;
       if (part == "dataloader") return key.starts_with("training.dataset");
       if (part == "grad_scaler") return key.starts_with("grad_scaler.") || key == "training.mixed_precision_param";
+      if (key == "training.freeze") return true;
       return key.starts_with("optimizer.") && (key.ends_with(".name") || key.ends_with(".groups"));
     };
     return std::ranges::count(saved.at("checkpoint").at("exclude_from_loading").items, part, &Value::text) > 0 &&
@@ -204,7 +205,7 @@ void Checkpoints::load_model(CheckpointReader& reader) {
 /// Every checkpoint will point at the base, so that must not lie where the run itself moves or removes things.
 void Checkpoints::settle_base() {
   Manifest::Base& base = base_ ? *base_ : base_.emplace();
-  if (base.is_drawn() && !options_.lora.base_path.empty())
+  if (!options_.lora.base_path.empty() && options_.lora.base_path != base.path)
     throw InputError(
         "lora.base_path only finds a base that has moved. Name a new run's in checkpoint.initial_load_path.");
   for (const fs::path& own : {folder_.path(), run_folder_ / "hf"}) {
@@ -229,7 +230,8 @@ Progress Checkpoints::start_from(const fs::path& initial) {
   if (options.initial_load_in_hf) {
     const ImportNotes notes = load_hf_or_peft(initial, options_.model.name, model_);
     if (options_.lora.is_on())
-      base_ = {.path = is_peft_folder(initial) ? options_.lora.base_path : initial.string(), .in_hf = true};
+      base_ = is_peft_folder(initial) ? peft_base_record(initial, options_.model.name, options_.lora.base_path)
+                                      : Manifest::Base{.path = initial, .in_hf = true};
     for (const std::string& note : notes.tensors) logger_.info(note);
     for (const std::string& key : notes.ignored_keys) {
       if (options.allows_change_of(key)) continue;

@@ -243,18 +243,20 @@ void Adopted::bind(py::module_& module) {
   const auto settings = [](const Adopted& model) {
     using py::literals::operator""_a;
     const Context& context = model.context();
-    return py::dict("device"_a = context.device, "dtype"_a = context.dtype, "seed"_a = context.seed,
-                    "max_length"_a = context.max_length,
-                    "draws_weights"_a = context.first_weights == FirstWeights::kDrawn,
-                    "is_rehearsal"_a = context.first_weights == FirstWeights::kAny,
-                    "compiles_blocks"_a = context.layers.compiles_blocks, "cp"_a = context.dims.cp.size(),
-                    "ep"_a = context.dims.ep.size(), "pp"_a = context.dims.pp.size());
+    return py::dict(
+        "device"_a = context.device, "dtype"_a = context.dtype, "seed"_a = context.seed,
+        "max_length"_a = context.max_length, "draws_weights"_a = context.first_weights == FirstWeights::kDrawn,
+        "is_rehearsal"_a = context.first_weights == FirstWeights::kAny,
+        "compiles_blocks"_a = context.layers.compiles_blocks, "cp"_a = context.dims.cp.size(),
+        "dp"_a = context.dims.batch.size(), "ep"_a = context.dims.ep.size(), "pp"_a = context.dims.pp.size());
   };
   bind_layers(module);
   py::class_<Adopted> adopted(module, "Adopted");
   bind_building(adopted);
   adopted.def("settings", settings)
       .def("is_training", [](const Adopted& /*model*/) -> bool { return Context::is_training; })
+      .def("is_recomputed",
+           [](const Adopted& /*model*/) { return PassState::current().block_run != PassState::BlockRun::kOnly; })
       .def("evaluating",
            [](Adopted& model, const py::object& function) {
              const at::NoGradGuard no_grad;

@@ -111,7 +111,11 @@ class StoppingOnSignals {
 /// Gathers what is stored: the gradient times the step's loss scale.
 Tensor scaled_gradient(const Trainer& trainer, const std::string& name) {
   const c10::DeviceGuard guard(trainer.model().context().device);
-  return trainer.parameter(name).grad.gather().to(at::kFloat);
+  const Parameter& parameter = trainer.parameter(name);
+  const ShardedTensor& grad = parameter.grad;  // Without a gradient in this step, it may still hold an earlier one.
+  return (parameter.has_grad ? grad : ShardedTensor::zeros(grad.layout(), grad.local().options()))
+      .gather()
+      .to(at::kFloat);
 }
 
 std::map<std::string, Tensor> optimizer_state(const Trainer& trainer, const std::string& name) {

@@ -18,8 +18,8 @@ from rhea.native import InputError
 from rhea.parts import find_blocks, find_head
 from rhea.running import Sequences, running
 from rhea.stages import Stages
-from rhea.trial import Trial, refuse_context_parallel
-from rhea.weights import ROOT, Weights
+from rhea.trial import MOST_TOKENS, Trial, refuse_context_parallel, refuse_head_input
+from rhea.weights import ROOT, Weights, raise_misplaced
 
 AtHead = Callable[[Tensor], Tensor]
 
@@ -77,6 +77,8 @@ class Adoption:
         self.compiler = BlockCompiler() if settings.compiles_blocks else None
         self.passed: set[tuple[str, str]] = set()  # Trials, and the parts that have had them.
         self.logit_scale = 1.0
+        self.trial_length = min(settings.max_length, MOST_TOKENS)
+        self.changing: dict[int, str] = {}  # For each block that changes a buffer in training, its name.
 
         for block, index in self.weights.numbers.items():
             run = self.call_block if self.stages else self.run_block
@@ -134,13 +136,24 @@ class Adoption:
     ) -> None:
         due = {
             "check_logits": ends_in_head,
+            "check_state": True,
             "check_documents": sequences.documents is not None,
             "check_context_parallel": self.settings.cp > 1,
         }
         for check, is_due in due.items():
             if is_due and (check, name) not in self.passed and self.settings.device.type != "meta":
-                self.run_trial(getattr(Trial(self, name, part, inputs, ends_in_head), check))
+                self.run_trial(functools.partial(self.at_some_length, check, name, part, inputs, ends_in_head))
                 self.passed.add((check, name))
+
+    def at_some_length(self, check: str, *what: Any) -> None:
+        """A module that fails on a few tokens may need its full length, as a scan in chunks does."""
+        try:
+            getattr(Trial(self, *what), check)()
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+            if isinstance(error, InputError) or self.passed or not self.trial_length < self.settings.max_length <= 4096:
+                raise
+            self.trial_length = self.settings.max_length
+            getattr(Trial(self, *what), check)()
 
     def run_trial(self, check: Callable[[], None]) -> None:
         self.model.evaluating(check)
@@ -179,17 +192,19 @@ class Adoption:
         finally:
             self.weights.require_same_buffers()
 
-    def hidden(self, part: Callable[..., Any], sequences: Sequences, inputs: list[Tensor]) -> Tensor:
+    def hidden(
+        self, part: Callable[..., Any], sequences: Sequences, inputs: list[Tensor], is_training: bool | None = None
+    ) -> Tensor:
         """Returns the head's input, as [tokens, dim]."""
         try:
-            self.run(part, sequences, inputs)
+            self.run(part, sequences, inputs, is_training)
         except _ReachedHead as reached:
             hidden, reached.hidden = reached.hidden, None
         else:
             raise InputError(f"the module never calls its head {self.head_name}. See head=.")
         shape = sequences.tokens.shape
         if hidden.shape[:-1] not in (shape, (shape.numel(),)):
-            raise InputError(f"the head {self.head_name} gets {list(hidden.shape)} for tokens of {list(shape)}")
+            refuse_head_input(self.head_name, hidden, shape)
         scaled = hidden if self.logit_scale == 1 else hidden * self.logit_scale
         return scaled.to(self.settings.dtype).reshape(shape.numel(), -1)
 
@@ -200,11 +215,16 @@ class Adoption:
 
     def require_outside_blocks(self, name: str) -> None:
         if self.weights.entered != [ROOT]:
-            raise InputError(f"the block {name} is called inside another block, or outside rhea. See blocks=.")
+            raise_misplaced(f"the block {name} is called inside another block, or outside rhea. See blocks=.")
 
     def call_block(self, index: int, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         name = self.block_names[index]
         self.require_outside_blocks(name)
+        if index in self.changing and self.model.is_recomputed():
+            raise InputError(
+                f"the block {name} cannot be recomputed (activation_checkpoint.mode), because it changes its buffer "
+                f"{self.changing[index]}"
+            )
         with self.inside(running.sequences, ROOT, index):
             if self.compiler and self.model.is_training():
                 return self.compiler.call(name, self.module.get_submodule(name), forward, args, kwargs)

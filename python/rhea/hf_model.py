@@ -6,6 +6,7 @@ bindings/any_family.cpp calls the functions at the end, for imports and exports.
 import contextlib
 import functools
 import inspect
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,7 @@ from rhea.hf_layers import ATTENTION, declare_experts
 from rhea.model import Blueprint
 from rhea.native import InputError
 from rhea.plugins import OPTION_TYPES
+from rhea.trial import Trial
 
 NO_SETTINGS = {"transformers_version", "dtype", "torch_dtype"}
 NO_OPTIONS = {"name", "config", "trust_remote_code", "hf_assets_path", "model_type", "_name_or_path"}
@@ -123,6 +125,13 @@ class _FamilyAdoption(Adoption):
         head = next((name for name, part in module.named_modules() if part is module.get_output_embeddings()), None)
         super().__init__(model, module, None, head, first_values)
 
+        places, length = getattr(module.config, "max_position_embeddings", None) or 0, self.settings.max_length
+        tables = [part for part in module.modules() if isinstance(part, nn.Embedding)]
+        if 0 < places < length and any(
+            part is not module.get_input_embeddings() and 0 <= part.num_embeddings - places <= 2 for part in tables
+        ):
+            raise InputError(f"the model has a table of {places} positions, so seq_len cannot be {length}")
+
         configs = {id(part.config): part.config for part in module.modules() if hasattr(part, "config")}
         self.configs = [config for config in configs.values() if isinstance(config, transformers.PreTrainedConfig)]
         for config in self.configs:
@@ -162,23 +171,30 @@ class _FamilyAdoption(Adoption):
         finally:
             self.use(attention)
 
+    def at_some_length(self, check: str, *what: Any) -> None:
+        trial = Trial(self, *what)
+        getattr(trial, check)()
+        if not self.passed and not trial.is_causal():
+            raise InputError("the model's tokens see later ones. An encoder needs is_decoder in its config.")
+
     def run_trial(self, check: Callable[[], None]) -> None:
-        """A model that the first trial finds changed gets its own attention back, and then its own positions."""
+        """A model that fails the first trial gets its own attention back, then the eager one, and its own positions."""
         if self.passed:
             return super().run_trial(check)
-        try:
-            super().run_trial(check)
-        except Exception as error:
-            if self.attention == ATTENTION:
-                self.use(self.own_attention)
-                self.run_trial(check)
-                reason = str(error).partition("\n")[0]
+        attentions, errors = dict.fromkeys([self.attention, self.own_attention, "eager"]), []
+        for takes_positions, attention in itertools.product(dict.fromkeys([self.takes_positions, False]), attentions):
+            self.takes_positions = takes_positions
+            self.use(attention)
+            try:
+                super().run_trial(check)
+            except Exception as error:
+                errors.append(error)
+                continue
+            if attention != ATTENTION and ATTENTION in attentions:
+                reason = str(errors[0]).partition("\n")[0]
                 warnings.warn(f"the model keeps transformers' attention, since with rhea's: {reason}", stacklevel=1)
-            elif self.takes_positions:
-                self.takes_positions = False
-                self.run_trial(check)
-            else:
-                raise
+            return None
+        raise errors[-1]
 
 
 def settings_of(config_json: str) -> str:

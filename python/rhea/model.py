@@ -38,6 +38,11 @@ class Blueprint:
             raise InputError(f"the model's function must return an nn.Module, but gave {type(module).__name__}")
         if any(map(is_adopted, module.modules())):
             raise InputError("the model's function must build a new module each time that it is called")
+        for part in module.modules():
+            if hasattr(part, "_orig_mod") or part._compiled_call_impl:
+                raise InputError("the module has been through torch.compile. Leave that out: rhea compiles its blocks.")
+            if isinstance(part, nn.Embedding):
+                part.sparse = False  # The gradient is the same.
         return module
 
     def build_for(

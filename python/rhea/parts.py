@@ -43,21 +43,21 @@ def _named(module: nn.Module, name: str, keyword: str) -> nn.Module:
 
 
 def find_head(module: nn.Module, name: str | None) -> str:
-    """By default the last Linear with an output for each row of an embedding, and of those one outside any list."""
-    if name is not None:
-        if not is_plain_linear(_named(module, name, "head")):
-            raise InputError(f"head= must name an nn.Linear, and {name} is none")
-        return name
-    rows = {part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)}
-    names: list[str] = [
-        name for name, part in module.named_modules() if is_plain_linear(part) and part.out_features in rows
-    ]
-    if not names:
-        raise InputError(
-            "rhea finds no nn.Linear with an output for each token id, which it needs to take the loss without the "
-            "full logits. Name it with head=. A tied head is an nn.Linear whose weight is the embedding's."
-        )
-    return min(reversed(names), key=lambda name: any(part.isdigit() for part in name.split(".")))
+    """By default the last Linear with an output for each row of an embedding. Inside a list, only the very last one."""
+    if name is None:
+        linears = {name: part for name, part in module.named_modules() if isinstance(part, nn.Linear)}
+        outside = [name for name in linears if not any(word.isdigit() for word in name.split(".")[:-1])]
+        sizes = {part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)}
+        fitting = [name for name in [*list(linears)[-1:], *outside] if linears[name].out_features in sizes]
+        if not fitting:
+            raise InputError(
+                "rhea finds no nn.Linear with an output for each token id, which it needs to take the loss without "
+                "the full logits. Name it with head=. A tied head is an nn.Linear whose weight is the embedding's."
+            )
+        name = fitting[-1]
+    if not is_plain_linear(_named(module, name, "head")):
+        raise InputError(f"the head {name} must be an nn.Linear with no forward() or parametrization of its own")
+    return name
 
 
 def _in_lists(module: nn.Module, path: str) -> Iterator[str]:
@@ -74,6 +74,8 @@ def _in_lists(module: nn.Module, path: str) -> Iterator[str]:
 def find_blocks(module: nn.Module, lists: Sequence[str] | None, head: str) -> list[str]:
     if lists is None:
         names = list(_in_lists(module, ""))
+        if isinstance(module, nn.Sequential) and any(isinstance(part, nn.Embedding) for part in module[0].modules()):
+            names = [name for name in names if module.get_submodule(name) is not module[0]]  # It takes the tokens.
     else:
         names = [joined(path, name) for path in lists for name, _ in _named(module, path, "blocks").named_children()]
     blocks = {module.get_submodule(name): name for name in reversed(names) if not f"{head}.".startswith(f"{name}.")}
@@ -107,29 +109,31 @@ def as_gated_mlp(module: nn.Module) -> tuple[list[str], str] | None:
     linears = {name: part for name, part in module.named_children() if is_plain_linear(part) and part.bias is None}
     if len(linears) != 3 or len([*module.parameters(), *module.buffers()]) != 3:
         return None
-    has_hooks = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    has_hooks = any(getattr(part, kind) for part in module.modules() for kind in kinds)
     if has_hooks or len(inspect.signature(module.forward).parameters) != 1:
         return None
     was_training, answers = module.training, []
     for is_training in (True, False):
         # Whatever it raises on these stand-ins, it is no such MLP.
-        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.enable_grad():
             answers.append(_trace_mlp(module.train(is_training), linears))
     module.train(was_training)
     return answers[0] if len(answers) == 2 and answers[0] == answers[1] else None
 
 
 def _trace_mlp(module: nn.Module, linears: dict[str, nn.Linear]) -> tuple[list[str], str] | None:
-    """Runs it with Linears that give ramps, and looks at what each of them gets."""
+    """Runs it with Linears that give ramps, and looks at what each of them gets, in both directions."""
     rows = 1 + 256 // min(linear.out_features for linear in linears.values())
     calls: list[tuple[str, Tensor, Tensor]] = []
 
     def give_ramp(name: str, x: Tensor) -> Tensor:
         y = ramp(1, rows, linears[name].out_features)
-        calls.append((name, x, y.flip(1, 2) if calls else y))
+        calls.append((name, x, (y.flip(1, 2) if calls else y).requires_grad_()))
         return calls[-1][2].clone()
 
-    x = ramp(1, rows, statistics.mode(linear.in_features for linear in linears.values()))
+    x = ramp(1, rows, statistics.mode(linear.in_features for linear in linears.values())).requires_grad_()
+    versions = [linear.weight._version for linear in linears.values()]
     try:
         for name, linear in linears.items():
             linear.forward = functools.partial(give_ramp, name)
@@ -139,8 +143,18 @@ def _trace_mlp(module: nn.Module, linears: dict[str, nn.Linear]) -> tuple[list[s
             del linear.forward
     first, second, (down, units, output) = calls
     is_alone = len({first[0], second[0], down}) == 3 and output.shape == x.shape
-    if is_alone and torch.equal(first[1], x) and torch.equal(second[1], x) and torch.equal(result, output):
+    is_alone = is_alone and versions == [linear.weight._version for linear in linears.values()]
+    if is_alone and all(is_same_function(y, z, z) for y, z in ((first[1], x), (second[1], x), (result, output))):
         for (gate, _, gates), (up, _, ups) in ((first, second), (second, first)):
-            if activation := activation_of(gates, ups, units):
+            activation = activation_of(gates, ups, units)
+            if activation and is_same_function(units, ACTIVATIONS[activation](gates) * ups, gates, ups):
                 return [gate, up, down], activation
     return None
+
+
+def is_same_function(y: Tensor, expected: Tensor, *leaves: Tensor, tolerance: float = 1e-5) -> bool:
+    """In its values and in its derivatives, which detach() and its kin can change alone."""
+    if y.shape != expected.shape or not y.requires_grad or not torch.allclose(y, expected, tolerance, 1e-6):
+        return False
+    both = [torch.autograd.grad(z.sum(), leaves, retain_graph=True, materialize_grads=True) for z in (y, expected)]
+    return all((a - b).abs().max() <= tolerance * b.abs().max() for a, b in zip(*both, strict=True))

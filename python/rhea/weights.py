@@ -7,15 +7,17 @@ MLP and experts also get the forward pass of rhea's own layer.
 import dataclasses
 import functools
 import inspect
+import traceback
 import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils import checkpoint
 
 from rhea.native import InputError, native
 from rhea.parts import as_gated_mlp, is_plain_linear, joined, role_of
@@ -28,6 +30,13 @@ DESCRIBING = {"size", "dim", "numel", "is_floating_point", "element_size", "__le
 DESCRIBING |= {"dtype", "device", "shape", "ndim", "requires_grad", "is_cuda", "is_meta", "layout"}
 
 
+def raise_misplaced(message: str) -> NoReturn:
+    """For code that runs where rhea has not gathered its weights. The usual cause gets a message of its own."""
+    if any(frame.filename == checkpoint.__file__ for frame in traceback.extract_stack()):
+        message = "the module uses torch.utils.checkpoint. Take that out, and set activation_checkpoint.mode instead."
+    raise InputError(message)
+
+
 class _Absent(Tensor):
     """A parameter where it is not gathered. It tells its shape, dtype and device, and refuses all else."""
 
@@ -37,7 +46,7 @@ class _Absent(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if name not in DESCRIBING:
-            raise InputError(next(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls)).refusal)
+            raise_misplaced(next(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls)).refusal)
         return super().__torch_function__(function, types, args, kwargs)
 
 
@@ -101,6 +110,7 @@ class Weights:
         self.settings = types.SimpleNamespace(**model.settings())
         self.entered: list[int] = []  # The root and the block that are running.
         self.runs_own_layers = False
+        self.on_read: Callable[[str, int, Tensor], Tensor] | None = None  # For a trial: the name, home and value.
         self.numbers = {module.get_submodule(name): index for index, name in enumerate(block_names)}
         for name in block_names:
             model.add_block(name)
@@ -111,6 +121,8 @@ class Weights:
             names[parameter].append(name)
         if without_values := [names[p][0] for p in names if nn.parameter.is_lazy(p) or p.is_meta]:
             raise InputError(f"{without_values[0]} has no values yet. Build the module on the CPU, with all its sizes.")
+        if hooked := [names[p][0] for p in names if p._backward_hooks or p._post_accumulate_grad_hooks]:
+            raise InputError(f"{hooked[0]} has a gradient hook, which rhea never calls. Hook a result in forward().")
         self.names = [its_names[0] for its_names in names.values()]
         places = self.add_weights(names, head_name)
         if first_values:
@@ -138,8 +150,6 @@ class Weights:
 
     def add_weights(self, names: dict[nn.Parameter, list[str]], head_name: str) -> dict[nn.Parameter, _Place]:
         head = self.module.get_submodule(head_name)
-        if not all(parameter.requires_grad for parameter in head.parameters()):
-            raise InputError(f"the head {head_name} has requires_grad=False. Name it in training.freeze instead.")
         owners = defaultdict(set)
         for part in self.module.modules():
             for parameter in part.parameters(recurse=False):
@@ -172,6 +182,9 @@ class Weights:
         self.head = self.model.add_head(head_name, *sizes, tied and tied.weight)
         places |= {head.weight: _Place(self.head.weight()), head.bias: _Place(self.head.bias())}
         places.pop(None, None)
+        for parameter in head.parameters():
+            if not parameter.requires_grad and places[parameter].weight.requires_grad():
+                raise InputError(f"to freeze the head's {names[parameter][0]}, also name it in training.freeze")
         return places
 
     def refuse_expert_parallel(self, reason: str) -> None:
@@ -205,8 +218,9 @@ class Weights:
 
         def run(tensors: list[Tensor]) -> Any:
             if home not in self.entered:
-                raise InputError(self.refusal(path, home))
+                raise_misplaced(self.refusal(path, home))
             takes_own = has_own and (self.runs_own_layers or tensors[0].numel() == 0)
+            takes_own = takes_own or (self.on_read is not None and not hasattr(part, "rhea_experts"))
             return (own if takes_own else layer)(*tensors)
 
         part.rhea_layer = _Layer(handle_of(run), width, self.settings.dtype, tuple(inspect.signature(own).parameters))
@@ -223,7 +237,8 @@ class Weights:
             if home not in self.entered:
                 return absent
             value = self.model.read(place.weight)
-            return value.chunk(place.count)[place.index] if place.count > 1 else value if shape else value.squeeze(0)
+            value = value.chunk(place.count)[place.index] if place.count > 1 else value if shape else value.squeeze(0)
+            return self.on_read(names[0], home, value) if self.on_read and place.weight.requires_grad() else value
 
         stand_in = read.stand_in = nn.Parameter(blank, place.weight.requires_grad())  # type: ignore[attr-defined]
         stand_in.read = weakref.proxy(read)
@@ -250,7 +265,8 @@ class Weights:
                     if is_new and table is part._buffers and key not in part._non_persistent_buffers_set:
                         name = joined(path, key)
                         home = self.home_of([name])
-                        self.model.add_buffer(home, self.relative(name, home), table[key])
+                        as_real = torch.view_as_real(table[key]) if value.is_complex() else table[key]
+                        self.model.add_buffer(home, self.relative(name, home), as_real)
                         self.saved.append((name, part, key, table[key]))
 
     def require_same_buffers(self) -> None:

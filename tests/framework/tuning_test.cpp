@@ -173,6 +173,16 @@ TEST_P(FineTuning, ACheckpointHoldsOnlyAdaptersAndGoesOnOnlyOnItsOwnBase) {
   EXPECT_EQ(TestRun(config(found + Strings{"training.mixed_precision_param=bfloat16"})).trainer->steps_taken(), 3);
 }
 
+TEST(FrozenResume, EachChangeOfThePatternsStartsTheOptimizerAfresh) {
+  const TempDir dir;
+  const Strings run = saving_to(dir.path()) + Strings{"checkpoint.exclude_from_loading=optimizer"};
+  for (int64_t steps = 0; const std::string pattern : {"tok_emb", "wq", "wo"}) {
+    TestRun resumed(tiny_config("cpu", run + freezing(pattern)));
+    resumed.steps(1).trainer->finish();
+    EXPECT_EQ(resumed.trainer->steps_taken(), ++steps);
+  }
+}
+
 TEST(FineTuningMesh, AdaptersResumeOnAnotherMesh) {
   on_ranks(4, [](const WorldPtr& world) {
     const Strings run = kLora + kMoe + saving_to(shared_folder() / "lora");

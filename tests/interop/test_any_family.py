@@ -40,6 +40,18 @@ def test_a_recurrent_layer_is_refused_documents(tmp_path):
         trainer.step()
 
 
+def test_a_model_never_sees_later_tokens_or_places_that_it_lacks(tmp_path):
+    save_model("bert", tmp_path / "encoder")
+    with (
+        pytest.raises(package.InputError, match="see later ones"),
+        trainer_of(tmp_path / "encoder", tmp_path / "a") as t,
+    ):
+        t.step()
+    save_model("gpt2", tmp_path / "short")
+    with pytest.raises(package.InputError, match="table of 32 positions"):
+        trainer_of(tmp_path / "short", tmp_path / "b", {"training.seq_len": 33})
+
+
 def test_two_ranks_share_weights_experts_or_sequences(tmp_path):
     (tmp_path / "ranks.py").write_text("""
 import sys

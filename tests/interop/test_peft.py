@@ -30,7 +30,11 @@ def with_adapters(kind, folder, **settings):
     ("kind", "name", "settings"),
     [
         ("llama", "llama3", {}),
-        ("qwen2", "qwen2", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True}),
+        (
+            "qwen2",
+            "qwen2",
+            {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True, "layers_to_transform": [1]},
+        ),
         ("phi3", "transformers", {}),
     ],
 )
@@ -80,15 +84,24 @@ def test_adapters_on_experts_and_other_matrices_are_merged(tmp_path, kind, name)
     assert "Export without --adapter" in export(tmp_path, "--adapter", f"--output={tmp_path / 'no'}", status=2)
 
 
-def test_another_base_is_refused_by_an_export(tmp_path, rhea):
+def test_another_base_is_refused_by_exports_and_imports(tmp_path, rhea):
     save_model("llama", tmp_path / "base")
-    with trainer_of(tmp_path / "base", tmp_path / "run", {"model.name": "llama3", "lora.rank": 2}) as trainer:
+    overrides = {"model.name": "llama3", "lora.rank": 2}
+    with trainer_of(tmp_path / "base", tmp_path / "run", overrides) as trainer:
         trainer.train()
+    rhea("export", "--adapter", f"--output={tmp_path / 'adapters'}")
+    with trainer_of(tmp_path / "base", tmp_path / "longer", overrides | {"model.rope_theta": 20}) as trainer:
+        trainer.train()
+    assert "model.rope_theta" in rhea("export", f"--job.dump_folder={tmp_path / 'longer'}", "--adapter", status=2)
+
     tensors = load_file(tmp_path / "base/model.safetensors")
     tensors["model.norm.weight"][[0, 1]] = tensors["model.norm.weight"][[1, 0]]
     save_file(tensors, tmp_path / "base/model.safetensors")
-    assert "another base" in rhea("export", f"--output={tmp_path / 'merged'}", status=2)
-    assert not (tmp_path / "merged").exists()
+    for more in ([], ["--adapter"]):
+        assert "another base" in rhea("export", *more, f"--output={tmp_path / 'no'}", status=2)
+    assert not (tmp_path / "no").exists()
+    with pytest.raises(package.InputError, match="another base"):
+        trainer_of(tmp_path / "adapters", tmp_path / "again", {"model.name": "llama3"})
 
 
 @pytest.mark.parametrize(

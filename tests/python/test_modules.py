@@ -41,6 +41,10 @@ for i, (build, overrides) in enumerate([
     with rhea.Trainer(config(f"{sys.argv[1]}/{i}"), overrides, model=build, data=sample, quiet=True) as trainer:
         assert_follows(trainer, plain_loop(build), 3)
         trainer.finish()
+from test_modules import pytest, trainer_of, with_batch_norm
+with pytest.raises(rhea.InputError, match="buffer layers.0.norm.running_mean by the data"):
+    with trainer_of(with_batch_norm, f"{sys.argv[1]}/norm") as trainer:
+        trainer.step()
 for kind in ("tensor", "expert", "pipeline"):
     try:
         rhea.Trainer(config(f"{sys.argv[1]}/no"), {f"parallelism.{kind}_parallel_degree": 2}, model=Plain, data=sample)
@@ -147,6 +151,39 @@ def rebinding():
     return module
 
 
+def with_parameter(values, forward):
+    def build():
+        module = variant(forward)()
+        module.extra = nn.Parameter(values.clone())
+        return module
+
+    return build
+
+
+def changed(change):
+    def build():
+        change(module := Plain())
+        return module
+
+    return build
+
+
+def with_batch_norm():
+    class Normed(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(DIM)
+
+        def forward(self, x):
+            return super().forward(self.norm(x.mT).mT)
+
+    return Plain(Normed)
+
+
+def checkpointed(self, tokens):
+    return self.output(torch.utils.checkpoint.checkpoint(self.layers, self.embedding(tokens), use_reentrant=False))
+
+
 ONE_MODULE = Plain()
 
 
@@ -168,6 +205,17 @@ ONE_MODULE = Plain()
         (variant(lambda s, t: s.output(s.layers[0].up(s.embedding(t)))), {}, "outside the forward.. of its block"),
         (variant(lambda s, t: s.output(s.embedding(t) * s.layers[0].down.bias)), {}, "layers.0.down.bias is used"),
         (variant(lambda s, t: Plain.forward(s, t).tanh() if s.training else Plain.forward(s, t)), {}, "in evaluation"),
+        (with_parameter(torch.ones(()), lambda s, t: Plain.forward(s, t) * s.extra), {}, "result of output"),
+        (with_parameter(torch.zeros(VOCAB), lambda s, t: Plain.forward(s, t) + s.extra), {}, "the head's own"),
+        (variant(lambda s, t: ((z := Plain.forward(s, t)) + z.detach()) / 2), {}, "does more to the result"),
+        (variant(lambda s, t: (Plain.forward(s, t), s.embedding.weight.square().mean())), {}, "auxiliary loss"),
+        (variant(lambda s, t: s.output(s.embedding(t)[:, -1:])), {}, "not only the last"),
+        (variant(checkpointed), {}, "torch.utils.checkpoint"),
+        (changed(lambda m: m.layers[0].up.weight.register_hook(torch.neg)), {}, "up.weight has a gradient hook"),
+        (changed(lambda m: setattr(m.embedding, "max_norm", 1.0)), {}, "changes its parameter embedding.weight"),
+        (changed(lambda m: m.output.requires_grad_(False)), {}, "training.freeze"),
+        (changed(lambda m: nn.utils.parametrizations.weight_norm(m.output)), {}, "parametrization"),
+        (with_batch_norm, {"overrides": {"activation_checkpoint.mode": "full"}}, "changes its buffer layers.0.norm"),
         (rebinding, {}, "replaces its buffer calls"),
         (Plain, {"overrides": {"training.document_separator": 1}}, "boundaries"),
     ],
@@ -175,6 +223,27 @@ ONE_MODULE = Plain()
 def test_what_would_be_another_model_is_refused(tmp_path, build, more, words):
     with pytest.raises(rhea.InputError, match=words):
         trainer_of(build, tmp_path, **more).step()
+
+
+class Whole(Plain):
+    """It needs its full length, has a complex buffer and a frozen matrix, and scales its logits by a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.output = nn.Parameter(torch.zeros(24, DIM)), nn.Linear(DIM, VOCAB, bias=False)
+        self.register_buffer("turns", torch.polar(torch.ones(DIM), torch.rand(DIM)))
+        self.register_buffer("scale", torch.tensor(0.5))
+        self.layers[0].requires_grad_(False)
+
+    def forward(self, tokens):
+        return self.output(self.layers((self.embedding(tokens) + self.places) * self.turns.imag)) * self.scale
+
+
+def test_a_module_may_need_its_full_length(tmp_path):
+    with trainer_of(Whole, tmp_path, {"training.seq_len": 24}) as trainer:
+        assert_follows(trainer, plain_loop(Whole, lambda number, _: sample(number, 24)), 3)
+        trainer.finish()
+    assert rhea.load_checkpoint(tmp_path).shapes["model/turns"] == (DIM, 2)
 
 
 def test_a_module_that_reads_values_trains_uncaptured(tmp_path):

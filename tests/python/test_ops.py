@@ -82,6 +82,7 @@ def test_experts_pass_opcheck_and_refuse_other_shapes():
         (lambda gate, up: F.silu(gate) * up.clamp(-100, 100), None),
         (lambda gate, up: F.dropout(F.silu(gate) * up, 0.1), None),
         (lambda gate, up: F.silu(gate) * up * 1.001, None),
+        (lambda gate, up: F.silu(gate).detach() * up, None),
     ],
 )
 def test_only_a_plain_gated_mlp_is_taken_for_one(units, found):
@@ -115,9 +116,19 @@ class Leaking(Layer):
         return super().forward(x + x.roll(1, 1) / 10, places)
 
 
-def test_a_layer_that_leaks_beside_attention_is_refused(tmp_path):
+class LeakingLater(Layer):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, x, places):
+        return super().forward(x + self.gain * x.roll(1, 1), places)
+
+
+@pytest.mark.parametrize("layer", [Leaking, LeakingLater])
+def test_a_layer_that_leaks_beside_attention_is_refused(tmp_path, layer):
     with pytest.raises(rhea.InputError, match="across their boundaries"):
-        packed(tmp_path, Leaking).step()
+        packed(tmp_path, layer).step()
 
 
 def test_context_expert_and_pipeline_parallelism_give_the_same_run(tmp_path):
@@ -137,7 +148,7 @@ for i, (mesh, mode) in enumerate([(mesh, mode) for mesh in meshes for mode in ("
         assert_follows(trainer, plain_loop(Reference, with_separators), 3)
 
 def listed():
-    return nn.Sequential(nn.Embedding(VOCAB, DIM), Mlp(), Mlp(), nn.LayerNorm(DIM), nn.Linear(DIM, VOCAB))
+    return nn.Sequential(nn.Sequential(nn.Embedding(VOCAB, DIM)), Mlp(), Mlp(), nn.LayerNorm(DIM), nn.Linear(DIM, VOCAB))
 
 def unpacked(build, mesh):
     return rhea.Trainer(config(f"{sys.argv[1]}/x"), {"parallelism": mesh}, model=build, data=sample, quiet=True)
@@ -149,7 +160,7 @@ class Counting(Layer):
     def forward(self, x, places):
         return super().forward(x, places + torch.arange(x.shape[1], device=x.device)[:, None])
 
-for layer in (Leaking, Counting):
+for layer in (LeakingLater, Counting):
     with pytest.raises(rhea.InputError, match="only a part of each"), unpacked(lambda: Staged(layer), meshes[0]) as t:
         t.step()
 """)

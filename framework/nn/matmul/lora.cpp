@@ -69,6 +69,7 @@ std::vector<std::pair<Tensor, Tensor>> Adapter::blocks(const Tensor& diagonal, c
   for (int64_t i = 0; rows_.empty() && i < diagonal.size(2) / rank_; ++i) rows.push_back({i * b.size(1), b.size(1)});
   const Tensor grouped = b.view({diagonal.size(0), b.numel() / diagonal.size(0) / rank_, rank_});
   std::vector<std::pair<Tensor, Tensor>> pairs;
+  pairs.reserve(rows.size());
   for (int64_t pair = 0, row = 0; const auto [first, count] : rows) {
     pairs.emplace_back(diagonal.narrow(1, first, count).narrow(2, pair++ * rank_, rank_),
                        grouped.narrow(1, std::exchange(row, row + count), count));
@@ -206,7 +207,7 @@ std::unique_ptr<Matmul> matmul_of(const Context& context, Weight& weight) {
 std::unique_ptr<ExpertMatmuls> matmuls_of(const Context& context, Weight& gate_up, Weight& down) {
   if (gate_up.adapter() == nullptr && down.adapter() == nullptr) return context.recipe->experts(gate_up, down);
   if (context.recipe->quantizes()) {
-    throw InputError("under training.float8, experts such as ", down.parameters()[0].name,
+    throw InputError("while matmuls are quantized, experts such as ", down.parameters()[0].name,
                      " cannot take adapters. Leave them out with lora.pattern.");
   }
   return std::make_unique<LoraExperts>(gate_up, down);

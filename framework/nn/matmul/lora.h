@@ -3,7 +3,7 @@
 //   y = x W^T + u (s B)^T    u = x A^T        A: [rank, inputs]    B: [outputs, rank]    s = alpha / rank
 //   dx = dy W + du A         du = dy (s B)    dA = du^T x          dB = s dy^T u
 //
-// The sum is never formed for a matmul, because in bf16 or FP8 most of a small B A would be rounded away.
+// The sum is never formed for a matmul, because in 16 or 8 bits most of a small B A would be rounded away.
 #pragma once
 
 #include "rhea/framework/nn/matmul/expert_matmuls.h"
