@@ -23,6 +23,11 @@ def positions(x: Tensor) -> Tensor:
     return sequences.positions
 
 
+def _in_own_dtypes(x: Tensor) -> torch.autocast:
+    """Where a kernel is made of ATen's ops, a caller's autocast must not round its fp32 sums."""
+    return torch.autocast(x.device.type, enabled=False)
+
+
 def _problem(
     heads: list[Tensor], ids: Tensor | None, causal: bool, window: int | None, scale: float, softcap: float | None
 ) -> list[Any]:
@@ -42,7 +47,10 @@ def _attend(
     scale: float,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
-    out, log_sum_exp, *_ = torch.ops.rhea.attention(*_problem([q, k, v], ids, causal, window, scale, softcap), False)
+    with _in_own_dtypes(q):
+        out, log_sum_exp, *_ = torch.ops.rhea.attention(
+            *_problem([q, k, v], ids, causal, window, scale, softcap), False
+        )
     return out.contiguous(), log_sum_exp
 
 
@@ -65,7 +73,8 @@ def _attend_backward(
     softcap: float | None,
 ) -> list[Tensor]:
     problem = _problem(heads, ids, causal, window, scale, softcap)
-    return [x.contiguous() for x in torch.ops.rhea.attention_backward(*problem, *results, grad, grad_log_sum_exp)]
+    with _in_own_dtypes(grad):
+        return [x.contiguous() for x in torch.ops.rhea.attention_backward(*problem, *results, grad, grad_log_sum_exp)]
 
 
 @_attend_backward.register_fake
@@ -136,7 +145,8 @@ def _nonlinearity(name: str) -> Any:
 @torch.library.custom_op("rhea::apply_experts", mutates_args=())
 def _apply_experts(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
     inputs = [tensor.contiguous() for tensor in (x, ids, weights, gate_up, down)]
-    return native.experts_forward(*inputs, _nonlinearity(activation))
+    with _in_own_dtypes(x):
+        return native.experts_forward(*inputs, _nonlinearity(activation))
 
 
 @_apply_experts.register_fake
@@ -146,7 +156,8 @@ def _(x: Tensor, *others: object) -> Tensor:
 
 @torch.library.custom_op("rhea::apply_experts_backward", mutates_args=())
 def _apply_experts_backward(grad: Tensor, inputs: list[Tensor], activation: str) -> list[Tensor]:
-    return list(native.experts_backward(*(x.contiguous() for x in (grad, *inputs)), _nonlinearity(activation)))
+    with _in_own_dtypes(grad):
+        return list(native.experts_backward(*(x.contiguous() for x in (grad, *inputs)), _nonlinearity(activation)))
 
 
 @_apply_experts_backward.register_fake

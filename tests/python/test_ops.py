@@ -42,6 +42,19 @@ def test_attention_passes_opcheck_and_compiles_whole():
     torch.testing.assert_close(compiled(*heads), explicit_attention(*heads, 0 * documents), rtol=1e-4, atol=1e-5)
 
 
+def test_autocast_changes_nothing_inside_the_ops():
+    heads, documents = inputs()
+    given = expert_inputs(torch.float32)
+
+    def results():
+        ys = [rhea.ops.attention(*heads, documents=documents), rhea.ops.experts(*given)]
+        return [*ys, *torch.autograd.grad([y.square().sum() for y in ys], [*heads, given[0]])]
+
+    with torch.autocast(DEVICE, torch.bfloat16):
+        inside = results()
+    torch.testing.assert_close(inside, results())
+
+
 def expert_inputs(dtype):
     torch.manual_seed(0)
     ids = torch.rand(3, 37, 6, device=DEVICE).topk(2).indices
@@ -148,7 +161,8 @@ for i, (mesh, mode) in enumerate([(mesh, mode) for mesh in meshes for mode in ("
         assert_follows(trainer, plain_loop(Reference, with_separators), 3)
 
 def listed():
-    return nn.Sequential(nn.Sequential(nn.Embedding(VOCAB, DIM)), Mlp(), Mlp(), nn.LayerNorm(DIM), nn.Linear(DIM, VOCAB))
+    embedding = nn.Sequential(nn.Embedding(VOCAB, DIM))
+    return nn.Sequential(embedding, Mlp(), Mlp(), nn.LayerNorm(DIM), nn.Linear(DIM, VOCAB))
 
 def unpacked(build, mesh):
     return rhea.Trainer(config(f"{sys.argv[1]}/x"), {"parallelism": mesh}, model=build, data=sample, quiet=True)
