@@ -25,7 +25,12 @@ ROOT = Path(__file__).resolve().parent.parent
 STEPS = {"debug": 407, "160m": 67, "1b": 27, "8b-slice": 27, "moe": 67}
 UNTIMED_STEPS, WINDOW, FEWEST_STEPS = 7, 4, 27
 # Tokens per second in bf16 and FP8, as IST-DASLab/llmq publishes them for one H100.
-LLMQ = {"qwen-0.5b": (149_000, 164_000), "qwen-1.5b": (59_000, 73_000)}
+LLMQ = {
+    "qwen-0.5b": (149_000, 164_000),
+    "qwen-1.5b": (59_000, 73_000),
+    "qwen-7b": (14_000, 19_000),
+    "qwen-14b": (6_300, 9_300),
+}
 LLMQ_TOKENS_PER_STEP = 512 * 1024
 
 

@@ -27,7 +27,8 @@ Tensor read_whole(CheckpointReader& checkpoint, const std::string& name) {
 
 /// Stochastic rounding would magnify the last bits, in which meshes differ.
 Value with_fp32_state(Value config) {
-  if (config.key == "state_dtype") config.text = "float32";
+  if (config.key == "state_dtype" || config.key == "gradient_dtype") config.text = "float32";
+  if (config.key == "master_bits") config.text = "32";
   for (Value& item : config.items) item = with_fp32_state(std::move(item));
   return config;
 }

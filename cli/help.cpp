@@ -11,6 +11,7 @@ Commands:
   train      Train a model. Under torchrun, srun or mpirun, each process is one rank.
   plan       Print the mesh, memory and traffic of a job with --world_size=N ranks. Needs no GPU.
              --draw_schedule also draws the order of a pipeline's passes.
+             If the job does not fit, it names the fastest settings that do; in a long pipeline, with --search=true.
   rehearse   Time one rank of a job with --world_size=N ranks on one GPU, over modelled links. It takes --gpus_per_node (8),
              --node_bandwidth (360 GB/s), --network_bandwidth (45), --seconds (3) and --breakdown (each, total or none).
   check      Test that the model and optimizer give one result however they are run: sharded, in a pipeline,

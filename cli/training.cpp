@@ -6,6 +6,7 @@
 #include "failure.h"
 #include "rhea/framework/plan/fit_to_memory.h"
 #include "rhea/framework/plan/rehearsal.h"
+#include "rhea/framework/plan/ways_to_fit.h"
 #include "rhea/framework/train/trainer.h"
 #include "stop_signals.h"
 
@@ -53,9 +54,11 @@ void train(const Config& config) {
 void plan(Config config) {
   int world_size = 1;
   bool draws = false;
+  Toggle searches = Toggle::kAuto;
   take_arguments(config, [&](Schema& s) {
     s.field("world_size", world_size, "Ranks").between(1, 1 << 24);
     s.field("draw_schedule", draws, "Draw the order of each rank's passes");
+    s.toggle("search", searches, "If the job does not fit, look for settings that do; `auto` spares a long pipeline");
   });
   Options options(config);
   for (const std::string& note : options.notes) std::cout << "Config: " << note << '\n';
@@ -69,6 +72,17 @@ void plan(Config config) {
   const Plan planned = make_plan(options, world_size, dtype);
   std::cout << planned.to_string() << compare_expert_dispatch(options, planned, dtype);
   if (draws) std::cout << '\n' << planned.draw_schedule();
+  const double limit = options.training.memory_limit(kH100Bytes, planned.nccl_bytes());
+  if (planned.tensor_bytes() <= limit || (!on_gpu && !options.training.memory_limit_gib)) return;
+  std::cout << "\nThat is above the memory limit"
+            << (options.training.memory_limit_gib ? "" : " for a GPU of 80 GB (training.memory_limit_gib)") << ".\n"
+            << std::flush;
+  constexpr int kShortPipeline = 4;  // Each trial plans all of a pipeline's ranks.
+  if (searches == Toggle::kOn || (searches == Toggle::kAuto && planned.dims.pp.size() <= kShortPipeline)) {
+    std::cout << advice_to_fit(options, planned, limit) << '\n';
+  } else {
+    std::cout << "--search=true looks for the fastest settings that fit, which takes several times as long.\n";
+  }
 }
 
 void rehearse(Config config) {

@@ -60,7 +60,7 @@ MatrixPlan EigenbasisRule::plan(const Parameter& parameter) const {
                      {"right_factor", kWhole, square(kRight)},
                      {"left_basis", kWhole, square(kLeft)},
                      {"right_basis", kWhole, square(kRight)}},
-          .dtype = dtype_.value_or(parameter.has_compute_copy() ? at::kBFloat16 : at::kFloat),
+          .dtype = dtype_.value_or(parameter.compute.local().scalar_type() == at::kFloat ? at::kFloat : at::kBFloat16),
           .counts_steps = true};
 }
 

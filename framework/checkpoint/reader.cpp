@@ -128,7 +128,7 @@ void CheckpointReader::load_one(const std::string& name, const ShardedTensor& te
     throw CheckpointMisfit(folder_.string(), " holds ", name, " with the shape ", at::IntArrayRef(shape),
                            ", where this run has ", at::IntArrayRef(tensor.global_shape()), ". ", advice);
   }
-  read(name, tensor.layout().box(), tensor.local());
+  tensor.edit([&](const Tensor& part) { read(name, tensor.layout().box(), part); });
 }
 
 void CheckpointReader::load_model(const Module& model) {
@@ -148,7 +148,7 @@ void CheckpointReader::load_evaluated_model(const Module& model) {
   for (const Parameter* parameter : model.parameters()) {
     const std::string name = evaluated_name(kModelPrefix + parameter->name);
     if (name.starts_with(kModelPrefix)) continue;
-    read(name, parameter->layout().box(), parameter->master.local());
+    load_one(name, parameter->master, "");
     parameter->refresh();
   }
 }

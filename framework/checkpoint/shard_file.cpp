@@ -23,23 +23,19 @@ int64_t table_bytes(int64_t tensor_bytes) { return 4 * ceil_div(tensor_bytes, kC
 
 }  // namespace
 
-Manifest::Shard write_shard(const fs::path& path, const std::vector<ShardPiece>& pieces) {
-  TensorTypes types;
+Manifest::Shard write_shard(const fs::path& path, TensorTypes types, const std::function<Tensors(size_t)>& chunks_of) {
   int64_t table_size = 0;
-  for (const ShardPiece& piece : pieces) {
-    types.emplace_back(piece.name, piece.type);
-    table_size += table_bytes(piece.type.bytes());
-  }
+  for (const auto& [name, type] : types) table_size += table_bytes(type.bytes());
   types.emplace_back(kTable, type_of(at::kByte, {table_size}));
   const std::string header = format_safetensors_header(types);
 
   const File file = File::create(path);
   file.write(header);
   std::map<std::string, std::string> by_name;
-  for (const ShardPiece& piece : pieces) {
-    for (const Tensor& chunk : piece.chunks) {
+  for (size_t i = 0; i + 1 < types.size(); ++i) {
+    for (const Tensor& chunk : chunks_of(i)) {
       const Tensor host = chunk.cpu();
-      by_name[piece.name] += checksums_of(bytes_in(host));
+      by_name[types[i].first] += checksums_of(bytes_in(host));
       file.write(bytes_in(host));
     }
   }

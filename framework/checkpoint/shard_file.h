@@ -9,13 +9,8 @@ namespace rhea {
 
 constexpr int64_t kChecksumBlock = 1 << 22;
 
-struct ShardPiece {
-  std::string name;
-  TensorType type;
-  Tensors chunks;  ///< Its bytes, on any device. All chunks but the last are whole blocks.
-};
-
-Manifest::Shard write_shard(const fs::path& path, const std::vector<ShardPiece>& pieces);
+/// chunks_of(i) gives the bytes of tensor i, on any device. All its chunks but the last are whole blocks.
+Manifest::Shard write_shard(const fs::path& path, TensorTypes types, const std::function<Tensors(size_t)>& chunks_of);
 
 /// Throws InputError, naming the file, when anything that it reads is damaged.
 class ShardReader final : public SafetensorsReader {

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kChunk = 16 * kChecksumBlock;  // A power of two, to which the pinned allocator would round up.
 
 Manifest::Entry entry_for(const ShardedTensor& tensor) {
-  Manifest::Entry entry{type_of(tensor.local().scalar_type(), tensor.global_shape())};
+  Manifest::Entry entry{type_of(tensor.compact().decoded_dtype(), tensor.global_shape())};
   const Placement& placement = tensor.layout().placement();
   entry.first_rank = placement.pp.stride() * placement.ranks[0];
   for (const Cut& cut : tensor.layout().cuts()) {
@@ -18,17 +18,31 @@ Manifest::Entry entry_for(const ShardedTensor& tensor) {
   return entry;
 }
 
-std::vector<ShardPiece> blank_host_copy(std::vector<ShardPiece> pieces) {
-  for (ShardPiece& piece : pieces) {
-    for (Tensor& chunk : piece.chunks) {
-      const c10::DeviceGuard guard(chunk.device());
-      chunk = at::empty(chunk.sizes(), at::TensorOptions(at::kByte).pinned_memory(chunk.is_cuda()));
-    }
+Tensors byte_chunks(const Tensor& tensor) { return tensor.view(-1).view(at::kByte).split(kChunk); }
+
+Tensors byte_chunks(const kernels::CompactTensor& tensor) {
+  Tensors chunks = byte_chunks(tensor.data);
+  if (tensor.extra) std::ranges::copy(byte_chunks(*tensor.extra), std::back_inserter(chunks));
+  return chunks;
+}
+
+Tensors blank_host_copy(Tensors chunks) {
+  for (Tensor& chunk : chunks) {
+    const c10::DeviceGuard guard(chunk.device());
+    chunk = at::empty(chunk.sizes(), at::TensorOptions(at::kByte).pinned_memory(chunk.is_cuda()));
   }
-  return pieces;
+  return chunks;
 }
 
 }  // namespace
+
+// The host decodes, since a job that needs compact tensors has no room for that on its device.
+Tensors CheckpointWriter::Piece::chunks_to_save() const {
+  if (!live.extra) return chunks;
+  const kernels::CompactTensor on_host{at::empty_like(live.data, at::kCPU), at::empty_like(*live.extra, at::kCPU)};
+  for (size_t i = 0; const Tensor& chunk : byte_chunks(on_host)) chunk.copy_(chunks[i++]);
+  return byte_chunks(on_host.decoded());
+}
 
 CheckpointWriter::CheckpointWriter(const State& state, CheckpointFolder folder, World& world, bool in_background)
     : folder_(std::move(folder)), world_(world), in_background_(in_background) {
@@ -36,18 +50,18 @@ CheckpointWriter::CheckpointWriter(const State& state, CheckpointFolder folder, 
     entries_[name] = entry_for(tensor);
     const Tensor& local = tensor.local();
     if (local.numel() == 0 || std::ranges::count(tensor.layout().first_holders(), world.launch().rank) == 0) continue;
-    live_.push_back(
-        {name, type_of(local.scalar_type(), local.sizes().vec()), local.view(-1).view(at::kByte).split(kChunk)});
+    types_.emplace_back(name, type_of(tensor.compact().decoded_dtype(), local.sizes().vec()));
+    const Tensors chunks = byte_chunks(tensor.compact());
+    pieces_.push_back({tensor.compact(), in_background ? blank_host_copy(chunks) : chunks});  // Pinning takes seconds.
   }
-  if (in_background) copy_ = blank_host_copy(live_);  // Now, because pinning takes seconds.
 }
 
 void CheckpointWriter::save(Manifest manifest, int64_t keep_latest) {
   wait();
   manifest.tensors = entries_;
-  if (!in_background_) return write(std::move(manifest), live_, keep_latest);
+  if (!in_background_) return write(std::move(manifest), keep_latest);
   take_copy();
-  pending_ = std::async(std::launch::async, [=, this] { write(manifest, copy_, keep_latest); });
+  pending_ = std::async(std::launch::async, [=, this] { write(manifest, keep_latest); });
 }
 
 void CheckpointWriter::wait() {
@@ -59,22 +73,26 @@ void CheckpointWriter::poll() {
 }
 
 void CheckpointWriter::take_copy() {
-  for (size_t i = 0; i < live_.size(); ++i) {
-    for (size_t j = 0; j < live_[i].chunks.size(); ++j)
-      copy_[i].chunks[j].copy_(live_[i].chunks[j], /*non_blocking=*/true);
+  std::optional<at::Device> gpu;
+  for (const Piece& piece : pieces_) {
+    for (size_t i = 0; const Tensor& chunk : byte_chunks(piece.live))
+      piece.chunks[i++].copy_(chunk, /*non_blocking=*/true);
+    if (piece.live.data.is_cuda()) gpu = piece.live.data.device();
   }
-  const auto on_gpu = std::ranges::find_if(live_, [](const ShardPiece& piece) { return piece.chunks[0].is_cuda(); });
-  if (on_gpu != live_.end()) c10::impl::VirtualGuardImpl(at::kCUDA).getStream(on_gpu->chunks[0].device()).synchronize();
+  if (gpu) c10::impl::VirtualGuardImpl(at::kCUDA).getStream(*gpu).synchronize();
 }
 
-void CheckpointWriter::write(Manifest manifest, const std::vector<ShardPiece>& pieces, int64_t keep_latest) const {
+void CheckpointWriter::write(Manifest manifest, int64_t keep_latest) const {
   const int rank = world_.launch().rank;
   const int64_t step = manifest.progress.step;
   const fs::path target = folder_.unfinished(step);
   try {
     world_.on_rank_0([&] { fs::create_directories(target); });
     Manifest::Shard own;
-    world_.agree([&] { own = write_shard(target / Manifest::shard_name(rank), pieces); });
+    world_.agree([&] {
+      own = write_shard(target / Manifest::shard_name(rank), types_,
+                        [&](size_t i) { return pieces_[i].chunks_to_save(); });
+    });
     world_.decide(str(own.bytes, " ", own.header_crc, " ", own.table_crc), [&](const Strings& reports) {
       for (const std::string& report : reports) {
         if (!fs::exists(target / Manifest::shard_name(std::ssize(manifest.shards))))

@@ -27,14 +27,23 @@ class CheckpointWriter {
   void poll();
 
  private:
+  /// This rank's part of one tensor. A compact one is saved decoded, so that it loads under any other setting.
+  struct Piece {
+    kernels::CompactTensor live;
+    Tensors chunks;  // Its bytes, and after them those of its `extra`: the live ones, or a copy on the host.
+
+    Tensors chunks_to_save() const;
+  };
+
   void take_copy();
-  void write(Manifest manifest, const std::vector<ShardPiece>& pieces, int64_t keep_latest) const;
+  void write(Manifest manifest, int64_t keep_latest) const;
 
   CheckpointFolder folder_;
   World& world_;
   bool in_background_;
   std::map<std::string, Manifest::Entry> entries_;
-  std::vector<ShardPiece> live_, copy_;
+  TensorTypes types_;
+  std::vector<Piece> pieces_;
   std::future<void> pending_;  // Last, so that its thread is joined first.
 };
 

@@ -88,7 +88,8 @@ Shape Layout::padded_shape() const {
   return shape;
 }
 
-ShardedTensor::ShardedTensor(const Tensor& storage, Layout layout) : layout_(std::move(layout)), padded_(storage) {
+ShardedTensor::ShardedTensor(const Tensor& storage, Layout layout, OptionalTensor extra)
+    : layout_(std::move(layout)), padded_(storage), extra_(std::move(extra)) {
   const Shape& sizes = layout_.box().sizes;
   if (storage.sizes() != layout_.padded_shape() && storage.sizes() != sizes) {
     throw Error("a shard of shape ", storage.sizes(), " is not this rank's part, ", at::IntArrayRef(sizes),
@@ -105,14 +106,14 @@ Tensor ShardedTensor::gather() const {
   const Placement& placement = layout_.placement();
   if (placement.is_everywhere()) return join_shards();
   // The first pipeline rank that holds it hands it to the others, which add zeros.
-  Tensor whole = placement.is_here() ? join_shards() : local_.new_empty(global_shape());
+  Tensor whole = placement.is_here() ? join_shards() : local_.new_empty(global_shape(), compact().decoded_dtype());
   if (placement.pp.rank() != placement.ranks[0]) whole.zero_();
   placement.pp.all_reduce(whole);
   return whole;
 }
 
 Tensor ShardedTensor::join_shards() const {
-  Tensor part = local_;
+  Tensor part = compact().decoded();
   for (Layout layout = layout_; !layout.cuts().empty(); layout = layout.outer()) {
     const Cut& cut = layout.cuts().back();
     if (cut.mesh.size() == 1) continue;
@@ -129,7 +130,13 @@ void ShardedTensor::assign(const Tensor& whole) const {
     throw Error("cannot assign shape ", whole.sizes(), " to a tensor of global shape ",
                 at::IntArrayRef(global_shape()));
   }
-  local_.copy_(layout_.box().of(whole));
+  edit([&](const Tensor& part) { part.copy_(layout_.box().of(whole)); });
+}
+
+void ShardedTensor::edit(const std::function<void(const Tensor&)>& change) const {
+  const Tensor part = compact().decoded();
+  change(part);
+  compact().store(part);
 }
 
 }  // namespace rhea

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/distributed/mesh.h"
+#include "rhea/kernels/compact/compact.h"
 
 namespace rhea {
 
@@ -74,8 +75,8 @@ class Layout {
 /// This rank's part of a tensor. Code that needs a global size takes this type, so it cannot be handed a local one.
 class ShardedTensor {
  public:
-  /// `storage` has the layout's padded shape, or its exact local one.
-  ShardedTensor(const Tensor& storage, Layout layout);
+  /// `storage` has the layout's padded shape, or its exact local one. With `extra`, the local part is a CompactTensor.
+  ShardedTensor(const Tensor& storage, Layout layout, OptionalTensor extra = {});
 
   static ShardedTensor zeros(const Layout& layout, const at::TensorOptions& options);
 
@@ -86,6 +87,12 @@ class ShardedTensor {
   const Shape& global_shape() const { return layout_.global_shape(); }
   const Tensor& local() const { return local_; }
   const Tensor& padded() const { return padded_; }
+
+  /// This rank's part with all its bits. Under optimizer.master_bits or 8-bit state, local() alone has only some.
+  kernels::CompactTensor compact() const { return {local_, extra_}; }
+
+  /// Calls `change` on this rank's part in a plain dtype, and keeps the result.
+  void edit(const std::function<void(const Tensor&)>& change) const;
 
   /// A new tensor with the whole value. Every rank of the layout's meshes, and of its pipeline, must call this.
   Tensor gather() const;
@@ -98,6 +105,7 @@ class ShardedTensor {
 
   Layout layout_;
   Tensor padded_, local_;
+  OptionalTensor extra_;
 };
 
 }  // namespace rhea

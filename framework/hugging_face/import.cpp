@@ -181,7 +181,13 @@ HfImport::HfImport(const fs::path& folder, const std::string& model_name, const 
 }
 
 void HfImport::load(const Parameter& parameter) {
-  if (values_of_) {
+  if (parameter.master.compact().extra) {  // It is read in fp32, piece by piece, and then split.
+    Parameter plain = parameter;
+    parameter.master.edit([&](const Tensor& part) {
+      plain.master = {part, parameter.layout()};
+      load(plain);
+    });
+  } else if (values_of_) {
     if (parameter.master.local().numel() > 0) parameter.master.assign(at::atleast_1d(values_of_(parameter.name)));
   } else if (parameter.role == Role::kEmbedding && !has_own_head_ && weights_->find(HfWeights::kHead) != nullptr) {
     load_tied_table(*weights_, *converter_, parameter);

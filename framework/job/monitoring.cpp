@@ -58,7 +58,7 @@ void NormOptions::mark_tracked(const Parameters& parameters) const {
   if (log_norm_freq == 0) return;
   const auto track = [&](const std::function<bool(const Parameter&)>& is_wanted) {
     for (Parameter* p : parameters) {
-      if (is_wanted(*p)) p->update.emplace(at::zeros_like(p->master.padded()), p->layout());
+      if (is_wanted(*p)) p->update.emplace(at::zeros_like(p->master.padded(), at::kFloat), p->layout());
     }
   };
   if (patterns.empty()) track([](const Parameter& p) { return p.role == Role::kEmbedding || p.role == Role::kHead; });

@@ -190,13 +190,16 @@ void TrainingOptions::describe(Schema& s) {
   s.require(!float8 || precision != at::kHalf, "float8", "needs mixed_precision_param bfloat16");
   s.field("float8_head", float8_head, "With `float8`, multiply in FP8 in the head too");
   s.require(!float8_head || float8, "float8_head", "needs float8");
-  s.choice("gradient_dtype", float32_gradients, {{"auto", false}, {"float32", true}},
-           "`auto` leaves the blocks' matrix gradients in bfloat16 if nothing is added to them: on one rank, in one "
-           "pass, and used once in it");
+  s.choice("gradient_dtype", gradient_dtype,
+           {{"auto", std::nullopt}, {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}},
+           "Of the blocks' matrix gradients. `auto` is bfloat16 if nothing is added to them: on one rank, in one pass, "
+           "and used once in it. `bfloat16` also keeps sums so, rounded stochastically.");
   s.choice("mixed_precision_reduce", reduce_dtype, {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}},
-           "Dtype in which data-parallel ranks sum their gradients; the sum over passes is always in float32");
+           "Dtype in which data-parallel ranks sum their gradients; gradient_dtype is that of the sum over passes");
   std::string fp32 = "float32";
-  s.choice("dtype", fp32, {fp32}, "Dtype of the master weights");
+  s.choice("dtype", fp32, {fp32}, "Dtype of the master weights; optimizer.master_bits makes them smaller");
+  s.field("enable_cpu_offload", enable_cpu_offload,
+          "Keep the master weights and the optimizer's state in pinned host memory");
   s.field("loss_chunk_tokens", loss_chunk_tokens,
           "Tokens whose logits exist at one time; 0 chooses by the vocabulary's size")
       .between(0, kMost);
@@ -386,11 +389,20 @@ Context Options::training_context(const ParallelDims& dims, at::Device device, a
                       .tensor_chunks = parallelism.tensor_chunks,
                       .expert_dispatch = parallelism.dispatch,
                       .expert_kept_load = parallelism.expert_kept_load,
+                      .master_bits = optimizer.master_bits,
+                      .offloads = training.enable_cpu_offload,
+                      .sums_in_bf16 = training.gradient_dtype == at::kBFloat16,
                       .reduce_dtype = training.reduce_dtype};
   if (layers.expert_dispatch.mode == Dispatch::kAuto && compile.cuda_graph == Toggle::kOn)
     layers.expert_dispatch.mode = Dispatch::kFixed;  // Only that can be captured.
   const bool is_summed = dims.world.size() > 1 || passes.micro_batches > 1;
-  if (dtype == at::kBFloat16 && !is_summed && !training.float32_gradients) layers.matrix_gradient_dtype = dtype;
+  if (dtype == at::kBFloat16) {
+    layers.matrix_gradient_dtype = training.gradient_dtype.value_or(is_summed ? at::kFloat : dtype);
+  } else if (layers.sums_in_bf16 || layers.master_bits < 32) {
+    throw InputError(
+        layers.sums_in_bf16 ? "training.gradient_dtype bfloat16" : str("optimizer.master_bits ", layers.master_bits),
+        " needs training.mixed_precision_param bfloat16, but this run computes in ", c10::getDtypeNames(dtype).first);
+  }
   return {.dims = dims,
           .device = device,
           .dtype = dtype,

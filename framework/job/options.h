@@ -35,7 +35,8 @@ struct TrainingOptions {
   int64_t local_batch_size = 8, global_batch_size = -1, seq_len = 2048, steps = 10'000;
   double max_norm = 1;
   std::optional<at::ScalarType> precision;
-  bool float8 = false, float32_gradients = false;
+  bool float8 = false, enable_cpu_offload = false;
+  std::optional<at::ScalarType> gradient_dtype;
   int64_t loss_chunk_tokens = 0;
   double z_loss = 0;
   at::ScalarType reduce_dtype = at::kFloat;

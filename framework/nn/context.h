@@ -183,7 +183,11 @@ struct LayerOptions {
   ExpertDispatchOptions expert_dispatch;
   std::optional<double> expert_kept_load;  ///< parallelism.expert_kept_load.
 
+  int master_bits = 32;   ///< optimizer.master_bits.
+  bool offloads = false;  ///< training.enable_cpu_offload.
+
   at::ScalarType matrix_gradient_dtype = at::kFloat;  ///< For the roles matrix and expert. Other gradients are fp32.
+  bool sums_in_bf16 = false;                          ///< Such a gradient stays in bf16 when more is added to it.
   at::ScalarType reduce_dtype = at::kFloat;           ///< In which gradients travel between the data-parallel ranks.
 };
 

@@ -37,12 +37,16 @@ using FirstValues = std::function<Tensor(const Tensor& drawn)>;
 struct Parameter {
   std::string name;
   Role role;
-  ShardedTensor master;     ///< fp32, unless its whole Weight is frozen: then it is `compute` itself.
-  ShardedTensor grad;       ///< fp32 or bf16, times the loss scale. Valid only while has_grad.
-  ShardedTensor compute;    ///< The master in the compute dtype, or the master itself.
-  bool has_grad = false;    ///< Whether this step's backward pass has reached it.
-  bool is_frozen = false;   ///< It never has a gradient.
-  bool is_adapter = false;  ///< One of LoRA's two matrices.
+
+  /// fp32. If its whole Weight is frozen, or the master is compact, local() is `compute` itself: gather(), assign() and
+  /// compact() reach all its bits.
+  ShardedTensor master;
+  ShardedTensor grad;         ///< fp32 or bf16, times the loss scale. Valid only while has_grad.
+  ShardedTensor compute;      ///< The master in the compute dtype, or the master itself.
+  bool has_grad = false;      ///< Whether this step's backward pass has reached it.
+  bool is_frozen = false;     ///< It never has a gradient.
+  bool is_adapter = false;    ///< One of LoRA's two matrices.
+  bool is_offloaded = false;  ///< What only the optimizer needs of it lies in host memory.
 
   /// If its norms are tracked: fp32, where a step leaves its update when they are due.
   std::optional<ShardedTensor> update;
@@ -59,6 +63,9 @@ struct Parameter {
 
   const Layout& layout() const { return master.layout(); }
   bool has_compute_copy() const { return compute.local().dtype() != master.local().dtype(); }
+
+  /// Zeros for something that the optimizer keeps for each of its elements, on the device or offloaded.
+  Tensor new_state(at::IntArrayRef shape, at::ScalarType dtype) const;
 
   /// Fills this rank's shard from `init`. The values depend only on the seed, the name and the place in the whole.
   void initialise(uint64_t seed) const;

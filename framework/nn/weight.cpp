@@ -5,6 +5,7 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/nn/matmul/lora.h"
 #include "rhea/framework/runtime/autograd.h"
+#include "rhea/framework/runtime/host_memory.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/random/counter.h"
@@ -28,7 +29,23 @@ Shape with_rows(Shape shape, int64_t rows) {
   return shape;
 }
 
+/// Vectors and routers take next to no memory, and are the most sensitive to rounding.
+bool is_large(const ParameterSpec& spec) { return spec.role != Role::kVector && spec.role != Role::kRouter; }
+
+/// Ranks sum the gradients of their copies in one collective, whose tensors must all be fp32.
+bool has_copies(const Layout& layout, const ParallelDims& dims) {
+  return layout.shards() < dims.model.size() || layout.placement().ranks.size() > 1;
+}
+
+Tensor zeros_for_optimizer(at::IntArrayRef shape, const at::TensorOptions& options, bool is_offloaded) {
+  return is_offloaded ? offloaded_zeros(shape, options) : at::zeros(shape, options);
+}
+
 }  // namespace
+
+Tensor Parameter::new_state(at::IntArrayRef shape, at::ScalarType dtype) const {
+  return zeros_for_optimizer(shape, compute.local().options().dtype(dtype), is_offloaded);
+}
 
 void Parameter::initialise(uint64_t seed) const {
   const auto draw = [&](const Tensor& part, const Shape& offsets) {
@@ -38,7 +55,7 @@ void Parameter::initialise(uint64_t seed) const {
   };
   const Tensor& shard = master.local();
   if (!first_values) {
-    shard.copy_(draw(shard.to(at::kFloat), layout().box().offsets));
+    master.compact().store(draw(shard.to(at::kFloat), layout().box().offsets));
   } else if (!shard.is_meta()) {  // The function sees the whole tensor, so that it gives the same on any mesh.
     const Shape& shape = layout().global_shape();
     const SeededGenerator on_host(at::kCPU, random_key(seed, name));
@@ -53,7 +70,7 @@ void Parameter::initialise(uint64_t seed) const {
     if (whole.sizes() != shape)
       throw Error("the first values of ", name, " are ", whole.sizes(), ", but it is ", at::IntArrayRef(shape));
     if (!whole.isfinite().all().item<bool>()) throw Error("the first values of ", name, " are not finite");
-    shard.copy_(layout().box().of(whole));
+    master.assign(whole);
   }
   refresh();
 }
@@ -63,7 +80,8 @@ void Parameter::refresh() const {
   if (quantized) kernels::requantize({*quantized}, {compute.local()});
 }
 
-Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) {
+Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs)
+    : sums_in_bf16_(context.layers.sums_in_bf16) {
   if (specs.empty()) throw Error("a weight needs at least one parameter");
   const ParallelDims& dims = context.dims;
   shards_.mesh = layout_of(specs[0], context).cuts().back().mesh;
@@ -86,17 +104,30 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
 
   const Shape shard_shape = with_rows(shape, c10::sum_integers(shard_rows));
   const at::ScalarType dtype = specs[0].in_float32 ? at::kFloat : context.dtype;
-  const Tensor master = at::zeros(shard_shape, context.options().dtype(is_frozen_ ? dtype : at::kFloat));
+  const LayerOptions& options = context.layers;
+  const bool is_offloaded = options.offloads && is_large(specs[0]);
+  // A compact master is the bf16 weight itself, and perhaps the rest of its bits.
+  const bool is_compact =
+      !is_frozen_ && dtype == at::kBFloat16 && is_large(specs[0]) && (options.master_bits < 32 || is_offloaded);
+  shards_.value = at::zeros(shard_shape, context.options().dtype(dtype));
+  const Tensor master = is_frozen_ || is_compact || dtype == at::kFloat
+                            ? shards_.value
+                            : zeros_for_optimizer(shard_shape, context.options().dtype(at::kFloat), is_offloaded);
   const bool is_matrix = (specs[0].role == Role::kMatrix || specs[0].role == Role::kExpert) && !specs[0].is_adapter;
   const at::ScalarType gradient_dtype =
-      is_matrix && dtype != at::kFloat ? context.layers.matrix_gradient_dtype : at::kFloat;
-  shards_.value = master.scalar_type() == dtype ? master : master.new_zeros(shard_shape, dtype);
+      is_matrix && dtype != at::kFloat && !has_copies(layouts[0], dims) ? options.matrix_gradient_dtype : at::kFloat;
   shards_.grad = is_frozen_ ? master.new_zeros({}, at::kFloat).expand(shard_shape)  // It takes no memory.
                             : master.new_zeros(shard_shape, gradient_dtype);
   for (int64_t i = 0, row = 0; i < std::ssize(specs); row += shard_rows[i++]) {
     const auto part = [&](const Tensor& all) { return ShardedTensor(all.narrow(0, row, shard_rows[i]), layouts[i]); };
     Parameter& parameter = parameters_.emplace_back(
         Parameter{specs[i].name, specs[i].role, part(master), part(shards_.grad), part(shards_.value)});
+    parameter.is_offloaded = is_offloaded;
+    if (is_compact && options.master_bits > 16) {
+      parameter.master = {
+          parameter.compute.padded(), layouts[i],
+          parameter.new_state(layouts[i].box().sizes, options.master_bits == 32 ? at::kShort : at::kChar)};
+    }
     parameter.is_frozen = freezes(specs[i]);
     parameter.is_adapter = specs[i].is_adapter;
     parameter.interleaved = specs[i].interleaved;
@@ -108,8 +139,11 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs) 
 
   if (!specs[0].is_adapter) adapter_ = Adapter::of(context, *this, specs);
   value_ = shards_.value;
-  if (shards_.mesh.size() == 1) return;
-  shards_.whole = value_.new_empty(with_rows(shape, shard_shape[0] * shards_.mesh.size()));
+  if (shards_.mesh.size() > 1) make_whole(shape);
+}
+
+void Weight::make_whole(const Shape& shape) {
+  shards_.whole = value_.new_empty(with_rows(shape, shards_.value.size(0) * shards_.mesh.size()));
   value_ = shards_.whole.narrow(0, 0, shape[0]).variable_data();  // Autograd must not take a new gather for a change.
   free_storage(shards_.whole);
 }
@@ -129,7 +163,7 @@ OptionalTensor Weight::read(bool takes_quantized) const {
   start_use();
   if (stays_sharded_) throw Error(parameters_[0].name, " stays sharded, so only its own layer can read it");
   if (gatherer_ != nullptr) return gatherer_->read(takes_quantized);
-  if (shards_.mesh.size() > 1) throw Error(parameters_[0].name, " is used while it is not gathered");
+  if (shards_.whole.defined()) throw Error(parameters_[0].name, " is used while it is not gathered");
   return takes_quantized ? if_defined(shards_.quantized) : std::nullopt;
 }
 
@@ -173,13 +207,22 @@ void Weight::keep_quantized(at::ScalarType dtype, const Tensor& range) {
     parameters_[i++].quantized = {part.local(), range};
 }
 
+void Weight::offload_value() {
+  shards_.value = offloaded_zeros(shards_.value.sizes(), shards_.value.options()).copy_(shards_.value);
+  for (size_t i = 0; const ShardedTensor& part : by_parameter(shards_.value)) {
+    Parameter& parameter = parameters_[i++];
+    parameter.master = parameter.compute = part;
+  }
+  if (!shards_.whole.defined()) make_whole(value_.sizes().vec());
+}
+
 // Only a step's own forward pass counts. A program that runs the model between steps must not move a buffer that the
 // graph writes to.
 void Weight::expect_gradient() {
   const PassState& pass = PassState::current();
   if (pass.block_runner == nullptr || !pass.is_training || pass.block_run == PassState::BlockRun::kRecomputation)
     return;
-  if (std::exchange(expects_gradient_, true)) widen_gradient();
+  if (std::exchange(expects_gradient_, true) && !sums_in_bf16_) widen_gradient();
 }
 
 void Weight::widen_gradient() {
@@ -219,8 +262,26 @@ Weight::GradientTarget Weight::claim_gradient() {
   return gatherer_->claim_gradient();
 }
 
+/// Whether the next gradient is to be rounded into the shards. One that is gathered gets there by its reduction.
+bool Weight::adds_in_bf16() const {
+  return sums_in_bf16_ && gatherer_ == nullptr && has_gradient() && shards_.grad.scalar_type() == at::kBFloat16;
+}
+
+void Weight::add_to_shards(const Tensor& term) {
+  if (!has_gradient()) {
+    shards_.grad.copy_(term);
+  } else if (shards_.grad.scalar_type() == at::kFloat) {
+    shards_.grad.add_(term);
+  } else {
+    kernels::add_stochastically(shards_.grad, term, ++terms_);
+  }
+  set_has_gradient(true);
+}
+
 void Weight::add_gradient(const Tensor& gradient) {
   if (drops_gradient()) return;
+  require_open_gradient();
+  if (adds_in_bf16()) return add_to_shards(gradient.view(value_.sizes()));
   const auto [buffer, accumulate] = claim_gradient();
   if (accumulate) {
     buffer.add_(gradient.view(value_.sizes()));
@@ -231,14 +292,21 @@ void Weight::add_gradient(const Tensor& gradient) {
 
 void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> write) {
   if (drops_gradient()) return;
+  // A matmul would round its sum to nearest, so under bf16 sums it writes a term of its own.
+  auto work = [this, write = std::move(write)](const Tensors& kept) {
+    if (!adds_in_bf16()) return write(kept, claim_gradient());
+    const Tensor term = at::empty_like(shards_.grad);
+    write(kept, {term, /*accumulate=*/false});
+    add_gradient(term);
+  };
   DeferredGradients* deferred = PassState::current().deferred;
-  if (deferred == nullptr) return write(operands, claim_gradient());
-  deferred->add(parameters_[0].name, std::move(operands),
-                [this, write = std::move(write)](const Tensors& kept) { write(kept, claim_gradient()); });
+  if (deferred == nullptr) return work(operands);
+  deferred->add(parameters_[0].name, std::move(operands), std::move(work));
 }
 
 void Weight::forget_gradient() {
   expects_gradient_ = is_closed_ = false;
+  terms_ = 0;
   set_has_gradient(false);
   if (gatherer_ != nullptr) gatherer_->forget_gradient();
 }

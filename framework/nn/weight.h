@@ -57,8 +57,8 @@ class Weight {
   /// The same tensor at any time, for its shape and dtype. Under sharding it has memory only while it is gathered.
   const Tensor& memory() const { return value_; }
 
-  /// In the forward pass: declares that the backward pass will add to the gradient. A gradient stays in bf16 only if
-  /// nothing is added to it, so a second declaration in one step makes it fp32 for good.
+  /// In the forward pass: declares that the backward pass will add to the gradient. By default a gradient stays in bf16
+  /// only if nothing is added to it, so a second declaration in one step makes it fp32 for good.
   void expect_gradient();
   bool expects_gradient() const { return expects_gradient_; }
 
@@ -67,7 +67,7 @@ class Weight {
     bool accumulate;  ///< If false the buffer holds nothing yet, and all of it must be written.
   };
 
-  /// For kernels that write a gradient in place.
+  /// For kernels that write a gradient in place. One that is to add to a bf16 gradient makes that fp32 for good.
   GradientTarget claim_gradient();
   void add_gradient(const Tensor& gradient);
 
@@ -86,6 +86,10 @@ class Weight {
   /// From now on each parameter also has a `quantized` copy. It is valid after the parameter's next refresh().
   void keep_quantized(at::ScalarType dtype, const Tensor& range);
 
+  /// While the model is built, for a frozen weight that training reads only as that copy. Its value moves to host
+  /// memory, so that checkpoints still have all its bits, and FSDP fetches it from there for validation.
+  void offload_value();
+
   /// That copy if this rank has all of it, and otherwise value().
   Tensor quantized_or_value() const;
 
@@ -95,7 +99,7 @@ class Weight {
   struct Shards {
     Mesh mesh, gradient_mesh;
     Tensor value, grad, quantized;
-    Tensor whole;  ///< If the mesh has several ranks: memory() with room for the shards' padding.
+    Tensor whole;  ///< If it has to be gathered or fetched: memory() with room for the shards' padding.
   };
   const Shards& shards() const { return shards_; }
 
@@ -111,6 +115,9 @@ class Weight {
   };
   void set_gatherer(Gatherer* gatherer) { gatherer_ = gatherer; }
 
+  /// Adds to the gradient's shards, or starts them.
+  void add_to_shards(const Tensor& term);
+
   /// While the gradient is on its way to the other replicas, adding to it is an error.
   void close_gradient(bool is_closed) { is_closed_ = is_closed; }
   bool has_gradient() const { return std::ranges::any_of(parameters_, &Parameter::has_grad); }
@@ -122,6 +129,8 @@ class Weight {
  private:
   std::vector<ShardedTensor> by_parameter(const Tensor& shards) const;
   OptionalTensor read(bool takes_quantized) const;
+  bool adds_in_bf16() const;
+  void make_whole(const Shape& shape);
   void widen_gradient();
   void start_use() const;
   bool drops_gradient() const;
@@ -133,6 +142,8 @@ class Weight {
   std::unique_ptr<Adapter> adapter_;
   Gatherer* gatherer_ = nullptr;
   bool is_frozen_ = true, stays_sharded_ = false, expects_gradient_ = false, is_closed_ = false;
+  bool sums_in_bf16_;
+  int64_t terms_ = 0;  // Of this step's gradient, which seed its rounding.
 };
 
 using Weights = std::vector<Weight*>;

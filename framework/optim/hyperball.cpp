@@ -26,7 +26,7 @@ Hyperball::Hyperball(Cohorts& cohorts, Mesh world) : world_(std::move(world)) {
       all += count;
     }
   }
-  radii_ = members_.at(0).parameter->master.local().new_zeros({all});
+  radii_ = members_.at(0).parameter->master.local().new_zeros({all}, at::kFloat);
   numbers_ = at::cat(numbers).to(radii_.device());
   shares_ = at::tensor(shares).to(radii_.device());
   rates_ = at::tensor(rates).to(radii_.device());
@@ -48,7 +48,7 @@ Tensor Hyperball::norms(const std::function<Tensor(const Member&)>& shard_of) co
 }
 
 void Hyperball::start() const {
-  radii_.copy_(norms([](const Member& member) { return member.parameter->master.local(); }));
+  radii_.copy_(norms([](const Member& member) { return member.parameter->master.compact().float32(); }));
   const Tensor radii = radii_.cpu();
   for (const Member& member : members_) {
     if (radii.narrow(0, member.first, member.count).min().item<float>() > 0) continue;
@@ -59,7 +59,7 @@ void Hyperball::start() const {
 
 void Hyperball::before_rule() const {
   for (const Member& member : members_)
-    member.cohort->updates[member.parameter] = at::zeros_like(member.parameter->master.local());
+    member.cohort->updates[member.parameter] = at::zeros_like(member.parameter->master.local(), at::kFloat);
 }
 
 void Hyperball::after_rule(const Tensor& control_fields) const {
@@ -76,23 +76,28 @@ void Hyperball::after_rule(const Tensor& control_fields) const {
   const Tensor stretches = at::where(sizes > 0, lr * radii / sizes, 0);
   for (const Member& member : members_) {
     if (!moves(member)) continue;
-    const Tensor update = member.matrices(update_of(member));
-    member.matrices(member.parameter->master.local()).addcmul_(update, member.own(stretches));
-    const std::optional<ShardedTensor>& for_norms = member.parameter->update;
-    if (!for_norms) continue;
-    const Tensor tracked = member.matrices(for_norms->local());
-    tracked.copy_(at::where(control[&UpdateControl::keep_update] != 0, update * member.own(stretches), tracked));
+    Tensor update = member.matrices(update_of(member));
+    if (const std::optional<ShardedTensor>& for_norms = member.parameter->update) {
+      const Tensor tracked = member.matrices(for_norms->local());
+      tracked.copy_(at::where(control[&UpdateControl::keep_update] != 0, update * member.own(stretches), tracked));
+    }
+    // The moved weights take the update's place, so that a compact master is rounded only once.
+    at::addcmul_out(update, member.matrices(member.parameter->master.compact().float32()), update,
+                    member.own(stretches));
   }
-  for (const Member& member : members_) member.cohort->updates.clear();
 
-  const Tensor moved = norms([](const Member& member) { return member.parameter->master.local(); });
-  const Tensor back =
-      at::where(control[&UpdateControl::skip] != 0, 1, radii / moved.index_select(0, numbers_).clamp_min(kSmallest));
+  const Tensor moved = norms(update_of).index_select(0, numbers_);
+  const Tensor back = at::where(control[&UpdateControl::skip] != 0, 1, radii / moved.clamp_min(kSmallest));
   for (const Member& member : members_) {
     if (!moves(member)) continue;
-    member.matrices(member.parameter->master.local()).mul_(member.own(back));
+    const kernels::CompactTensor master = member.parameter->master.compact();
+    const Tensor result = master.data.scalar_type() == at::kFloat ? master.data : update_of(member);
+    Tensor matrices = member.matrices(result);
+    at::mul_out(matrices, member.matrices(update_of(member)), member.own(back));
+    master.store(result, control[&UpdateControl::step]);
     member.parameter->refresh();
   }
+  for (const Member& member : members_) member.cohort->updates.clear();
 }
 
 void Hyperball::list_state(std::vector<StateTensor>& all) const {

@@ -19,16 +19,15 @@ void set_unless_skipped(const Tensor& target, const Tensor& value, const Tensor&
   target.copy_(at::where(is_skipped(control), target, value));
 }
 
-/// Views of the batch's matrices in the masters, or in the 16-bit copies.
-Tensors views_in(ShardedTensor Parameter::* tensor, const MatrixBatch& batch) {
-  if (batch.offsets.empty())
-    throw Error("a rule's transform and refresh have no parts of the weights. Read them in prepare or finish.");
+/// The batch's matrix i, as a view of a tensor that is shaped like its parameter's shard.
+Tensor view_in(const Tensor& shard, const MatrixBatch& batch, size_t i) {
   const Box& part = batch.layout.box();
-  Tensors views;
-  for (size_t i = 0; i < batch.offsets.size(); ++i)
-    views.push_back(
-        (batch.parameters[i]->*tensor).local().flatten().narrow(0, batch.offsets[i], part.numel()).view(part.sizes));
-  return views;
+  return shard.flatten().narrow(0, batch.offsets[i], part.numel()).view(part.sizes);
+}
+
+kernels::CompactTensor master_of(const MatrixBatch& batch, size_t i) {
+  const auto [data, rests] = batch.parameters[i]->master.compact();
+  return {view_in(data, batch, i), rests ? OptionalTensor(view_in(*rests, batch, i)) : std::nullopt};
 }
 
 }  // namespace
@@ -52,24 +51,38 @@ Tensor MatrixBatch::gradients() const {
   return at::stack(grads).to(at::kFloat).mul_(factor).masked_fill_(skipped(), 0);
 }
 
-Tensor MatrixBatch::weights() const { return at::stack(views_in(&Parameter::master, *this)); }
+Tensor MatrixBatch::weights() const {
+  if (offsets.empty())
+    throw Error("a rule's transform and refresh have no parts of the weights. Read them in prepare or finish.");
+  Tensors parts(offsets.size());
+  for (size_t i = 0; i < parts.size(); ++i) parts[i] = master_of(*this, i).float32();
+  return at::stack(parts);
+}
 
 void MatrixBatch::set_weights(const Tensor& parts) const {
   if (cohort->is_on_ball)
     throw InputError("optimizer.hyperball does not work with a rule that sets the weights itself");
   const Tensors kept = at::where(skipped(), weights(), parts).unbind();
-  at::_foreach_copy_(views_in(&Parameter::master, *this), kept);
-  if (example.has_compute_copy()) at::_foreach_copy_(views_in(&Parameter::compute, *this), kept);
+  Tensors masters(kept.size());
+  Tensors copies(kept.size());
   std::vector<Operand> codes;
-  Tensors copies;
-  for (size_t i = 0; const Tensor& copy : views_in(&Parameter::compute, *this)) {
+  Tensors quantized_copies;
+  for (size_t i = 0; i < kept.size(); ++i) {
+    masters[i] = master_of(*this, i).data;
+    copies[i] = view_in(parameters[i]->compute.local(), *this, i);
     if (const std::optional<Operand>& all = parameters[i]->quantized) {
-      codes.push_back({all->values.flatten().narrow(0, offsets[i], copy.numel()).view(copy.sizes()), all->range});
-      copies.push_back(copy);
+      codes.push_back({view_in(all->values, *this, i), all->range});
+      quantized_copies.push_back(copies[i]);
     }
-    ++i;
   }
-  kernels::requantize(codes, copies);
+  if (example.master.local().scalar_type() == at::kFloat) {
+    at::_foreach_copy_(masters, kept);
+    if (example.has_compute_copy()) at::_foreach_copy_(copies, kept);
+  } else {
+    const Tensor step = DeviceStruct<UpdateControl>(control)[&UpdateControl::step];
+    for (size_t i = 0; i < kept.size(); ++i) master_of(*this, i).store(kept[i], step);
+  }
+  kernels::requantize(codes, quantized_copies);
 }
 
 Tensor MatrixBatch::lr() const {

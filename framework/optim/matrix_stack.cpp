@@ -2,7 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "rhea/kernels/matrix_step/matrix_step.h"
+#include "rhea/framework/runtime/host_memory.h"
+#include "rhea/framework/runtime/step_graph.h"
 
 namespace rhea {
 namespace {
@@ -69,11 +70,16 @@ void MatrixStack::allocate(std::map<std::string, int64_t>& turns) {
   const Shape& part = view_.matrix.box().sizes;
   for (const auto& [name, kind, own_shape, start] : plan_.states) {
     Shape shape = joined({kind == Kind::kWhole ? owned_before(count) : count}, own_shape);
-    if (kind == Kind::kPerWeight) shape = {count, part[0], part[1]};
     if (kind == Kind::kPerLocalRow) shape = {count, part[0]};
     if (kind == Kind::kPerRow) shape = {count, view_.matrix.global_shape()[0]};
-    const at::ScalarType dtype = kind == Kind::kPerWeight ? cohort_.state_dtype() : at::kFloat;
-    states_.push_back(parameters_[0]->master.local().new_full(shape, start, dtype));
+    const Tensor& like = parameters_[0]->compute.local();
+    if (kind != Kind::kPerWeight) {
+      states_.push_back({like.new_full(shape, start, at::kFloat)});
+      continue;
+    }
+    const auto& state = states_.emplace_back(cohort_.new_state(*parameters_[0], {count, part[0], part[1]}, count));
+    for (int64_t i = 0; start != 0 && i < count; ++i)
+      state.narrow(i, 1).store(like.new_full({1, part[0], part[1]}, start, at::kFloat));
   }
 }
 
@@ -139,6 +145,11 @@ std::vector<MatrixStack::Run> MatrixStack::batches(const std::function<bool(int6
   return runs;
 }
 
+kernels::CompactTensor MatrixStack::part_of_state(size_t state, Run run) const {
+  if (plan_.states[state].kind != Kind::kWhole) return states_[state].narrow(run.first, run.count);
+  return {states_[state].data.slice(0, owned_before(run.first), owned_before(run.first + run.count))};
+}
+
 MatrixBatch MatrixStack::batch(Run run, const GroupStep& group) const {
   const auto [first, count] = run;
   const Box& part = view_.matrix.box();
@@ -153,9 +164,8 @@ MatrixBatch MatrixStack::batch(Run run, const GroupStep& group) const {
     batch.grads.push_back(parameter->grad.local().flatten().narrow(0, offset, part.numel()).view(part.sizes));
   }
   for (size_t s = 0; s < states_.size(); ++s) {
-    batch.state.push_back(plan_.states[s].kind == Kind::kWhole
-                              ? states_[s].slice(0, owned_before(first), owned_before(first + count))
-                              : states_[s].narrow(0, first, count).to(at::kFloat));
+    const Tensor state = part_of_state(s, run).float32();
+    batch.state.push_back(is_offloaded(state) ? state.clone() : state);  // A rule may read it many times.
   }
   if (counts_) {
     const Tensor of_each = counts_->tensor().view({-1, 1}).expand({-1, view_.local_count}).to(at::kFloat);
@@ -165,9 +175,9 @@ MatrixBatch MatrixStack::batch(Run run, const GroupStep& group) const {
 }
 
 void MatrixStack::store(Run run, const MatrixBatch& batch) const {
+  const Tensor step = DeviceStruct<kernels::UpdateControl>(batch.control)[&kernels::UpdateControl::step];
   for (size_t s = 0; s < states_.size(); ++s) {
-    if (states_[s].scalar_type() != at::kFloat)
-      kernels::round_stochastically_into(states_[s].narrow(0, run.first, run.count), batch.state[s], batch.control);
+    if (!batch.state[s].is_alias_of(states_[s].data)) part_of_state(s, run).store(batch.state[s], step);
   }
 }
 
@@ -210,14 +220,11 @@ Layout MatrixStack::state_layout(const MatrixPlan::State& state, int64_t paramet
 void MatrixStack::list_state(std::vector<StateTensor>& all) const {
   for (int64_t p = 0; p < std::ssize(parameters_); ++p) {
     if (counts_) all.push_back(counts_->state(p));
-    const int64_t first = p * view_.local_count;
-    const int64_t end = first + view_.local_count;
     for (size_t s = 0; s < states_.size(); ++s) {
       const Layout layout = state_layout(plan_.states[s], p);
-      const Tensor values = plan_.states[s].kind == Kind::kWhole
-                                ? states_[s].slice(0, owned_before(first), owned_before(end))
-                                : states_[s].slice(0, first, end);
-      all.push_back({parameters_[p]->name + "/" + plan_.states[s].name, {values.view(layout.box().sizes), layout}});
+      const auto [data, scales] = part_of_state(s, {p * view_.local_count, view_.local_count});
+      all.push_back(
+          {parameters_[p]->name + "/" + plan_.states[s].name, {data.view(layout.box().sizes), layout, scales}});
     }
   }
 }

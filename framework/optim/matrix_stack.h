@@ -45,7 +45,7 @@ class MatrixStack {
   /// How many of a batch's matrices each owner takes.
   Shape runs_of_owners(Run run) const;
 
-  /// On this rank's parts. State that is kept in bf16 is widened, and store() rounds it back.
+  /// On this rank's parts. State that is compact or offloaded is an fp32 copy on the device, until store().
   MatrixBatch batch(Run run, const GroupStep& group) const;
   void store(Run run, const MatrixBatch& batch) const;
 
@@ -61,6 +61,7 @@ class MatrixStack {
   Mesh holders() const;
   void deal_out(int64_t& turn);
   int64_t owned_before(int64_t matrix) const;
+  kernels::CompactTensor part_of_state(size_t state, Run run) const;
   Layout state_layout(const MatrixPlan::State& state, int64_t parameter) const;
   int64_t most_for_an_owner() const;
   int64_t most_in_parts() const;
@@ -75,7 +76,7 @@ class MatrixStack {
   ExchangeGroup exchange_;
   std::vector<int> owners_;    // Of each parameter, if it has one for good.
   int64_t round_ = INT32_MAX;  // Parameters in a round.
-  Tensors states_;
+  std::vector<kernels::CompactTensor> states_;
   std::optional<UpdateCounts> counts_;
 };
 

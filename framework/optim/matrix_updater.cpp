@@ -157,7 +157,7 @@ std::string stack_key(const Parameter& parameter) {
   std::string key = str(name_of(parameter.role), at::IntArrayRef(parameter.layout().global_shape()));
   for (const Cut& cut : parameter.layout().cuts()) key += cut.mesh.size() > 1 ? str(cut.axis, cut.mesh.name()) : "";
   for (const int rank : parameter.layout().placement().ranks) key += str(" ", rank);
-  return key;
+  return parameter.compute.local().scalar_type() == at::kFloat ? key : key + " in 16 bits";
 }
 
 class MatrixUpdater final : public Updater {
@@ -178,8 +178,9 @@ class MatrixUpdater final : public Updater {
       if (!stack.plan().counts_steps && !refreshes_.empty())
         throw InputError("the rule refreshes, so its plan must set counts_steps");
     }
-    const Tensor& like = first.master.local();
-    for (const MatrixPlan::State& state : plan_.states) group_.state.push_back(like.new_full(state.shape, state.start));
+    const Tensor& like = first.compute.local();
+    for (const MatrixPlan::State& state : plan_.states)
+      group_.state.push_back(like.new_full(state.shape, state.start, at::kFloat));
     group_.totals = like.new_zeros({plan_.totals}, at::kDouble);
     group_.world_size = world_.size();
     for (const auto& [name, reduction] : plan_.metrics) group_.metrics.try_emplace(name, name, reduction);

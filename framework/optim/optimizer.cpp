@@ -70,6 +70,8 @@ ParameterGroup::ParameterGroup(const Parameters& members, GroupOptions options, 
     updater_ = dynamic_cast<ElementwiseRule*>(options_.rule.get()) != nullptr
                    ? make_elementwise_updater(cohorts_, options_.name)
                    : make_matrix_updater(cohorts_, *members[0], dims);
+    if (options_.step.state == kernels::Storage::kInt8 && !updater_->offered().empty())
+      throw InputError("state_dtype int8 is too coarse for a rule that keeps weights in its state. Use bfloat16.");
   } catch (const InputError& error) {
     throw InputError(options_.label, " (", options_.name, "): ", error.what());
   }
@@ -270,7 +272,8 @@ Parameters Optimizer::evaluated_parameters() const {
 
 ShardedTensor Optimizer::evaluated(const Parameter& parameter) const {
   const at::NoGradGuard no_grad;
-  const Tensor shard = parameter.master.local().clone();
+  const Tensor weights = parameter.master.compact().float32();
+  const Tensor shard = weights.is_same(parameter.master.local()) ? weights.clone() : weights;
   if (const auto found = offering_.find(&parameter); found != offering_.end())
     found->second->evaluate(parameter, shard);
   average_.blend_into(parameter, shard);

@@ -74,15 +74,16 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
     if (group.name == main->name) s.inherit(inherited);
     group.step.lr = main->step.lr;
     group.step.weight_decay = main->step.weight_decay;
-    group.step.bf16_state = main->step.bf16_state;
+    group.step.state = main->step.state;
   }
   s.field("lr", group.step.lr, "Peak learning rate").in_fp32().between(0, 1e9);
   s.field("weight_decay", group.step.weight_decay, "Each step shrinks the weights by lr x weight_decay")
       .in_fp32()
       .at_least(0);
   s.field("cautious_wd", group.step.cautious_wd, "Decay a weight only where the update also moves it towards zero");
-  s.choice("state_dtype", group.step.bf16_state, {{"float32", false}, {"bfloat16", true}},
-           "Dtype of the state that is kept for each weight; bfloat16 is rounded stochastically");
+  using enum kernels::Storage;
+  s.choice("state_dtype", group.step.state, {{"float32", kFloat32}, {"bfloat16", kBFloat16}, {"int8", kInt8}},
+           "Dtype of the state that is kept for each weight; bfloat16 and int8 are rounded stochastically");
   group.ramps = s.with_ramps(1, [&](Schema& own) { group.rule->describe(own); });
   group.rule->settle(s, group.step);
   if (main != nullptr) group.hyperball = main->hyperball && may_have_matrices(group) && !gives_new_weight(*group.rule);
@@ -178,6 +179,9 @@ void OptimizerOptions::describe(Schema& s) {
   const Value own_values = s.resolved();
   const std::vector<Companion> companions = own.rule->companions();
 
+  s.choice("master_bits", master_bits, {{"32", 32}, {"24", 24}, {"16", 16}},
+           "Bits of a master weight; 24 is the bf16 weight and 8 more, and 16 that weight alone, both rounded "
+           "stochastically");
   s.section("ema", ema);
   s.section("qk_clip", qk_clip);
 

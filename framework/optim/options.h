@@ -49,6 +49,7 @@ struct OptimizerOptions {
   /// The user's groups, the rule's companions, and last the rule itself. A parameter joins the first that selects it.
   std::vector<GroupOptions> groups;
 
+  int master_bits = 32;
   AverageOptions ema;
   QkClipOptions qk_clip;
 

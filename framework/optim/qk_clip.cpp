@@ -45,7 +45,9 @@ void QkClip::operator()(const Tensor& skip) const {
   const Tensor factors = at::where((scores > threshold_) & (skip == 0), threshold_ / scores, 1);
   for (const Tensor& largest : largest_) largest.fill_(-INFINITY);
   for (const auto& [parameter, groups, powers] : scaled_) {
-    parameter->master.local().view({powers.size(0), -1}).mul_(factors.index_select(0, groups).pow(powers).unsqueeze(1));
+    const Tensor weights = parameter->master.compact().float32();
+    weights.view({powers.size(0), -1}).mul_(factors.index_select(0, groups).pow(powers).unsqueeze(1));
+    parameter->master.compact().store(weights);
     parameter->refresh();
   }
 }

@@ -14,7 +14,7 @@ namespace rhea {
 struct StepOptions {
   double lr = 0.01, weight_decay = 0.01;
   bool cautious_wd = false;
-  bool bf16_state = false;
+  kernels::Storage state = kernels::Storage::kFloat32;
 };
 
 /// Parameters that a rule hands to another rule, or to itself with other options.

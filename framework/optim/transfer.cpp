@@ -53,8 +53,9 @@ void require_same_head_size(const Module& model, const Module& base) {
 void rescale(const Parameter& parameter, double deviation, double multiplier) {
   const Init& init = parameter.init;
   const double stretch = deviation > 0 && init.deviation > 0 ? deviation / init.deviation : 1;
-  if (stretch != 1) parameter.master.local().sub_(init.mean).mul_(stretch).add_(init.mean);
-  parameter.master.local().mul_(multiplier);
+  const Tensor weights = parameter.master.compact().float32();
+  if (stretch != 1) weights.sub_(init.mean).mul_(stretch).add_(init.mean);
+  parameter.master.compact().store(weights.mul_(multiplier));
   parameter.refresh();
 }
 

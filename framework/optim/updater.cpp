@@ -12,7 +12,7 @@ kernels::UpdateTarget Cohort::target(const Parameter& parameter, int64_t offset)
   const Tensor& copy = parameter.compute.local();
   const Tensor update = is_on_ball ? updates.at(&parameter) : parameter.update ? parameter.update->local() : Tensor();
   const Operand codes = copy.is_cuda() ? parameter.quantized.value_or(Operand()) : Operand();
-  return {.weight = address<float>(parameter.master.local()) + offset,
+  return {.weight = parameter.master.compact().stored(offset),
           .copy = copy.is_cuda() && parameter.has_compute_copy() ? address<uint16_t>(copy) + offset : nullptr,
           .update = update.defined() ? address<float>(update) + offset : nullptr,
           .codes = codes.values.defined() ? address<uint8_t>(codes.values) + offset : nullptr,
@@ -26,10 +26,18 @@ kernels::UpdateArgs Cohort::args(const Tensor& control) const {
           .cautious = step.cautious_wd,
           .on_gpu = control.is_cuda(),
           .copy_dtype = kernels::dtype_of(parameters.at(0)->compute.local()),
-          .bf16_state = step.bf16_state,
+          .state = step.state,
           .stream = control.is_cuda() ? kernels::stream_of(control) : nullptr,
           .only_records = is_on_ball,
           .options = kernels::address(ramped)};
+}
+
+// The scales stay on the device, since two bytes at a time would use the link to the host badly.
+kernels::CompactTensor Cohort::new_state(const Parameter& parameter, const Shape& shape, int64_t runs) const {
+  using enum kernels::Storage;
+  if (step.state != kInt8) return {parameter.new_state(shape, step.state == kFloat32 ? at::kFloat : at::kBFloat16)};
+  const int64_t blocks = ceil_div(c10::multiply_integers(shape) / std::max<int64_t>(runs, 1), kernels::kScaleBlock);
+  return {parameter.new_state(shape, at::kChar), parameter.compute.local().new_zeros({runs, blocks}, at::kBFloat16)};
 }
 
 namespace {
@@ -53,12 +61,14 @@ class ElementwiseUpdater final : public Updater {
     for (const Cohort& cohort : cohorts) {
       const ElementwiseRule& rule = elementwise_rule(cohort);
       for (const Parameter* parameter : cohort.parameters) {
-        const at::TensorOptions fp32 = parameter->master.local().options();
+        const at::TensorOptions doubles = parameter->compute.local().options().dtype(at::kDouble);
         Kept& kept = kept_.emplace(parameter, Kept{&cohort, std::ssize(kept_)}).first->second;
-        for (int s = 0; s < rule.state_count(); ++s)
-          kept.states.push_back(ShardedTensor::zeros(parameter->layout(), fp32.dtype(cohort.state_dtype())));
+        for (int s = 0; s < rule.state_count(); ++s) {
+          const auto [data, scales] = cohort.new_state(*parameter, parameter->layout().box().sizes, /*runs=*/1);
+          kept.states.emplace_back(data, parameter->layout(), scales);
+        }
         if (const int count = rule.traits().scalar_count; count > 0)
-          kept.scalars = ShardedTensor::zeros({{count}, {}, parameter->layout().placement()}, fp32.dtype(at::kDouble));
+          kept.scalars = ShardedTensor::zeros({{count}, {}, parameter->layout().placement()}, doubles);
       }
     }
   }
@@ -98,7 +108,7 @@ class ElementwiseUpdater final : public Updater {
   void evaluate(const Parameter& parameter, const Tensor& shard, const Tensor& control) const override {
     const Cohort& cohort = *kept_.at(&parameter).cohort;
     const kernels::UpdateSlot one =
-        slot(parameter, {.weight = address<float>(parameter.master.local()), .update = address<float>(shard)});
+        slot(parameter, {.weight = parameter.master.compact().stored(), .update = address<float>(shard)});
     elementwise_rule(cohort).evaluate({&one, 1}, cohort.args(control));
   }
 
@@ -117,7 +127,10 @@ class ElementwiseUpdater final : public Updater {
                              .step = address<int32_t>(counts_.tensor()) + kept.number,
                              .size = parameter.master.local().numel(),
                              .scalars = kept.scalars ? address<double>(kept.scalars->local()) : nullptr};
-    for (size_t s = 0; s < kept.states.size(); ++s) slot.state[s] = address(kept.states[s].local());
+    for (size_t s = 0; s < kept.states.size(); ++s) {
+      slot.state[s] = address(kept.states[s].local());
+      slot.scales[s] = address(kept.states[s].compact().extra);
+    }
     return slot;
   }
 

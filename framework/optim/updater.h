@@ -26,7 +26,8 @@ struct Cohort {
   kernels::UpdateTarget target(const Parameter& parameter, int64_t offset = 0) const;
   kernels::UpdateArgs args(const Tensor& control) const;
 
-  at::ScalarType state_dtype() const { return step.bf16_state ? at::kBFloat16 : at::kFloat; }
+  /// Zeros for a state that is kept for each weight of `parameter`. 8-bit ones are `runs` runs, such as matrices.
+  kernels::CompactTensor new_state(const Parameter& parameter, const Shape& shape, int64_t runs) const;
 };
 
 using Cohorts = std::deque<Cohort>;

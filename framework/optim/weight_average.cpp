@@ -10,7 +10,8 @@ WeightAverage::WeightAverage(const Parameters& parameters, AverageOptions option
   for (Parameter* parameter : options_.horizon ? parameters : Parameters()) {
     if (std::ranges::count(options_.excluded_roles, parameter->role) > 0) continue;
     parameters_.push_back(parameter);
-    averages_.emplace(parameter->name, ShardedTensor::zeros(parameter->layout(), parameter->master.local().options()));
+    averages_.emplace(parameter->name, ShardedTensor(parameter->new_state(parameter->layout().box().sizes, at::kFloat),
+                                                     parameter->layout()));
   }
   if (options_.horizon && parameters_.empty()) throw InputError("optimizer.ema.exclude leaves no parameter to average");
   if (options_.horizon) updates_ = parameters_[0]->master.local().new_zeros({1}, at::kInt);
@@ -25,7 +26,7 @@ void WeightAverage::update(const Tensor& control_fields) const {
   const Tensor is_due = is_time & (control[&UpdateControl::skip] == 0);
   const Tensor pull =
       at::where(has_started, 1 / options_.horizon.value_or(1), 1.0).to(at::kFloat) * is_due;  // First a copy.
-  for (const Parameter* p : parameters_) averages_.at(p->name).local().lerp_(p->master.local(), pull);
+  for (const Parameter* p : parameters_) averages_.at(p->name).local().lerp_(p->master.compact().float32(), pull);
   updates_.add_(is_due);
 }
 

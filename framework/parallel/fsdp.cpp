@@ -5,6 +5,7 @@
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/parallel/handover_check.h"
 #include "rhea/framework/runtime/autograd.h"
+#include "rhea/framework/runtime/host_memory.h"
 
 namespace rhea {
 namespace {
@@ -53,8 +54,16 @@ Bucket::Whole::Whole(Weight& sharded, const Bucket& owner) : weight(sharded), bu
 }
 
 bool Bucket::Whole::travels_quantized() const {
-  return bucket.options_.gathers_quantized && weight.shards().quantized.defined() && !needs_value &&
-         Context::is_training;
+  const Weight::Shards& shards = weight.shards();
+  return (bucket.options_.gathers_quantized || is_offloaded(shards.value)) && shards.quantized.defined() &&
+         !needs_value && Context::is_training;
+}
+
+Tensor Bucket::Whole::value_shard() {
+  const Tensor& value = weight.shards().value;
+  if (!is_offloaded(value)) return value;
+  if (needs_value && !fetched.defined()) fetched = value.clone();
+  return fetched.defined() ? fetched : value.clone();
 }
 
 Bucket::Transfer Bucket::Whole::prepare_gather() {
@@ -66,7 +75,7 @@ Bucket::Transfer Bucket::Whole::prepare_gather() {
   }
   const Tensor stack = quantized.defined() ? quantized.view(at::kByte) : shards.whole;
   return {this, has_inner_padding(weight) ? at::empty_like(stack) : stack,
-          quantized.defined() ? shards.quantized.view(at::kByte) : shards.value, stack};
+          quantized.defined() ? shards.quantized.view(at::kByte) : value_shard(), stack};
 }
 
 void Bucket::Whole::finish_gather(const Transfer& transfer) {
@@ -117,7 +126,7 @@ Bucket::Bucket(Weights weights, const Context& context, const GatherOptions& opt
     : weights_(std::move(weights)), context_(context), options_(options) {
   std::erase_if(weights_, [](Weight* weight) { return !weight->parameters()[0].layout().placement().is_here(); });
   for (Weight* weight : weights_) {
-    if (weight->shards().mesh.size() > 1 && !weight->stays_sharded()) wholes_.emplace_back(*weight, *this);
+    if (weight->shards().whole.defined() && !weight->stays_sharded()) wholes_.emplace_back(*weight, *this);
   }
 }
 
@@ -149,6 +158,10 @@ std::vector<Pending> Bucket::launch(const std::vector<Transfer>& transfers, Mesh
 void Bucket::start_gather() {
   if (!gathering_.empty()) return;
   for (Whole& whole : wholes_) {
+    if (!whole.is_gathered && whole.is_at_hand()) {
+      whole.quantized = whole.weight.shards().quantized;
+      whole.is_gathered = true;
+    }
     if (!whole.is_gathered) gathering_.push_back(whole.prepare_gather());
   }
   gathers_ =
@@ -191,8 +204,7 @@ void Bucket::start_reduce() {
 void Bucket::finish_reduce() {
   wait_for(reductions_);
   for (const auto& [of, whole, sum, tight] : std::exchange(reducing_, {})) {
-    const Tensor& shard = of->weight.shards().grad;
-    if (!sum.is_same(shard)) of->weight.has_gradient() ? shard.add_(sum) : shard.copy_(sum);
+    if (!sum.is_same(of->weight.shards().grad)) of->weight.add_to_shards(sum);
     of->weight.set_has_gradient(true);
   }
 }
@@ -211,6 +223,7 @@ double Bucket::gathered_bytes() const {
   double bytes = 0;
   for (const Whole& whole : wholes_) {
     const Weight::Shards& shards = whole.weight.shards();
+    if (whole.is_at_hand()) continue;
     bytes += static_cast<double>(shards.whole.numel() *
                                  (whole.travels_quantized() ? shards.quantized : shards.value).element_size());
   }

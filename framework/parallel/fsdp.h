@@ -57,7 +57,7 @@ class Bucket {
     Tensors shards() const;
   };
 
-  /// One sharded weight's gathered value, and the gradient that awaits its reduce-scatter.
+  /// One sharded or offloaded weight's gathered value, and the gradient that awaits its reduce-scatter.
   struct Whole final : Weight::Gatherer {
     Whole(Weight& sharded, const Bucket& owner);
     ~Whole() override { weight.set_gatherer(nullptr); }
@@ -69,6 +69,8 @@ class Bucket {
     void forget_gradient() override { grad.reset(); }
 
     bool travels_quantized() const;
+    bool is_at_hand() const { return travels_quantized() && weight.shards().mesh.size() == 1; }
+    Tensor value_shard();
     Transfer prepare_gather();
     void finish_gather(const Transfer& transfer);
     void release();
@@ -76,6 +78,7 @@ class Bucket {
     Weight& weight;
     const Bucket& bucket;
     Tensor quantized, grad;  // Both have room for the shards' padding.
+    Tensor fetched;          // The shard of an offloaded value, if training needs it after all.
     bool is_gathered = false;
     bool needs_value = false;  // A layer has asked for more than the quantized copy.
   };

@@ -23,6 +23,10 @@ void RecomputeOptions::describe(Schema& s) {
           "For `selective`: N recomputes every Nth block; `op` recomputes all norms and activations, and no product");
   s.require(selective_option == "op" || block_interval(selective_option) > 0, "selective_ac_option",
             "must be op or a positive integer, but is ", quote(selective_option));
+  s.field("offload_inputs", offload_inputs,
+          "A recomputed block's input waits for the backward pass in pinned host memory");
+  s.require(!offload_inputs || mode == Mode::kAuto || (mode != Mode::kNone && !recomputes_ops()), "offload_inputs",
+            "needs blocks that are recomputed, as with the mode full");
 }
 
 bool RecomputeOptions::recomputes_block(size_t index) const {

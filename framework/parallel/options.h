@@ -9,6 +9,7 @@ struct RecomputeOptions {
 
   Mode mode = Mode::kNone;
   std::string selective_option = "2";
+  bool offload_inputs = false;
 
   /// What `auto` has come to: the cheap activations of all blocks, and this many of every `auto_of` whole.
   size_t auto_blocks = 0, auto_of = 1;

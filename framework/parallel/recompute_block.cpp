@@ -64,6 +64,12 @@ Tensors as_leaves(Tensors tensors) {
   return tensors;
 }
 
+/// What is compared of a block's result. Keeping all of it until the backward pass would undo an offload.
+Tensor to_compare(const Tensor& result, bool is_offloading) {
+  constexpr int64_t kStride = 251;  // A prime, so that it meets all columns.
+  return is_offloading && result.defined() ? result.detach().flatten().slice(0, 0, {}, kStride).clone() : result;
+}
+
 /// Allows for the last bit, in which a kernel that adds in no fixed order may differ from itself.
 bool differs(const Tensor& first, const Tensor& second) {
   if (!second.defined() || first.sizes() != second.sizes()) return true;
@@ -79,35 +85,47 @@ bool differs(const Tensor& first, const Tensor& second) {
 }  // namespace
 
 Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>& block, const std::string& name,
-                               bool checked) {
+                               bool checked, InputOffload* offload) {
   const Boundary inputs = boundary_of(std::move(x));
   const auto rerun = std::make_shared<Rerun>(block, name, inputs, inputs.at(kStream).device());
-  const Tensors saved_inputs = tensors_of(inputs, rerun->input_names());
+  const Strings& names = rerun->input_names();
+  const Tensors needing_gradient = tensors_of(inputs, names);
+  const size_t stream = std::ranges::find(names, kStream) - names.begin();
+  const auto parked = offload != nullptr && stream < names.size() ? offload->park(needing_gradient[stream]) : nullptr;
 
   // The first run records a graph too, and throws it away. So the block cannot tell the two runs apart, and the graph
   // shows which side tensors need a gradient.
   const uint64_t first_node = at::sequence_number::peek();
-  Boundary outputs = rerun->run(as_leaves(saved_inputs));
+  Boundary outputs = rerun->run(as_leaves(needing_gradient));
+  Tensors saved_inputs = needing_gradient;
+  if (parked) {
+    parked->leave_device();
+    saved_inputs[stream].reset();
+  }
   const Strings output_names = differentiable_names(outputs);
   // The graph itself may live on, in a tensor that the model keeps to look at, so what it has saved is freed here.
   visit_graph(tensors_of(outputs, output_names), first_node,
               [](torch::autograd::Node& node) { node.release_variables(); });
   const auto first_outputs = std::make_shared<Boundary>(checked ? detached(outputs) : Boundary());
   std::map<std::string, int64_t> versions;  // A result that later code changes in place cannot be compared.
-  for (const auto& [output, tensor] : *first_outputs) versions[output] = tensor._version();
+  for (auto& [output, tensor] : *first_outputs) {
+    tensor = to_compare(tensor, parked != nullptr);
+    versions[output] = tensor._version();
+  }
 
   const auto forward = [&] {
     Tensors values = tensors_of(outputs, output_names);
     for (Tensor& value : values) value = value.detach();
     return Forward{values, saved_inputs};
   };
-  const auto backward = [rerun, first_outputs, versions, name](const Tensors& grads, const Tensors& saved) {
-    const Tensors leaves = as_leaves(saved);
+  const auto backward = [rerun, first_outputs, versions, name, parked, stream](const Tensors& grads, Tensors saved) {
+    if (parked) saved[stream] = parked->fetch();
+    const Tensors leaves = as_leaves(std::move(saved));
     const Boundary again = rerun->run_again(leaves);
     const Tensors results = tensors_of(again, differentiable_names(again));
     const auto has_changed = [&](const auto& first) {
       return first.second._version() == versions.at(first.first) &&
-             differs(first.second, tensors_of(again, {first.first})[0]);
+             differs(first.second, to_compare(tensors_of(again, {first.first})[0], parked != nullptr));
     };
     if (results.size() != grads.size() || std::ranges::any_of(std::exchange(*first_outputs, {}), has_changed)) {
       throw InputError("the block ", name,
@@ -120,7 +138,7 @@ Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>&
     for (const Tensor& leaf : leaves) input_grads.push_back(leaf.grad());
     return input_grads;
   };
-  const Tensors results = differentiable(saved_inputs, forward, backward);
+  const Tensors results = differentiable(needing_gradient, forward, backward);
   return residual_of(with_tensors(std::move(outputs), output_names, results));
 }
 

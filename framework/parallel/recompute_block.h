@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "rhea/framework/nn/blocks.h"
+#include "rhea/framework/parallel/input_offload.h"
 
 namespace rhea {
 
@@ -10,7 +11,8 @@ namespace rhea {
 /// the same random numbers.
 ///
 /// The second result of a `checked` block must equal its first, for which the host waits. Errors call the block `name`.
+/// Unless `offload` is null, the stream waits there. Side tensors stay, since several blocks often share one.
 Residual recompute_in_backward(Residual x, const std::function<void(Residual&)>& block, const std::string& name,
-                               bool checked);
+                               bool checked, InputOffload* offload);
 
 }  // namespace rhea

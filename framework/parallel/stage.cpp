@@ -186,7 +186,7 @@ std::shared_ptr<Recomputer> Pass::compute(Block& block, size_t index, Residual& 
     carry_losses_in(stream);
   };
   if (is_recomputed) {
-    x = recompute_in_backward(std::move(x), run_once, block.path(), /*checked=*/check_ != nullptr);
+    x = recompute_in_backward(std::move(x), run_once, block.path(), /*checked=*/check_ != nullptr, offload);
     return nullptr;
   }
   auto recomputer = trains && options_.recompute.recomputes_ops() ? std::make_shared<Recomputer>() : nullptr;
@@ -240,6 +240,7 @@ Stage::Stage(Model& model, Fsdp& fsdp, const StageOptions& options, const Partit
       is_first_(index == 0),
       is_last_(index == partition.stages() - 1),
       may_stop_early_(partition.stages() == 1 && std::ranges::any_of(model.weights(), &Weight::is_frozen)) {
+  if (options.recompute.offload_inputs) offload_.emplace(model.context().device);
   if (auto* sequential = dynamic_cast<SequentialModel*>(&model)) {
     const std::span<Block* const> all = sequential->parts().blocks.all();
     if (blocks_.first < std::min(blocks_.end, all.size())) first_block_ = &fsdp.bucket_of(*all[blocks_.first]);
@@ -258,6 +259,7 @@ std::unique_ptr<Pass> Stage::forward(const Batch& batch, const Boundary& inputs,
                                      HandoverCheck* check) {
   start.has_met_trained_weight = !may_stop_early_ || !start.is_training;
   auto pass = std::make_unique<Pass>(model_.context(), std::move(start), fsdp_, options_, check);
+  if (offload_) (pass->offload = &*offload_)->start_pass();
   const PassState::Scope running(pass->state);
   fsdp_.before_use(fsdp_.root(), first_block_);
   const Tensor hidden = run_model(*pass, batch, inputs);

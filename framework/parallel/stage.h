@@ -2,6 +2,7 @@
 
 #include "rhea/framework/parallel/fsdp.h"
 #include "rhea/framework/parallel/handover_check.h"
+#include "rhea/framework/parallel/input_offload.h"
 #include "rhea/framework/parallel/partition.h"
 
 namespace rhea {
@@ -50,6 +51,8 @@ class Pass final : public BlockRunner {
   /// The embedding's gradient comes last, so nothing would be left to hide its reduction. With this, the first block's
   /// weight gradients are put off until that reduction has started.
   bool hides_root_reduction = false;
+
+  InputOffload* offload = nullptr;  ///< For the inputs of recomputed blocks, if they leave the device.
 
  private:
   /// A model that only has Model::forward arrives here through its Blocks.
@@ -111,6 +114,7 @@ class Stage {
   bool may_stop_early_;  // In the backward pass, where all before is frozen.
   std::vector<Bucket*> buckets_;
   Bucket* first_block_ = nullptr;  // If it is known.
+  std::optional<InputOffload> offload_;
 };
 
 }  // namespace rhea

@@ -57,13 +57,16 @@ std::optional<MemoryChoice> fit_recomputation(Options& options, Budget& budget) 
   const double& limit = budget.limit;
   RecomputeOptions& chosen = options.activation_checkpoint;
   if (chosen.mode != Mode::kAuto) return {};
+  const bool offloads = chosen.offload_inputs;
   Options trial = options;
   const auto peak_with = [&](const RecomputeOptions& recompute) {
     trial.activation_checkpoint = recompute;
+    trial.activation_checkpoint.offload_inputs = offloads;
     return budget.peak_of(trial);
   };
   const auto choose = [&](const RecomputeOptions& recompute, const std::string& what, double peak) {
     chosen = recompute;
+    chosen.offload_inputs = offloads;
     return MemoryChoice{"Recomputation: " + what, peak, limit};
   };
 

@@ -6,27 +6,50 @@
 #include "rhea/framework/nn/routed_experts.h"
 #include "rhea/framework/parallel/schedules/simulation.h"
 #include "rhea/framework/plan/dry_run.h"
+#include "rhea/framework/runtime/host_memory.h"
 
 namespace rhea {
 namespace {
 
-double bytes_of(const Tensor& tensor) { return static_cast<double>(tensor.nbytes()); }
+/// On the device, or with `anywhere` in host memory too.
+double bytes_of(const ShardedTensor& tensor, bool anywhere = false) {
+  const auto bytes = [&](const Tensor& part) { return anywhere || !is_offloaded(part) ? part.nbytes() : 0; };
+  const OptionalTensor extra = tensor.compact().extra;
+  return static_cast<double>(bytes(tensor.padded()) + (extra ? bytes(*extra) : 0));
+}
 
-void count_state(TrainStep& step, Plan& plan) {
+void count_state(TrainStep& step, const Options& options, Plan& plan) {
+  double saved_bytes = 0;
   for (Weight* weight : step.model().weights()) {
     for (const Parameter& parameter : weight->parameters()) {
       plan.parameters += parameter.layout().global_numel();
       plan.trained_parameters += parameter.is_frozen ? 0 : parameter.layout().global_numel();
       plan.has_experts = plan.has_experts || parameter.role == Role::kExpert;
-      (weight->is_frozen() ? plan.frozen_bytes : plan.master_bytes) += bytes_of(parameter.master.padded());
-      plan.gradient_bytes += weight->is_frozen() ? 0 : bytes_of(parameter.grad.padded());
-      plan.compute_copy_bytes += parameter.has_compute_copy() ? bytes_of(parameter.compute.padded()) : 0;
-      plan.compute_copy_bytes += parameter.quantized ? static_cast<double>(parameter.compute.padded().numel()) : 0;
+      // A compact master's first 16 bits are the weight that the model computes with.
+      const bool is_compact =
+          !weight->is_frozen() && !parameter.has_compute_copy() && parameter.compute.local().element_size() == 2;
+      const double copy_bytes = is_compact || parameter.has_compute_copy() ? bytes_of(parameter.compute) : 0;
+      (weight->is_frozen() ? plan.frozen_bytes : plan.master_bytes) +=
+          bytes_of(parameter.master) - (is_compact ? copy_bytes : 0);
+      plan.gradient_bytes += weight->is_frozen() ? 0 : bytes_of(parameter.grad);
+      plan.compute_copy_bytes += copy_bytes;
+      saved_bytes += parameter.is_adapter == options.lora.is_on() ? bytes_of(parameter.master, /*anywhere=*/true) : 0;
+      (weight->is_frozen() ? plan.frozen_bytes : plan.compute_copy_bytes) +=
+          parameter.quantized ? static_cast<double>(parameter.compute.padded().numel()) : 0;
     }
   }
   plan.has_exact_dispatch =
       std::ranges::all_of(modules_of<RoutedExperts>(step.model()), &RoutedExperts::has_exact_dispatch);
-  for (const StateTensor& state : step.optimizer().state()) plan.optimizer_bytes += bytes_of(state.value.padded());
+  std::vector<ShardedTensor> states;
+  for (const StateTensor& state : step.optimizer().state()) states.push_back(state.value);
+  for (const auto& entry : step.optimizer().average().state()) states.push_back(entry.second);
+  for (const ShardedTensor& state : states) {
+    plan.optimizer_bytes += bytes_of(state);
+    saved_bytes += bytes_of(state, /*anywhere=*/true);
+  }
+  for (const Parameter* parameter : step.optimizer().evaluated_parameters())
+    saved_bytes += static_cast<double>(parameter->layout().box().numel() * sizeof(float));
+  if (options.checkpoint.async && options.checkpoint.resumes()) plan.async_save_bytes = saved_bytes;
 }
 
 /// Runs only the micro-batches that it takes to reach the peak. The second stands in for the traffic of those left out.
@@ -99,6 +122,7 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
   std::shared_ptr<const Partition> partition;
   dry_run(options.parallelism, world_size, [&](DryRank& rank) {
     const CompileScope as_written(make_backend({.backend = "eager"}));
+    const int64_t offloaded_before = offloaded_bytes();
     TrainStep step(options, rank.dims(), at::kMeta, dtype);
     if (options.validation.enable) options.validation_pass(rank.dims());  // It checks the sizes.
     rank.reset_peak();
@@ -106,7 +130,10 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
     plan.batch = step.batch_plan();
     partition = std::make_shared<Partition>(step.partition());
     if (with_passes) run_passes(step, rank, options, plan);
-    count_state(step, plan);
+    count_state(step, options, plan);
+    plan.dtype = dtype;
+    plan.has_passes = with_passes;
+    plan.offloaded_bytes = static_cast<double>(offloaded_bytes() - offloaded_before);
     plan.dims = ParallelDims(options.parallelism, world_size, rank.dims().world.rank());
     plan.vocab_size = step.model().head().vocab_size();
     plan.flops_per_token = step.model().flops_per_token(plan.batch.length);
@@ -120,19 +147,11 @@ Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, boo
 
   Plan plan = std::ranges::max(plans, {}, &Plan::tensor_bytes);
   plan.obstacle = std::ranges::max(plans, {}, &Plan::obstacle).obstacle;  // Any that is not empty.
+  plan.offloaded_bytes = std::ranges::max(plans, {}, &Plan::offloaded_bytes).offloaded_bytes;
+  plan.async_save_bytes = std::ranges::max(plans, {}, &Plan::async_save_bytes).async_save_bytes;
   plan.schedules = partition->training_schedules();
   if (plans.size() > 1)
     plan.pipeline = describe_pipeline(options.parallelism.pipeline.schedule_name(), *partition, plan.schedules, plans);
-  return plan;
-}
-
-Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype) {
-  const DeviceInfo info = device_info(device);
-  if (options.training.float8 && device.is_cuda()) require_float8(info, dtype);
-  // A GPU says when it is full. Linux would grant the host memory, and then kill the process without a word.
-  Plan plan = make_plan(options, world_size, dtype, /*with_passes=*/device.is_cpu());
-  if ((device.is_cpu() ? plan.tensor_bytes() : plan.persistent_bytes()) > info.memory_bytes)
-    throw Error(memory_advice(plan, info));
   return plan;
 }
 

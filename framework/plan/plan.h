@@ -28,13 +28,16 @@ struct Plan {
 
   ParallelDims dims;
   BatchPlan batch{};
+  at::ScalarType dtype = at::kFloat;
   int64_t parameters = 0, trained_parameters = 0, vocab_size = 0;
   double flops_per_token = 0;
-  bool has_experts = false, has_exact_dispatch = false;
+  bool has_passes = false, has_experts = false, has_exact_dispatch = false;
   Strings grouping;
   double frozen_bytes = 0, master_bytes = 0, gradient_bytes = 0, compute_copy_bytes = 0, optimizer_bytes = 0;
   double peak_bytes = 0;  ///< Those five, with activations, gathered weights and unreduced gradients at their highest.
   double validation_bytes = 0;  ///< What a pass of validation adds to that. A graph keeps its own memory meanwhile.
+  double offloaded_bytes = 0;   ///< In host memory, and in none of the above.
+  double async_save_bytes = 0;  ///< Likewise: the copy that checkpoint.async_mode writes from.
   int communicators = 0;
   std::vector<Traffic> traffic;
   std::string obstacle;              ///< Why the passes ended early, if a plugin uses what meta tensors lack.
@@ -46,6 +49,7 @@ struct Plan {
     return frozen_bytes + master_bytes + gradient_bytes + compute_copy_bytes + optimizer_bytes;
   }
   double tensor_bytes() const { return peak_bytes + validation_bytes; }
+  double host_bytes() const { return offloaded_bytes + async_save_bytes; }
   double nccl_bytes() const { return communicators * kCommunicatorBytes; }
   std::string count_parameters() const;  ///< In words.
   std::string to_string() const;
@@ -56,12 +60,6 @@ struct Plan {
 /// Throws InputError if the mesh, the model and the batch do not fit together.
 /// Without `with_passes`, peak_bytes is only what persists, and there is no traffic.
 Plan make_plan(const Options& options, int world_size, at::ScalarType dtype, bool with_passes = true);
-
-/// The plan of a job that is about to start. Throws if the device cannot run it.
-Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype);
-
-/// What to tell a user who is out of memory.
-std::string memory_advice(const Plan& plan, const DeviceInfo& device);
 
 /// What fixed and exact messages would each cost a job with expert parallelism; otherwise empty.
 std::string compare_expert_dispatch(Options options, const Plan& plan, at::ScalarType dtype);

@@ -54,15 +54,19 @@ std::string Plan::to_string() const {
   text += str("\nMemory per rank", which, '\n', frozen_bytes > 0 ? memory_line("frozen weights", frozen_bytes) : "",
               memory_line("master weights", master_bytes), memory_line("gradients", gradient_bytes),
               memory_line("16-bit weights", compute_copy_bytes), memory_line("optimizer state", optimizer_bytes));
+  const std::string on_host =
+      str(host_bytes() > 0 ? "\nHost memory per rank\n" : "",
+          offloaded_bytes > 0 ? memory_line("offloaded", offloaded_bytes) : "",
+          async_save_bytes > 0 ? memory_line("the copy for checkpoint.async_mode", async_save_bytes) : "");
   if (!obstacle.empty())
-    return str(text, "\nActivations and traffic are not known, because the passes do not run without data: ", obstacle,
-               "\n");
+    return str(text, on_host,
+               "\nActivations and traffic are not known, because the passes do not run without data: ", obstacle, "\n");
   text += str(memory_line("activations, gathered weights and scratch", peak_bytes - persistent_bytes()),
               memory_line("peak", peak_bytes));
   if (validation_bytes > 0) text += memory_line("and for validation", validation_bytes);
   if (communicators > 0)
     text += memory_line(str("and for NCCL's ", communicators, " communicators, about"), nccl_bytes());
-  text += str("\nSent per rank and step", which, traffic.empty() ? ": nothing\n" : "\n");
+  text += str(on_host, "\nSent per rank and step", which, traffic.empty() ? ": nothing\n" : "\n");
   for (const Traffic& entry : traffic)
     text += memory_line(str(entry.collective, " on ", entry.mesh, " (", entry.ranks, "), ", entry.launches, " x"),
                         entry.bytes);
@@ -70,24 +74,5 @@ std::string Plan::to_string() const {
 }
 
 std::string Plan::draw_schedule() const { return draw(schedules); }
-
-std::string memory_advice(const Plan& plan, const DeviceInfo& device) {
-  const bool state_is_too_large = plan.persistent_bytes() > 0.9 * device.memory_bytes;
-  return str(
-      "out of memory on ", device.name, " (", format_bytes(device.memory_bytes),
-      " in all). Weights, gradients and optimizer state take ", format_bytes(plan.persistent_bytes()), " per rank. ",
-      state_is_too_large
-          ? "Shard them over more ranks (NGPU), or reduce the model."
-          : str(plan.pipeline
-                    ? "Reduce parallelism.pipeline_parallel_microbatch_size"
-                    : "Reduce training.local_batch_size (training.global_batch_size keeps the batch, by accumulating)",
-                " or training.seq_len, set activation_checkpoint.mode=full (or auto, with a lower "
-                "training.memory_limit_gib), or use more ranks. With "
-                "parallelism.context_parallel_degree, ranks share each sequence."),
-      plan.has_experts && plan.dims.ep.size() > 1
-          ? " A lower parallelism.expert_kept_load or expert_dispatch=exact also saves memory."
-          : "",
-      " `rhea plan` predicts the memory needed.");
-}
 
 }  // namespace rhea

@@ -5,6 +5,7 @@
 #include "rhea/framework/parallel/schedules/simulation.h"
 #include "rhea/framework/plan/dry_run.h"
 #include "rhea/framework/plan/fit_to_memory.h"
+#include "rhea/framework/plan/ways_to_fit.h"
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/framework/runtime/torch_settings.h"
 #include "rhea/framework/runtime/trace.h"
@@ -217,6 +218,9 @@ Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shar
   World alone{Launch()};
   recall_product_choices(alone, device);
   Rehearsal rehearsal{how, plan_to_run(options, how.world_size, device, dtype), device_info(device)};
+  Plan unsaved = rehearsal.plan;
+  unsaved.async_save_bytes = 0;
+  require_host_memory(unsaved, unsaved.dims, alone);
   DryMessages messages = pipeline_messages(options, how.world_size, dtype);
 
   const CompileScope compiling(options.compile.backend(logger));
@@ -233,7 +237,7 @@ Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shar
     try {
       ranks.push_back(RehearsedRank(options, how, dims, device, messages[member], *logger).run());
     } catch (const c10::OutOfMemoryError&) {
-      throw Error(memory_advice(rehearsal.plan, rehearsal.device));
+      throw Error(memory_advice(options, rehearsal.plan, rehearsal.device));
     }
   }
   summarise(ranks, rehearsal);

@@ -25,7 +25,6 @@ const std::vector<InertKeys>& inert_keys() {
       inert("model", "print_after_conversion", "the log names each group of parameters"),
       inert("optimizer", "implementation", "every rule is fused"),
       inert("training", "gc_freq gc_debug", "there is no garbage collector"),
-      inert("training", "enable_cpu_offload", "all state stays on the GPU, so check the memory with `rhea plan`"),
       inert("training.dataloader", "num_workers persistent_workers pin_memory prefetch_factor",
             "one thread reads the next batch ahead"),
       inert("validation.dataloader", "num_workers persistent_workers pin_memory prefetch_factor",

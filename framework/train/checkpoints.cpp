@@ -51,7 +51,7 @@ Checkpoints::Checkpoints(const Options& options, TrainStep& step, DataProgress d
   if (world.launch().rank == 0) tokenizer_ = data_.tokenizer(options.training.documents);
   for (const Parameter* parameter : optimizer_.evaluated_parameters()) {
     evaluated_.emplace(kEvaluatedPrefix + parameter->name,
-                       ShardedTensor(at::empty_like(parameter->master.local()), parameter->layout()));
+                       ShardedTensor(at::empty_like(parameter->master.local(), at::kFloat), parameter->layout()));
   }
   state_.insert(evaluated_.begin(), evaluated_.end());
   writer_.emplace(state_, folder_, world, options.checkpoint.async && options.checkpoint.resumes());
@@ -255,10 +255,11 @@ void Checkpoints::require_finite_state(int64_t step) const {
   Strings names;
   Tensors largest;  // NaN if any element is.
   for (const auto& [name, tensor] : state_) {
-    if (!tensor.local().is_floating_point() || tensor.local().numel() == 0 || name.starts_with(kCallbackPrefix))
-      continue;
+    const auto [data, extra] = tensor.compact();
+    const Tensor shown = extra && extra->is_floating_point() ? *extra : data;  // Of 8-bit numbers, their scales.
+    if (!shown.is_floating_point() || shown.numel() == 0 || name.starts_with(kCallbackPrefix)) continue;
     names.push_back(name);
-    largest.push_back(at::linalg_vector_norm(tensor.local(), INFINITY).to(model_.context().device, at::kDouble));
+    largest.push_back(at::linalg_vector_norm(shown, INFINITY).to(model_.context().device, at::kDouble));
   }
   const Tensor values = largest.empty() ? Tensor() : at::stack(largest).cpu();
   const std::map<std::string, Tensor> buffers = model_.buffers();

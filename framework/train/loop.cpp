@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/plan/fit_to_memory.h"
+#include "rhea/framework/plan/ways_to_fit.h"
 #include "rhea/framework/runtime/set_for_now.h"
 
 namespace rhea {
@@ -123,7 +124,7 @@ void Trainer::Loop::guarded(const std::function<void()>& action, Wait wait) {
   try {
     stall_guard.run(wait, meter.logged().step, action);
   } catch (const c10::OutOfMemoryError&) {
-    throw Error(memory_advice(plan, device_info(device)));
+    throw Error(memory_advice(options, plan, device_info(device)));
   }
 }
 

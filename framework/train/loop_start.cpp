@@ -5,7 +5,7 @@
 #include "rhea/framework/inference/data_checks.h"
 #include "rhea/framework/metrics/step_metrics.h"
 #include "rhea/framework/plan/fit_to_memory.h"
-#include "rhea/framework/plan/plan.h"
+#include "rhea/framework/plan/ways_to_fit.h"
 #include "rhea/framework/train/callbacks/progress_log.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 #include "rhea/framework/train/callbacks/tensorboard.h"
@@ -117,6 +117,7 @@ void Trainer::Loop::start() {
     world->join(options.comm, device, *logger);
     world->require_same("configs", options.resolved);
     world->require_same("data", data->summary() + describe_contents(data->corpora(), evaluation));
+    require_host_memory(plan, dims, *world);
     world->on_rank_0([&] {
       check_data(data->corpora(), evaluation, options, plan.vocab_size, *logger);
       locks.acquire(options);
@@ -161,6 +162,9 @@ void Trainer::Loop::start() {
   if (!is_complete() && !starting_point.displaces_a_run) guarded([&] { add_writers(); });
   if (const auto bytes = allocated_bytes(device))
     logger->info("Memory: ", format_bytes(*bytes), " per rank for weights, gradients and optimizer state");
+  if (plan.offloaded_bytes > 0)
+    logger->info("Offloaded: ", format_bytes(plan.offloaded_bytes), " per rank",
+                 device.is_cpu() ? ", which changes nothing on the CPU" : "");
 }
 
 /// The log of a resumed run has its results so far, and shows whether a stop has cut its last validation short.

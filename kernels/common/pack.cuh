@@ -22,7 +22,7 @@ struct Floats {
 /// N elements as they lie in memory. Converting only on use lets several loads be in flight at once.
 template <class T, int N = kPack>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
-  static constexpr int kPerWord = 4 / sizeof(T);
+  static constexpr int kBits = 8 * sizeof(T), kPerWord = 32 / kBits;
   uint32_t words[N / kPerWord];
 
   __device__ float operator[](int i) const {
@@ -55,7 +55,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
 };
 
 template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
 
 template <int N, class T>
 __device__ bool is_whole_pack(const T* address, int64_t left) {
@@ -71,7 +71,7 @@ __device__ Pack<T, N> load(const T* from, int64_t left) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (i < left)
-      pack.words[i / kPerWord] |= uint32_t{reinterpret_cast<const BitsOf<T>*>(from)[i]} << (i % kPerWord * 16);
+      pack.words[i / kPerWord] |= uint32_t{reinterpret_cast<const BitsOf<T>*>(from)[i]} << (i % kPerWord * pack.kBits);
   }
   return pack;
 }
@@ -86,7 +86,7 @@ __device__ void store(T* to, const Pack<T, N>& pack, int64_t left) {
   constexpr int kPerWord = Pack<T, N>::kPerWord;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (i < left) reinterpret_cast<BitsOf<T>*>(to)[i] = pack.words[i / kPerWord] >> (i % kPerWord * 16);
+    if (i < left) reinterpret_cast<BitsOf<T>*>(to)[i] = pack.words[i / kPerWord] >> (i % kPerWord * pack.kBits);
   }
 }
 

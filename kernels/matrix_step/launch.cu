@@ -1,5 +1,4 @@
 #include "rhea/kernels/matrix_step/launch.h"
-#include "rhea/kernels/random/rounding.h"
 
 namespace rhea::kernels {
 namespace {
@@ -44,16 +43,19 @@ struct MomentumOp {
   }
 };
 
-template <class T>
+/// kIsFloat32 says that all weights are.
+template <class T, bool kIsFloat32>
 struct ApplyOp {
   using Slot = DirectionSlot;
   UpdateArgs args;
   float scale;
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
-    ChunkPacks<float> weights;
+    const Stored weight = known<kIsFloat32>(slot.target.weight);
+    StoredPack weights[kChunkPacks];
     ChunkPacks<T> directions;
-    chunk.load_all(slot.target.weight, weights);
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) weights[p] = {weight, chunk.pack_index(p), chunk.end - chunk.pack_index(p)};
     chunk.load_all(slot.direction, directions);
     if (args.control->skip != 0) return;
     const WeightStep<> step(args, slot.target);
@@ -62,24 +64,8 @@ struct ApplyOp {
       Floats<kChunkPack> scaled;
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) scaled[i] = scale * directions[p][i];
-      step.apply(chunk.pack_index(p), chunk.end - chunk.pack_index(p), weights[p], scaled);
-    }
-  }
-};
-
-struct RoundingOp {
-  using Slot = ScaleSlot;
-  const UpdateControl* control;
-
-  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
-    ChunkPacks<float> values;
-    chunk.load_all(slot.in, values);
-#pragma unroll
-    for (int p = 0; p < kChunkPacks; ++p) {
-      Floats<kChunkPack> rounded;
-#pragma unroll
-      for (int i = 0; i < kChunkPack; ++i) rounded[i] = round_stochastically(values[p][i], control->step);
-      store(static_cast<__nv_bfloat16*>(slot.out) + chunk.pack_index(p), rounded, chunk.end - chunk.pack_index(p));
+      step.apply<kIsFloat32>(chunk.pack_index(p), chunk.end - chunk.pack_index(p), weights[p].decode(weight.storage),
+                             scaled);
     }
   }
 };
@@ -95,13 +81,12 @@ void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, con
   });
 }
 
-void launch_stochastic_rounding(const ScaleSlot& slot, const UpdateControl* control, Stream stream) {
-  launch_multi_tensor(RoundingOp{control}, {&slot, 1}, stream);
-}
-
 void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,
                              Stream stream) {
-  dispatch(dtype, [&]<class T>() { launch_multi_tensor(ApplyOp<T>{args, scale}, slots, stream); });
+  dispatch(dtype, [&]<class T>() {
+    if (has_only_float32(slots)) return launch_multi_tensor(ApplyOp<T, true>{args, scale}, slots, stream);
+    launch_multi_tensor(ApplyOp<T, false>{args, scale}, slots, stream);
+  });
 }
 
 }  // namespace rhea::kernels

@@ -30,9 +30,6 @@ struct DirectionSlot {
 void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const Momentum* varying,
                      const UpdateControl* control, bool bf16_grads, Dtype dtype, float* partials, Stream stream);
 
-/// From fp32 to bf16.
-void launch_stochastic_rounding(const ScaleSlot& slot, const UpdateControl* control, Stream stream);
-
 void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,
                              Stream stream);
 

@@ -1,7 +1,6 @@
 #include "rhea/kernels/matrix_step/matrix_step.h"
 
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/random/rounding.h"
 
 namespace rhea::kernels {
 namespace {
@@ -34,8 +33,9 @@ void apply_twin(std::span<const UpdateTarget> targets, const Tensor& directions,
   for (int64_t i = 0; i < std::ssize(targets); ++i) {
     const WeightStep<> step(args, targets[i]);
     const auto* direction = static_cast<const float*>(matrix_address(wide, i));
-    for (int64_t index = 0, size = matrix_size(wide); index < size; ++index)
-      step.apply_on_cpu(index, scale * direction[index]);
+    for_each_block(matrix_size(wide), [&](int64_t first, int count) {
+      step.apply_on_cpu(first, count, [&](int64_t index, float /*weight*/) { return scale * direction[index]; });
+    });
   }
 }
 
@@ -114,17 +114,6 @@ MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum,
 }
 
 Tensor frobenius_norms(const Tensor& stack) { return call<norms>("rhea::frobenius_norms", stack); }
-
-void round_stochastically_into(const Tensor& out, const Tensor& values, const Tensor& control) {
-  const ArgCheck check("round_stochastically_into");
-  check("values", values).dtype(at::kFloat).beside(control).contiguous();
-  check("out", out).dtype(at::kBFloat16).beside(values).shape(values.sizes()).contiguous();
-  const ScaleSlot slot{address(values), address(out), values.numel()};
-  const auto* how = address<UpdateControl>(control);
-  if (out.is_cuda()) RHEA_LAUNCH(out, launch_stochastic_rounding, slot, how);
-  for (int64_t i = 0; out.is_cpu() && i < slot.size; ++i)
-    static_cast<at::BFloat16*>(slot.out)[i] = round_stochastically(static_cast<const float*>(slot.in)[i], how->step);
-}
 
 void apply_directions(std::span<const UpdateTarget> targets, const Tensor& directions, float scale,
                       const UpdateArgs& args) {

@@ -25,7 +25,4 @@ Tensor frobenius_norms(const Tensor& stack);
 void apply_directions(std::span<const UpdateTarget> targets, const Tensor& directions, float scale,
                       const UpdateArgs& args);
 
-/// From fp32 to bf16, without bias.
-void round_stochastically_into(const Tensor& out, const Tensor& values, const Tensor& control);
-
 }  // namespace rhea::kernels

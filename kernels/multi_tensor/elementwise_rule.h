@@ -33,9 +33,14 @@ struct UpdateSlot {
   UpdateTarget target;
   const void* grad;
   void* state[kMaxRuleStates];
-  const int32_t* step;  ///< See StepInfo.
+  void* scales[kMaxRuleStates];  ///< Of 8-bit states.
+  const int32_t* step;           ///< See StepInfo.
   int64_t size;
   double* scalars = nullptr;
+
+  RHEA_HOST_DEVICE Stored stored_state(int s, const UpdateArgs& args) const {
+    return {state[s], scales[s], args.state};
+  }
 };
 
 template <class Rule>

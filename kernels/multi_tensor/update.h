@@ -5,17 +5,8 @@
 #include <vector>
 
 #include "rhea/kernels/multi_tensor/elementwise_rule.h"
-#include "rhea/kernels/random/rounding.h"
 
 namespace rhea::kernels {
-
-RHEA_HOST_DEVICE inline float read_element(const void* data, int64_t i, bool is_bf16) {
-  if (!is_bf16) return static_cast<const float*>(data)[i];
-  const uint32_t bits = uint32_t{static_cast<const uint16_t*>(data)[i]} << 16;
-  float value = 0;
-  memcpy(&value, &bits, sizeof(value));
-  return value;
-}
 
 /// The work on a tensor's scalars, as on a tensor of one element.
 template <class Rule>
@@ -36,7 +27,7 @@ struct Evaluate {
 
   RHEA_HOST_DEVICE void operator()(const UpdateSlot& slot, int64_t i) const {
     typename ReadyRule<Rule>::States states;
-    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = read_element(slot.state[s], i, args.bf16_state);
+    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = slot.stored_state(s, args)[i];
     typename Rule::State state;
     memcpy(static_cast<void*>(&state), states, kRuleStates<Rule> * sizeof(float));
     const float weight = slot.target.weight[i];
@@ -61,7 +52,8 @@ struct EachElementOp {
   }
 };
 
-template <class Rule, class Grad, class Stored>
+/// kIsFloat32 says that all weights and states are.
+template <class Rule, class Grad, bool kIsFloat32>
 struct UpdateOp {
   using Slot = UpdateSlot;
   static constexpr int kStates = kRuleStates<Rule>;
@@ -72,30 +64,34 @@ struct UpdateOp {
     if (args.control->skip != 0) return;
     const ReadyRule<Rule> ready(rule, args, slot);
     const typename ReadyRule<Rule>::Step step(args, slot.target);
+    const Stored weight = known<kIsFloat32>(slot.target.weight);
+    const auto state = [&](int s) { return known<kIsFloat32>(slot.stored_state(s, args)); };
 #pragma unroll 1
     for (int p = 0; p < kChunkPacks; ++p) {
       const int64_t index = chunk.pack_index(p);
       const int64_t left = chunk.end - index;
-      const auto weights = load<kChunkPack>(slot.target.weight + index, left);
+      const StoredPack stored_weights(weight, index, left);
       const auto grads = load<kChunkPack>(static_cast<const Grad*>(slot.grad) + index, left);
-      Pack<Stored, kChunkPack> before[kStates + 1];
-      Floats<kChunkPack> after[kStates + 1];
+      StoredPack stored_states[kStates + 1];
+      Floats<kChunkPack> values[kStates + 1];
       Floats<kChunkPack> outcomes;
 #pragma unroll
-      for (int s = 0; s < kStates; ++s) before[s] = load<kChunkPack>(static_cast<Stored*>(slot.state[s]) + index, left);
+      for (int s = 0; s < kStates; ++s) stored_states[s] = {state(s), index, left};
+#pragma unroll
+      for (int s = 0; s < kStates; ++s) values[s] = stored_states[s].decode(state(s).storage);
+      const Floats<kChunkPack> weights = stored_weights.decode(weight.storage);
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) {
         typename ReadyRule<Rule>::States states;
 #pragma unroll
-        for (int s = 0; s < kStates; ++s) states[s] = before[s][i];
+        for (int s = 0; s < kStates; ++s) states[s] = values[s][i];
         outcomes[i] = ready(grads[i], weights[i], states);
 #pragma unroll
-        for (int s = 0; s < kStates; ++s)
-          after[s][i] = sizeof(Stored) == 2 ? round_stochastically(states[s], args.control->step) : states[s];
+        for (int s = 0; s < kStates; ++s) values[s][i] = states[s];
       }
 #pragma unroll
-      for (int s = 0; s < kStates; ++s) store(static_cast<Stored*>(slot.state[s]) + index, after[s], left);
-      step.apply(index, left, weights, outcomes);
+      for (int s = 0; s < kStates; ++s) store(state(s), index, left, values[s], args.control->step);
+      step.template apply<kIsFloat32>(index, left, weights, outcomes);
     }
   }
 };
@@ -103,22 +99,23 @@ struct UpdateOp {
 
 template <class Rule>
 void update_on_cpu(const Rule& rule, const UpdateSlot& slot, const UpdateArgs& args) {
+  constexpr int kStates = kRuleStates<Rule>;
   if (args.control->skip != 0) return;
   const ReadyRule<Rule> ready(rule, args, slot);
   const typename ReadyRule<Rule>::Step step(args, slot.target);
-  for (int64_t i = 0; i < slot.size; ++i) {
-    typename ReadyRule<Rule>::States states;
-    for (int s = 0; s < kRuleStates<Rule>; ++s) states[s] = read_element(slot.state[s], i, args.bf16_state);
-    step.apply_on_cpu(i, ready(read_element(slot.grad, i, args.bf16_grads), slot.target.weight[i], states));
-    for (int s = 0; s < kRuleStates<Rule>; ++s) {
-      if (args.bf16_state) {
-        const float rounded = round_stochastically(states[s], args.control->step);
-        static_cast<uint16_t*>(slot.state[s])[i] = std::bit_cast<uint32_t>(rounded) >> 16;
-      } else {
-        static_cast<float*>(slot.state[s])[i] = states[s];
-      }
-    }
-  }
+  const Stored grads{const_cast<void*>(slot.grad), nullptr, args.bf16_grads ? Storage::kBFloat16 : Storage::kFloat32};
+  for_each_block(slot.size, [&](int64_t first, int count) {
+    float after[kStates + 1][kScaleBlock];
+    step.apply_on_cpu(first, count, [&](int64_t i, float weight) {
+      typename ReadyRule<Rule>::States states;
+      for (int s = 0; s < kStates; ++s) states[s] = slot.stored_state(s, args)[i];
+      const float outcome = ready(grads[i], weight, states);
+      for (int s = 0; s < kStates; ++s) after[s][i - first] = states[s];
+      return outcome;
+    });
+    for (int s = 0; s < kStates; ++s)
+      slot.stored_state(s, args).write_block(first, after[s], count, args.control->step);
+  });
 }
 
 /// For work that is rare or small. Like update_weights(), it returns false if the tensors are on a GPU and this file
@@ -152,9 +149,9 @@ bool update_weights(const Rule& rule, std::span<const UpdateSlot> slots, const U
   }
 #ifdef __CUDACC__
   dispatch_bf16(args.bf16_grads, [&]<class Grad>() {
-    dispatch_bf16(args.bf16_state, [&]<class Stored>() {
-      launch_multi_tensor(UpdateOp<Rule, Grad, Stored>{rule, args}, slots, args.stream);
-    });
+    if (args.state == Storage::kFloat32 && has_only_float32(slots))
+      return launch_multi_tensor(UpdateOp<Rule, Grad, true>{rule, args}, slots, args.stream);
+    launch_multi_tensor(UpdateOp<Rule, Grad, false>{rule, args}, slots, args.stream);
   });
   return true;
 #else

@@ -1,11 +1,12 @@
 // The end of every optimizer's update: decay, the step along a direction, and the copies in 16 and 8 bits.
 #pragma once
 
+#include "rhea/kernels/compact/formats.h"
 #include "rhea/kernels/float8/launch.h"
 
 #ifdef __CUDACC__
+#include "rhea/kernels/compact/packs.cuh"
 #include "rhea/kernels/float8/quantizer.cuh"
-#include "rhea/kernels/multi_tensor/launcher.cuh"
 #endif
 
 namespace rhea::kernels {
@@ -20,10 +21,10 @@ struct UpdateControl {
 };
 
 struct UpdateTarget {
-  float* weight;
-  void* copy;                ///< The 16-bit copy; may be null, and is on the CPU.
+  Stored weight;
+  void* copy;                ///< The 16-bit copy of an fp32 weight; may be null, and is on the CPU.
   float* update;             ///< For -lr * direction; may be null.
-  uint8_t* codes = nullptr;  ///< The bf16 copy in E4M3, a multiple of 4 bytes. It is null where `copy` is.
+  uint8_t* codes = nullptr;  ///< The bf16 weight in E4M3, a multiple of 4 bytes; may be null, and is on the CPU.
   Float8Range* range = nullptr;
 };
 
@@ -33,11 +34,18 @@ struct UpdateArgs {
   bool cautious;  ///< Decay a weight only where the step also moves it towards zero.
   bool on_gpu;
   Dtype copy_dtype;
-  bool bf16_grads, bf16_state;  ///< Otherwise fp32.
+  bool bf16_grads;  ///< Otherwise fp32.
+  Storage state;
   Stream stream;
   bool only_records = false;      ///< Leave the weights as they are, and write each target's update in any case.
   const void* options = nullptr;  ///< If set, an elementwise rule's struct is read from this memory on the device.
 };
+
+/// Whether the weights of all slots are fp32. Their kernel then has no code for the other formats.
+template <class Slots>
+bool has_only_float32(const Slots& slots) {
+  return std::ranges::all_of(slots, [](const auto& slot) { return slot.target.weight.storage == Storage::kFloat32; });
+}
 
 /// What a rule gives for each weight.
 enum class Outcome : uint8_t { kDirection, kNewWeight };
@@ -52,21 +60,30 @@ class WeightStep {
         lr_(args.lr * args.control->lr_factor),
         applied_lr_(args.only_records ? 0 : lr_),
         decay_(applied_lr_ * args.weight_decay * args.control->decay_factor),
+        step_(args.control->step),
         cautious_(args.cautious),
         bf16_(args.copy_dtype == Dtype::kBFloat16) {}
 
-  void apply_on_cpu(int64_t index, float outcome) const {
-    if (target_.update != nullptr) target_.update[index] = recorded(target_.weight[index], outcome);
-    target_.weight[index] = moved(target_.weight[index], outcome);
+  /// For one block of kScaleBlock weights, or the shorter last one. outcome_of(i, weight) gives that of weight i.
+  template <class OutcomeOf>
+  void apply_on_cpu(int64_t first, int count, const OutcomeOf& outcome_of) const {
+    float result[kScaleBlock];
+    for (int i = 0; i < count; ++i) {
+      const float weight = target_.weight[first + i];
+      const float outcome = outcome_of(first + i, weight);
+      if (target_.update != nullptr) target_.update[first + i] = recorded(weight, outcome);
+      result[i] = moved(weight, outcome);
+    }
+    target_.weight.write_block(first, result, count, step_);
   }
 
 #ifdef __CUDACC__
-  template <int N>
-  __device__ void apply(int64_t index, int64_t left, const Pack<float, N>& weights, const Floats<N>& outcomes) const {
+  template <bool kIsFloat32, int N>
+  __device__ void apply(int64_t index, int64_t left, const Floats<N>& weights, const Floats<N>& outcomes) const {
     Floats<N> result;
 #pragma unroll
     for (int i = 0; i < N; ++i) result[i] = moved(weights[i], outcomes[i]);
-    store(target_.weight + index, result, left);
+    store(known<kIsFloat32>(target_.weight), index, left, result, step_);
     if (target_.copy != nullptr && bf16_) store(static_cast<__nv_bfloat16*>(target_.copy) + index, result, left);
     if (target_.copy != nullptr && !bf16_) store(static_cast<__half*>(target_.copy) + index, result, left);
     if (target_.codes != nullptr && left > 0)
@@ -89,7 +106,7 @@ class WeightStep {
   }
 
   UpdateTarget target_;
-  float lr_, applied_lr_, decay_;
+  float lr_, applied_lr_, decay_, step_;
   bool cautious_, bf16_;
 };
 

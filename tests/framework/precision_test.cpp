@@ -1,5 +1,4 @@
 // FP8 products, and gradients and optimizer state in bf16.
-#include "rhea/kernels/matrix_step/matrix_step.h"
 #include "support/process.h"
 #include "support/training.h"
 
@@ -286,19 +285,6 @@ TEST_P(Precision, AGradientStaysInBf16OnlyIfNothingIsAddedToIt) {
             TestRun(tiny_config(device_name(), kBf16 + model + Strings{"training.global_batch_size=8"})).steps(1)),
         at::kFloat);
   }
-}
-
-TEST_P(Precision, StochasticRoundingHasNoBias) {
-  const Tensor values = at::cat({at::randn({4099}), at::tensor({0.0F, 1.5F, INFINITY, NAN})}).to(device());
-  const Tensor rounded = at::empty_like(values, at::kBFloat16);
-  const Tensor sum = at::zeros_like(values, at::kDouble);
-  constexpr int kSteps = 1024;
-  for (int step = 1; step <= kSteps; ++step) {
-    kernels::round_stochastically_into(rounded, values, at::full({6}, step, values.options()));
-    sum.add_(rounded);
-  }
-  EXPECT_TRUE(is_close(sum.slice(0, 0, -2) / kSteps, values.slice(0, 0, -2), 0x1p-12));  // To nearest: about 2^-9.
-  EXPECT_TRUE(at::allclose(rounded.slice(0, -4).to(at::kFloat), values.slice(0, -4), 0, 0, /*equal_nan=*/true));
 }
 
 TEST_P(Precision, Bf16StateKeepsChangesThatRoundingToNearestWouldLose) {

@@ -73,6 +73,41 @@ TEST(FrozenPlan, TheyTakeTwoBytesAndNoActivationsBeforeTheFirstTrainedOne) {
   EXPECT_LT(growth("tok_embeddings|"), growth("") / 100);  // What is left is the allocator's rounding.
 }
 
+// A weight that is trained at a rate of zero stays on the device, and gets the same FP8 copy.
+TEST_P(FineTuning, UnderFloat8TheDeviceKeepsOneByteOfAFrozenMatrixAndCheckpointsAllItsBits) {
+  const Strings fp8{"model.dim=64",           "model.head_dim=16",
+                    "model.ffn_dim=96",       "training.seq_len=16",
+                    "training.max_norm=0",    "training.mixed_precision_param=bfloat16",
+                    "training.float8=true",   "debug.deterministic=true",
+                    "validation.enable=true", "validation.dataset=random",
+                    "validation.freq=2",      "validation.steps=1"};
+  const std::string pattern = "attention.w|feed_forward";
+  for (const Strings& model : {Strings{}, kMoe + Strings{"model.moe_inter_dim=32"}}) {
+    const TempDir dir;
+    const Strings frozen = fp8 + model + freezing(pattern + "|experts");
+    TestRun run(tiny_config(device_name(),
+                            frozen + Strings{"checkpoint.enable=true", "checkpoint.folder=" + dir.path().string()}));
+    TestRun idle(tiny_config(
+        device_name(), fp8 + model + Strings{str("optimizer.groups=[{lr: 0, pattern: '", pattern, "|experts'}]")}));
+    const Named start = run.weights();
+    run.steps(4).trainer->finish();
+    idle.steps(4).trainer->finish();
+    EXPECT_NEAR(run.metrics.back().loss, idle.metrics.back().loss, 1e-4);
+    EXPECT_NEAR(run.metrics.back().extra.at(0).second, idle.metrics.back().extra.at(0).second, 1e-4);
+    EXPECT_EQ(run.trainer->is_captured(), on_gpu());
+
+    const std::string name = "layers.1.attention.wo.weight";
+    const Tensor saved = at::empty_like(start.at(name));
+    open_checkpoint_at(dir.path(), "").read(kModelPrefix + name, Box::whole(saved.sizes().vec()), saved);
+    EXPECT_TRUE(at::equal(saved, start.at(name)));
+  }
+  const Strings lora{"model.flavor=1b", "lora.rank=8", "training.float8=true"};
+  const Plan plan = make_plan(Options(Config::from_arguments(lora)), 1, at::kBFloat16);
+  constexpr double kInMatrices = 16.0 * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192);
+  EXPECT_EQ(plan.frozen_bytes, 2 * static_cast<double>(plan.parameters - plan.trained_parameters) - kInMatrices);
+  EXPECT_EQ(plan.offloaded_bytes, 2 * kInMatrices);
+}
+
 // With dW from the merged model, dA = s B^T dW and dB = s dW A^T.
 void expect_gradients_of_merged_model(MakeConfig make, const std::string& device, const Strings& model,
                                       const Strings& more, double tolerance) {
@@ -181,6 +216,31 @@ TEST(FrozenResume, EachChangeOfThePatternsStartsTheOptimizerAfresh) {
     resumed.steps(1).trainer->finish();
     EXPECT_EQ(resumed.trainer->steps_taken(), ++steps);
   }
+}
+
+TEST_P(FineTuning, FrozenFloat8MatricesAreShardedLikeOthers) {
+  on_ranks(2, [&](const WorldPtr& world) {
+    const Strings job = kLora + Strings{"model.dim=64",
+                                        "model.head_dim=16",
+                                        "model.ffn_dim=96",
+                                        "training.seq_len=16",
+                                        "training.mixed_precision_param=bfloat16",
+                                        "training.float8=true",
+                                        "validation.enable=true",
+                                        "validation.dataset=random",
+                                        "validation.freq=1",
+                                        "validation.steps=1",
+                                        "training.local_batch_size=2",
+                                        "training.global_batch_size=4"};
+    TestRun alone(tiny_config(device_name(), job + Strings{"validation.local_batch_size=4"}));
+    alone.steps(3);
+    for (const Strings& mesh : {Strings{"parallelism.fsdp_float8_all_gather=false"},
+                                {"parallelism.pipeline_parallel_degree=2", "validation.local_batch_size=4"}}) {
+      TestRun run(tiny_config(device_name(), job + mesh), {.world = world});
+      EXPECT_TRUE(all_close(run.steps(3).gradients(), alone.gradients(), 0.2)) << mesh[0];
+      EXPECT_NEAR(run.metrics.back().extra.at(0).second, alone.metrics.back().extra.at(0).second, 2e-3);
+    }
+  });
 }
 
 TEST(FineTuningMesh, AdaptersResumeOnAnotherMesh) {

@@ -109,7 +109,7 @@ TEST_P(OptimizerKernels, MomentumAndStep) {
         const Tensor updates = at::zeros_like(weights);
         std::vector<kernels::UpdateTarget> targets(size[0]);
         for (int64_t i = 0; i < size[0]; ++i)
-          targets[i] = {weights[i].data_ptr<float>(), nullptr, updates[i].data_ptr<float>()};
+          targets[i] = {{weights[i].data_ptr()}, nullptr, updates[i].data_ptr<float>()};
         kernels::apply_directions(targets, result.x, 4,
                                   {static_cast<kernels::UpdateControl*>(t[3].data_ptr()), 0.1F, 0.5F});
         return Tensors{state, result.x, updates, weights - 0.7 * t[2]};

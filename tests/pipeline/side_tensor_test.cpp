@@ -81,6 +81,11 @@ TEST_P(SideTensors, AMemberGetsTheRightGradientOrAnErrorThatNamesTheBlock) {
   }
 }
 
+TEST(Recomputation, AnotherResultIsAlsoFoundWhileTheInputsAreOffloaded) {
+  const Strings job = kFull + Strings{"model.via=member_overwritten", "activation_checkpoint.offload_inputs=true"};
+  EXPECT_TRUE(throws([&] { TestRun(relay_config("cpu", job)).steps(1); }, {"layers.3 gives another result"}));
+}
+
 TEST(Recomputation, ABlockCannotTellItsTwoRunsApart) {
   EXPECT_TRUE(all_close(TestRun(relay_config("cpu", kFull + Strings{"model.via=grad_mode"})).steps(3).weights(),
                         TestRun(relay_config("cpu", {"model.via=grad_mode"})).steps(3).weights(), 1e-6));

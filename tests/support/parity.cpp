@@ -13,10 +13,12 @@ std::shared_ptr<DataSource> ragged_data() {
 
 void add_noise(const TestRun& run, float deviation) {
   for (const Parameter* parameter : run.trainer->model().parameters()) {
-    const Tensor noise = at::empty_like(parameter->master.local());
-    kernels::fill_normal(noise, parameter->layout().box().offsets, parameter->layout().global_shape(),
-                         random_key(1, parameter->name), 0, deviation);
-    parameter->master.local().add_(noise);
+    parameter->master.edit([&](const Tensor& part) {
+      const Tensor noise = at::empty_like(part);
+      kernels::fill_normal(noise, parameter->layout().box().offsets, parameter->layout().global_shape(),
+                           random_key(1, parameter->name), 0, deviation);
+      part.add_(noise);
+    });
     parameter->refresh();
   }
 }
@@ -24,7 +26,7 @@ void add_noise(const TestRun& run, float deviation) {
 void expect_copies_to_be_identical(const TestRun& run) {
   const Named first_copies = run.weights();
   for (const Parameter* parameter : run.trainer->model().parameters()) {
-    const Tensor own = parameter->master.local().cpu();
+    const Tensor own = parameter->master.compact().decoded().cpu();
     EXPECT_TRUE(own.numel() == 0 || at::equal(own, parameter->layout().box().of(first_copies.at(parameter->name))))
         << parameter->name;
   }

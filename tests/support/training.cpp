@@ -164,14 +164,15 @@ Named TestRun::gather(const std::map<std::string, ShardedTensor>& tensors) const
   for (const auto& [name, tensor] : tensors) {
     const Tensor whole = all[name] = at::zeros(tensor.global_shape(), at::kDouble);
     if (std::ranges::count(tensor.layout().first_holders(), world.rank()) > 0)
-      tensor.layout().box().of(whole).copy_(tensor.local());
+      tensor.layout().box().of(whole).copy_(tensor.compact().decoded());
     flat.push_back(whole.flatten());
   }
   Tensor sum = at::cat(flat);
   if (world.size() > 1) world.all_reduce(sum = sum.to(trainer->model().context().device));
   sum = sum.cpu();
   for (int64_t first = 0; auto& [name, whole] : all) {
-    whole = sum.narrow(0, first, whole.numel()).view_as(whole).to(tensors.at(name).local().scalar_type(), false, true);
+    whole =
+        sum.narrow(0, first, whole.numel()).view_as(whole).to(tensors.at(name).compact().decoded_dtype(), false, true);
     first += whole.numel();
   }
   return all;

@@ -31,7 +31,9 @@ void Float8Scales::Scale::adopt_measure() const {
 
 const Float8Scales::Scale& Float8Scales::add(std::string name, Part part, Weight* weight) {
   const auto known = weight != nullptr ? std::ranges::find(scales_, weight, &Scale::weight_) : scales_.end();
-  return known != scales_.end() ? *known : scales_.emplace_back(std::move(name), part, weight);
+  if (known != scales_.end()) return *known;
+  if (weight != nullptr && weight->is_frozen() && part != Part::kHead) weight->offload_value();  // A head may be tied.
+  return scales_.emplace_back(std::move(name), part, weight);
 }
 
 void Float8Scales::allocate(at::Device device) {

@@ -34,7 +34,7 @@ void report(Trainer& trainer, std::string_view kind, const Parameter& parameter,
 
 Tensor whole_of(const ShardedTensor& tensor) {
   const Layout& layout = tensor.layout();
-  return layout.shards() == 1 && layout.placement().is_everywhere() ? tensor.local() : tensor.gather();
+  return layout.shards() == 1 && layout.placement().is_everywhere() ? tensor.compact().decoded() : tensor.gather();
 }
 
 }  // namespace

@@ -1,0 +1,41 @@
+#include "rhea/kernels/compact/launch.h"
+#include "rhea/kernels/compact/packs.cuh"
+
+namespace rhea::kernels {
+namespace {
+
+struct ConvertOp {
+  using Slot = ConvertSlot;
+  bool adds;
+  Factor step;
+
+  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+    StoredPack terms[kChunkPacks];
+    StoredPack sums[kChunkPacks];
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) {
+      const int64_t index = chunk.pack_index(p);
+      terms[p] = {slot.from, index, chunk.end - index};
+      sums[p] = {slot.to, index, adds ? chunk.end - index : 0};
+    }
+    const float seed = step.get();
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) {
+      Floats<kChunkPack> values = terms[p].decode(slot.from.storage);
+      if (adds) {
+        const Floats<kChunkPack> before = sums[p].decode(slot.to.storage);
+#pragma unroll
+        for (int i = 0; i < kChunkPack; ++i) values[i] += before[i];
+      }
+      store(slot.to, chunk.pack_index(p), chunk.end - chunk.pack_index(p), values, seed);
+    }
+  }
+};
+
+}  // namespace
+
+void launch_convert(std::span<const ConvertSlot> slots, bool adds, Factor step, Stream stream) {
+  launch_multi_tensor(ConvertOp{adds, step}, slots, stream);
+}
+
+}  // namespace rhea::kernels
