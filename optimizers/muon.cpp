@@ -25,6 +25,7 @@ MatrixPlan Muon::plan(const Parameter& parameter) const {
     throw InputError("split_sizes ", at::IntArrayRef(split_sizes_), " must add up to a matrix's rows, but ",
                      parameter.name, " is ", at::IntArrayRef(shape));
   }
+  plan.states[0].is_only_accumulated = true;
   plan.flatten = flatten_;
   if (flatten_) plan.scale = shape_factor(shape[0], parameter.layout().global_numel() / shape[0]);
   return plan;
@@ -34,7 +35,7 @@ Matrices Muon::prepare(MatrixBatch& batch) const {
   const Tensor mu = batch.value(mu_);
   const Tensor one = at::ones_like(mu);
   // M <- mu M + G, and then X = mu M + G with Nesterov's look ahead, or M without it.
-  return batch.accumulate(batch.state[0], at::stack({mu, one, nesterov_ ? mu : one, nesterov_ ? one : 0 * one}));
+  return batch.accumulate_into(0, at::stack({mu, one, nesterov_ ? mu : one, nesterov_ ? one : 0 * one}));
 }
 
 Tensor Muon::transform(Matrices x, const MatrixBatch& batch) const {

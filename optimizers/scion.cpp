@@ -79,7 +79,7 @@ class Scion final : public MatrixRule {
     if (shape.size() == 3 && row_exponent())
       throw InputError("the embed and unembed norms need a matrix, but ", parameter.name, " has three axes");
     const at::ScalarType working = orthogonalize_.iterates() ? working_dtype(parameter) : at::kFloat;
-    MatrixPlan plan{.states = {{"momentum"}},
+    MatrixPlan plan{.states = {{.name = "momentum", .is_only_accumulated = true}},
                     .dtype = comm_dtype_.value_or(working),
                     .scale = scale_for(shape),
                     .flatten = shape.size() > 3,
@@ -97,7 +97,7 @@ class Scion final : public MatrixRule {
     const Tensor keep = (1 - kappa) * has_history;
     const Tensor add = light_ ? one : at::where(has_history, kappa, one);
     // M <- keep M + add G, and then X = keep M + add G with Nesterov's look ahead, or M without it.
-    return batch.accumulate(batch.state[0], at::stack({keep, add, nesterov_ ? keep : one, nesterov_ ? add : 0 * one}));
+    return batch.accumulate_into(0, at::stack({keep, add, nesterov_ ? keep : one, nesterov_ ? add : 0 * one}));
   }
 
   Tensor transform(Matrices x, const MatrixBatch& batch) const override {

@@ -111,12 +111,18 @@ void MatrixBatch::add_to_total(int64_t total, const Tensor& parts) const {
 }
 
 Matrices MatrixBatch::accumulate(const Tensor& momentum, const Tensor& weights) const {
-  auto [x, norms] = kernels::accumulate_momentum(grads, momentum, {}, control, plan.dtype, weights);
+  auto [x, norms] = kernels::accumulate_momentum(grads, {momentum}, {}, control, plan.dtype, weights);
   return {std::move(x), layout, std::move(norms)};
 }
 
 Matrices MatrixBatch::accumulate(const Tensor& momentum, const Momentum& weights) const {
-  auto [x, norms] = kernels::accumulate_momentum(grads, momentum, weights, control, plan.dtype);
+  auto [x, norms] = kernels::accumulate_momentum(grads, {momentum}, weights, control, plan.dtype);
+  return {std::move(x), layout, std::move(norms)};
+}
+
+Matrices MatrixBatch::accumulate_into(size_t place, const Tensor& weights) const {
+  if (!plan.states.at(place).is_only_accumulated) return accumulate(state[place], weights);
+  auto [x, norms] = kernels::accumulate_momentum(grads, stored[place], {}, control, plan.dtype, weights);
   return {std::move(x), layout, std::move(norms)};
 }
 

@@ -28,6 +28,10 @@ struct MatrixPlan {
     Kind kind = Kind::kPerWeight;
     Shape shape;      ///< For the last two kinds.
     float start = 0;  ///< Of every element. MatrixRule::start_state() can set any others.
+
+    /// The rule reaches it only through MatrixBatch::accumulate_into(). If it is compact, that saves a pass to fp32
+    /// and one back, and its entry in MatrixBatch::state is undefined.
+    bool is_only_accumulated = false;
   };
 
   std::vector<State> states;
@@ -87,8 +91,9 @@ struct MatrixBatch {
 
   // For the framework.
   const Cohort* cohort = nullptr;
-  Shape offsets;             ///< Of each matrix in its parameter's shard. An owner's batch has none.
-  double element_share = 1;  ///< 1 / the number of ranks that have each element, and each matrix.
+  std::vector<kernels::CompactTensor> stored;  ///< The states as they are kept.
+  Shape offsets;                               ///< Of each matrix in its parameter's shard. An owner's batch has none.
+  double element_share = 1;                    ///< 1 / the number of ranks that have each element, and each matrix.
   double matrix_share = 1;
 
   /// The unscaled and clipped gradients' parts, as a new fp32 stack.
@@ -117,6 +122,9 @@ struct MatrixBatch {
 
   /// The same for a Momentum that is four floats on the device.
   Matrices accumulate(const Tensor& momentum, const Tensor& weights) const;
+
+  /// The same for a state that is_only_accumulated, by its place in the plan.
+  Matrices accumulate_into(size_t place, const Tensor& weights) const;
 
   /// Sets a state, unless the step is skipped.
   void commit(const Tensor& target, const Tensor& value) const;

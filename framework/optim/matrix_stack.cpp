@@ -34,7 +34,7 @@ MatrixStack::MatrixStack(Parameters parameters, const Cohort& cohort, const Para
   is_exchanged_ = plan_.reach == Reach::kMatrix ||
                   (plan_.reach == Reach::kRow && std::ranges::any_of(view_.matrix.cuts(), cuts_columns));
   if (is_exchanged_) exchange_ = {holders(), dims.dp_replicate};
-  for (const auto& [name, kind, shape, start] : plan_.states) {
+  for (const auto& [name, kind, shape, start, is_only_accumulated] : plan_.states) {
     if (std::ranges::count(plan_.states, name, &MatrixPlan::State::name) > 1 || (plan_.counts_steps && name == "step"))
       throw InputError("its plan names the state ", name, " twice");
     if ((kind == Kind::kPerRow && !is_exchanged_) || (kind == Kind::kWhole && plan_.reach != Reach::kMatrix))
@@ -68,7 +68,7 @@ void MatrixStack::allocate(std::map<std::string, int64_t>& turns) {
   if (plan_.counts_steps) counts_.emplace(parameters_);
   const int64_t count = std::ssize(parameters_) * view_.local_count;
   const Shape& part = view_.matrix.box().sizes;
-  for (const auto& [name, kind, own_shape, start] : plan_.states) {
+  for (const auto& [name, kind, own_shape, start, is_only_accumulated] : plan_.states) {
     Shape shape = joined({kind == Kind::kWhole ? owned_before(count) : count}, own_shape);
     if (kind == Kind::kPerLocalRow) shape = {count, part[0]};
     if (kind == Kind::kPerRow) shape = {count, view_.matrix.global_shape()[0]};
@@ -164,7 +164,12 @@ MatrixBatch MatrixStack::batch(Run run, const GroupStep& group) const {
     batch.grads.push_back(parameter->grad.local().flatten().narrow(0, offset, part.numel()).view(part.sizes));
   }
   for (size_t s = 0; s < states_.size(); ++s) {
-    const Tensor state = part_of_state(s, run).float32();
+    const kernels::CompactTensor& stored = batch.stored.emplace_back(part_of_state(s, run));
+    if (plan_.states[s].is_only_accumulated) {
+      batch.state.push_back(stored.data.scalar_type() == at::kFloat ? stored.data : Tensor());
+      continue;
+    }
+    const Tensor state = stored.float32();
     batch.state.push_back(is_offloaded(state) ? state.clone() : state);  // A rule may read it many times.
   }
   if (counts_) {
@@ -174,10 +179,11 @@ MatrixBatch MatrixStack::batch(Run run, const GroupStep& group) const {
   return batch;
 }
 
-void MatrixStack::store(Run run, const MatrixBatch& batch) const {
+void MatrixStack::store(const MatrixBatch& batch) const {
   const Tensor step = DeviceStruct<kernels::UpdateControl>(batch.control)[&kernels::UpdateControl::step];
   for (size_t s = 0; s < states_.size(); ++s) {
-    if (!batch.state[s].is_alias_of(states_[s].data)) part_of_state(s, run).store(batch.state[s], step);
+    if (batch.state[s].defined() && !batch.state[s].is_alias_of(states_[s].data))
+      batch.stored[s].store(batch.state[s], step);
   }
 }
 
@@ -192,7 +198,8 @@ MatrixBatch MatrixStack::owned(Run run, const MatrixBatch& batch) const {
   own.offsets.clear();
   own.element_share = own.matrix_share = batch.matrix_share * exchange_.size();
   for (size_t s = 0; s < states_.size(); ++s) {
-    if (plan_.states[s].kind != Kind::kWhole) own.state[s] = run_of(batch.state[s], runs, rank);
+    if (plan_.states[s].kind != Kind::kWhole && own.state[s].defined())
+      own.state[s] = run_of(batch.state[s], runs, rank);
   }
   if (counts_) own.steps = run_of(batch.steps, runs, rank);
   return own;

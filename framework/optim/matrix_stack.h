@@ -47,7 +47,7 @@ class MatrixStack {
 
   /// On this rank's parts. State that is compact or offloaded is an fp32 copy on the device, until store().
   MatrixBatch batch(Run run, const GroupStep& group) const;
-  void store(Run run, const MatrixBatch& batch) const;
+  void store(const MatrixBatch& batch) const;
 
   /// The matrices of a batch that this rank transforms.
   MatrixBatch owned(Run run, const MatrixBatch& batch) const;

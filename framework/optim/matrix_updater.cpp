@@ -76,7 +76,7 @@ void step_batch(const MatrixStack& stack, Run run, const GroupStep& group, Conve
     kernels::apply_directions(targets, direction.values, static_cast<float>(stack.plan().scale),
                               stack.cohort().args(batch->control));
     rule.after_update(*batch);
-    stack.store(run, *batch);
+    stack.store(*batch);
   };
   Matrices x = rule.prepare(*batch);
   if (!stack.is_exchanged()) return apply(x.values.numel() == 0 ? x.values : rule.transform(std::move(x), *batch));
@@ -128,7 +128,7 @@ class Refresher {
       const MatrixBatch batch = stack_.batch(run, group);
       if (const MatrixBatch own = stack_.owned(run, batch); !own.parameters.empty())
         stack_.rule().refresh(own, updates);
-      stack_.store(run, batch);
+      stack_.store(batch);
     }
   }
 
@@ -194,7 +194,7 @@ class MatrixUpdater final : public Updater {
       for (const Run run : stack.batches([](int64_t /*p*/) { return true; })) {
         const MatrixBatch batch = stack.batch(run, group_);
         stack.rule().start_state(batch);
-        stack.store(run, batch);
+        stack.store(batch);
       }
     }
   }

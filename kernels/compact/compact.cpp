@@ -16,25 +16,6 @@ int64_t runs_of(const CompactTensor& tensor) {
   return storage_of(tensor) == Storage::kInt8 ? tensor.extra->size(0) : 1;
 }
 
-void check_compact(const ArgCheck& check, const CompactTensor& tensor) {
-  const auto& [data, extra] = tensor;
-  const Storage storage = storage_of(tensor);
-  check("data", data)
-      .contiguous()
-      .dtype(storage == Storage::kFloat32 ? at::kFloat
-             : storage == Storage::kInt8  ? at::kChar
-                                          : at::kBFloat16);
-  if (!extra) return;
-  check("extra", *extra).beside(data).contiguous();
-  if (storage != Storage::kInt8) {
-    check("extra", *extra).dtype(storage == Storage::kSplit32 ? at::kShort : at::kChar).shape(data.sizes());
-    return;
-  }
-  const int64_t runs = runs_of(tensor);
-  check.that(runs > 0 && data.numel() % runs == 0, data.numel(), " numbers are not ", runs, " equal runs");
-  check("extra", *extra).dtype(at::kBFloat16).shape({runs, ceil_div(data.numel() / runs, kScaleBlock)});
-}
-
 void convert_on_cpu(const ConvertSlot& slot, bool adds, float step) {
   for_each_block(slot.size, [&](int64_t first, int count) {
     std::array<float, kScaleBlock> values{};
@@ -47,8 +28,8 @@ void convert(const CompactTensor& to, const CompactTensor& from, bool adds, Fact
   const ArgCheck check("convert_compact");
   check("values", from.data).beside(to.data).shape(to.data.sizes());
   if (to.data.numel() == 0) return;
-  check_compact(check, to);
-  check_compact(check, from);
+  to.check(check);
+  from.check(check);
   if (to.data.is_meta()) return;
   std::vector<ConvertSlot> slots;
   const int64_t length = to.data.numel() / std::max(runs_of(to), runs_of(from));
@@ -94,6 +75,25 @@ Stored CompactTensor::stored(int64_t first) const {
       storage == Storage::kInt8 && first > 0 ? first / (data.numel() / runs_of(*this)) * extra->size(1) : first;
   return {address<char>(data) + first * data.element_size(),
           extra ? address<char>(extra) + first_extra * extra->element_size() : nullptr, storage};
+}
+
+void CompactTensor::check(const ArgCheck& check) const {
+  if (data.numel() == 0) return;
+  const Storage storage = storage_of(*this);
+  check("data", data)
+      .contiguous()
+      .dtype(storage == Storage::kFloat32 ? at::kFloat
+             : storage == Storage::kInt8  ? at::kChar
+                                          : at::kBFloat16);
+  if (!extra) return;
+  check("extra", *extra).beside(data).contiguous();
+  if (storage != Storage::kInt8) {
+    check("extra", *extra).dtype(storage == Storage::kSplit32 ? at::kShort : at::kChar).shape(data.sizes());
+    return;
+  }
+  const int64_t runs = runs_of(*this);
+  check.that(runs > 0 && data.numel() % runs == 0, data.numel(), " numbers are not ", runs, " equal runs");
+  check("extra", *extra).dtype(at::kBFloat16).shape({runs, ceil_div(data.numel() / runs, kScaleBlock)});
 }
 
 void add_stochastically(const Tensor& sum, const Tensor& term, int64_t seed) {

@@ -6,6 +6,8 @@
 
 namespace rhea::kernels {
 
+class ArgCheck;
+
 /// The dtypes say which Storage it has:
 ///
 ///   data          extra
@@ -32,6 +34,9 @@ struct CompactTensor {
 
   /// For a kernel, from element `first` on. For 8-bit numbers that must be the start of a run.
   Stored stored(int64_t first = 0) const;
+
+  /// That it is one of the above, and contiguous.
+  void check(const ArgCheck& check) const;
 };
 
 /// sum += term for a bf16 `sum`, without the bias of rounding to nearest, which loses every term below 2^-9 of the sum.

@@ -10,20 +10,14 @@ struct ConvertOp {
   Factor step;
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
-    StoredPack terms[kChunkPacks];
-    StoredPack sums[kChunkPacks];
-#pragma unroll
-    for (int p = 0; p < kChunkPacks; ++p) {
-      const int64_t index = chunk.pack_index(p);
-      terms[p] = {slot.from, index, chunk.end - index};
-      sums[p] = {slot.to, index, adds ? chunk.end - index : 0};
-    }
+    const StoredChunk terms(slot.from, chunk);
+    const StoredChunk sums(slot.to, adds ? chunk : Chunk{});  // An empty chunk reads nothing.
     const float seed = step.get();
 #pragma unroll
     for (int p = 0; p < kChunkPacks; ++p) {
-      Floats<kChunkPack> values = terms[p].decode(slot.from.storage);
+      Floats<kChunkPack> values = terms.packs[p].decode(slot.from.storage);
       if (adds) {
-        const Floats<kChunkPack> before = sums[p].decode(slot.to.storage);
+        const Floats<kChunkPack> before = sums.packs[p].decode(slot.to.storage);
 #pragma unroll
         for (int i = 0; i < kChunkPack; ++i) values[i] += before[i];
       }

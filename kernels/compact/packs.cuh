@@ -67,6 +67,16 @@ class StoredPack {
   uint32_t words_[kChunkPack];
 };
 
+/// One thread's share of a chunk, with all its loads started.
+struct StoredChunk {
+  StoredPack packs[kChunkPacks];
+
+  __device__ StoredChunk(const Stored& from, const Chunk& chunk) {
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) packs[p] = {from, chunk.pack_index(p), chunk.end - chunk.pack_index(p)};
+  }
+};
+
 /// Writes the low bits of each of `numbers` as a T.
 template <class T>
 __device__ void store_bits(void* to, int64_t index, const uint32_t (&numbers)[kChunkPack], int64_t left) {

@@ -3,7 +3,8 @@
 namespace rhea::kernels {
 namespace {
 
-template <class Grad, class T>
+/// kIsFloat32 says that the momentum is.
+template <class Grad, class T, bool kIsFloat32>
 struct MomentumOp {
   using Slot = MomentumSlot;
   Momentum constant;
@@ -13,29 +14,31 @@ struct MomentumOp {
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
     ChunkPacks<Grad> grads;
-    ChunkPacks<float> before;
     chunk.load_all(slot.grad, grads);
-    chunk.load_all(slot.momentum, before);
+    const Stored momentum = known<kIsFloat32>(slot.momentum);
+    const StoredChunk stored(momentum, chunk);
     const bool skip = control->skip != 0;
     const float grad_factor = control->grad_factor;
+    const float step = control->step;
     Momentum m = constant;
     if (varying != nullptr) m = *varying;
     float squares = 0;
 #pragma unroll
     for (int p = 0; p < kChunkPacks; ++p) {
+      const Floats<kChunkPack> before = stored.packs[p].decode(momentum.storage);
       Floats<kChunkPack> after;
       Floats<kChunkPack> x;
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) {
         const float grad = grads[p][i] * grad_factor;
-        after[i] = m.keep * before[p][i] + m.add * grad;
+        after[i] = m.keep * before[i] + m.add * grad;
         x[i] = skip ? 0 : m.of_momentum * after[i] + m.of_gradient * grad;
       }
       const auto rounded = Pack<T, kChunkPack>::rounded(x);
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) squares += rounded[i] * rounded[i];
       const int64_t index = chunk.pack_index(p);
-      store(slot.momentum + index, after, skip ? 0 : chunk.end - index);
+      store(momentum, index, skip ? 0 : chunk.end - index, after, step);
       store(static_cast<T*>(slot.out) + index, rounded, chunk.end - index);
     }
     squares = reduce_row(squares);
@@ -52,10 +55,8 @@ struct ApplyOp {
 
   __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
     const Stored weight = known<kIsFloat32>(slot.target.weight);
-    StoredPack weights[kChunkPacks];
+    const StoredChunk weights(weight, chunk);
     ChunkPacks<T> directions;
-#pragma unroll
-    for (int p = 0; p < kChunkPacks; ++p) weights[p] = {weight, chunk.pack_index(p), chunk.end - chunk.pack_index(p)};
     chunk.load_all(slot.direction, directions);
     if (args.control->skip != 0) return;
     const WeightStep<> step(args, slot.target);
@@ -64,8 +65,8 @@ struct ApplyOp {
       Floats<kChunkPack> scaled;
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) scaled[i] = scale * directions[p][i];
-      step.apply<kIsFloat32>(chunk.pack_index(p), chunk.end - chunk.pack_index(p), weights[p].decode(weight.storage),
-                             scaled);
+      step.apply<kIsFloat32>(chunk.pack_index(p), chunk.end - chunk.pack_index(p),
+                             weights.packs[p].decode(weight.storage), scaled);
     }
   }
 };
@@ -76,7 +77,9 @@ void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, con
                      const UpdateControl* control, bool bf16_grads, Dtype dtype, float* partials, Stream stream) {
   dispatch_bf16(bf16_grads, [&]<class Grad>() {
     dispatch(dtype, [&]<class T>() {
-      launch_multi_tensor(MomentumOp<Grad, T>{momentum, varying, control, partials}, slots, stream);
+      if (slots.empty() || slots[0].momentum.storage == Storage::kFloat32)
+        return launch_multi_tensor(MomentumOp<Grad, T, true>{momentum, varying, control, partials}, slots, stream);
+      launch_multi_tensor(MomentumOp<Grad, T, false>{momentum, varying, control, partials}, slots, stream);
     });
   });
 }

@@ -14,7 +14,7 @@ struct Momentum {
 
 struct MomentumSlot {
   const void* grad;
-  float* momentum;
+  Stored momentum;
   void* out;
   int64_t size;
 };

@@ -20,10 +20,12 @@ Tensor norms_from(const Tensor& partials) {
   return partials.sum(1, /*keepdim=*/false, at::kDouble).sqrt().to(at::kFloat);
 }
 
-Tensor momentum_twin(at::TensorList grads, const Tensor& momentum, const Momentum& m, const UpdateControl& control) {
-  if (control.skip != 0 || grads.empty()) return at::zeros_like(momentum);
-  const Tensor grad = at::stack(grads).view_as(momentum).to(at::kFloat) * control.grad_factor;
-  momentum.copy_(m.keep * momentum + m.add * grad);
+Tensor momentum_twin(at::TensorList grads, const CompactTensor& stored, const Momentum& m,
+                     const UpdateControl& control) {
+  if (control.skip != 0 || grads.empty()) return at::zeros_like(stored.data, at::kFloat);
+  const Tensor grad = at::stack(grads).view_as(stored.data).to(at::kFloat) * control.grad_factor;
+  const Tensor momentum = m.keep * stored.float32() + m.add * grad;
+  stored.store(momentum, at::full({}, control.step, at::kFloat));
   return m.of_momentum * momentum + m.of_gradient * grad;
 }
 
@@ -50,15 +52,21 @@ Tensor norms(const Tensor& stack) {
   return norms_from(partials);
 }
 
-std::tuple<Tensor, Tensor> accumulate(at::TensorList given, const Tensor& momentum, double keep, double add,
-                                      double of_momentum, double of_gradient, const Tensor& control,
-                                      at::ScalarType dtype, const OptionalTensor& varying) {
+std::tuple<Tensor, Tensor> accumulate(at::TensorList given, const Tensor& momentum, const OptionalTensor& scales,
+                                      double keep, double add, double of_momentum, double of_gradient,
+                                      const Tensor& control, at::ScalarType dtype, const OptionalTensor& varying) {
   const Momentum weights{static_cast<float>(keep), static_cast<float>(add), static_cast<float>(of_momentum),
                          static_cast<float>(of_gradient)};
   const ArgCheck check("accumulate_momentum");
-  check("momentum", momentum).dtype(at::kFloat).dims(3).contiguous();
-  check("control", control).like(momentum).shape({sizeof(UpdateControl) / sizeof(float)}).contiguous();
-  if (varying) check("varying", *varying).like(momentum).shape({sizeof(Momentum) / sizeof(float)}).contiguous();
+  const CompactTensor stored{momentum, scales};
+  check("momentum", momentum).dims(3);
+  stored.check(check);
+  check("control", control)
+      .beside(momentum)
+      .dtype(at::kFloat)
+      .shape({sizeof(UpdateControl) / sizeof(float)})
+      .contiguous();
+  if (varying) check("varying", *varying).like(control).shape({sizeof(Momentum) / sizeof(float)}).contiguous();
   // A matrix that a pass uses twice has an fp32 gradient, while the others of its stack may stay in bf16.
   const bool bf16_grads =
       std::ranges::none_of(given, [](const Tensor& grad) { return grad.scalar_type() == at::kFloat; });
@@ -76,9 +84,9 @@ std::tuple<Tensor, Tensor> accumulate(at::TensorList given, const Tensor& moment
         .dtype(bf16_grads ? at::kBFloat16 : at::kFloat);
   }
   if (momentum.is_cpu()) {
-    const Tensor x = momentum_twin(grads, momentum, varying ? *address<Momentum>(varying) : weights,
-                                   *address<UpdateControl>(control))
-                         .to(dtype);
+    const Tensor x =
+        momentum_twin(grads, stored, varying ? *address<Momentum>(varying) : weights, *address<UpdateControl>(control))
+            .to(dtype);
     return {x, norms(x)};
   }
 
@@ -87,8 +95,7 @@ std::tuple<Tensor, Tensor> accumulate(at::TensorList given, const Tensor& moment
   std::vector<MomentumSlot> slots;
   slots.reserve(grads.size());
   for (int64_t i = 0; i < x.size(0); ++i) {
-    slots.push_back(
-        {address(grads[i]), static_cast<float*>(matrix_address(momentum, i)), matrix_address(x, i), matrix_size(x)});
+    slots.push_back({address(grads[i]), stored.stored(i * matrix_size(x)), matrix_address(x, i), matrix_size(x)});
   }
   if (x.is_cuda())
     RHEA_LAUNCH(x, launch_momentum, slots, weights, address<Momentum>(varying), address<UpdateControl>(control),
@@ -102,14 +109,15 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<norms>(library, "frobenius_norms(Tensor stack) -> Tensor");
   define<accumulate>(
       library,
-      "accumulate_momentum(Tensor[] grads, Tensor(a!) momentum, float keep, float add, float "
+      "accumulate_momentum(Tensor[] grads, Tensor(a!) momentum, Tensor(b!)? scales, float keep, float add, float "
       "of_momentum, float of_gradient, Tensor control, ScalarType dtype, Tensor? varying) -> (Tensor, Tensor)");
 }
 
-MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum, const Momentum& weights,
+MomentumResult accumulate_momentum(const Tensors& grads, const CompactTensor& momentum, const Momentum& weights,
                                    const Tensor& control, at::ScalarType dtype, const OptionalTensor& varying) {
-  const auto [x, sizes] = call<accumulate>("rhea::accumulate_momentum", grads, momentum, weights.keep, weights.add,
-                                           weights.of_momentum, weights.of_gradient, control, dtype, varying);
+  const auto [x, sizes] =
+      call<accumulate>("rhea::accumulate_momentum", grads, momentum.data, momentum.extra, weights.keep, weights.add,
+                       weights.of_momentum, weights.of_gradient, control, dtype, varying);
   return {x, sizes};
 }
 

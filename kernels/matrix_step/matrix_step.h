@@ -2,7 +2,7 @@
 // [count, rows, columns]. `control` is an UpdateControl, as a tensor of floats.
 #pragma once
 
-#include "rhea/kernels/common/tensor.h"
+#include "rhea/kernels/compact/compact.h"
 #include "rhea/kernels/matrix_step/launch.h"
 
 namespace rhea::kernels {
@@ -12,10 +12,10 @@ struct MomentumResult {
   Tensor norms;  ///< What frobenius_norms(x) would return, bit for bit.
 };
 
-/// Unscales and clips the gradients, updates the fp32 stack `momentum`, and casts X and takes its norms, in one pass.
+/// Unscales and clips the gradients, updates the stack `momentum`, and casts X and takes its norms, in one pass.
 /// On a skipped step the momentum stays, and X is zero. `varying` is a Momentum as four floats on the device, which
 /// takes the place of `weights`.
-MomentumResult accumulate_momentum(const Tensors& grads, const Tensor& momentum, const Momentum& weights,
+MomentumResult accumulate_momentum(const Tensors& grads, const CompactTensor& momentum, const Momentum& weights,
                                    const Tensor& control, at::ScalarType dtype, const OptionalTensor& varying = {});
 
 /// fp32 [count]. A matrix's norm does not depend on what else is in the stack.

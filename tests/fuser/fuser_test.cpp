@@ -180,7 +180,7 @@ TEST_P(Fuser, AMatrixRuleMayCallItsKernelsInside) {
   control[offsetof(kernels::UpdateControl, grad_factor) / sizeof(float)] = 1;
   const Function rule = [&](const Tensors& t) {
     const Tensor before = t[1].mul_(0.5) + 1;
-    const Tensor x = kernels::accumulate_momentum({t[0].tanh()}, t[1], {0.9F}, control, at::kFloat).x;
+    const Tensor x = kernels::accumulate_momentum({t[0].tanh()}, {t[1]}, {0.9F}, control, at::kFloat).x;
     return Tensors{Orthogonalizer()(Matrices::whole(x * 2)) + before};
   };
   const Tensors inputs{normal({8, 16}), normal({1, 8, 16})};

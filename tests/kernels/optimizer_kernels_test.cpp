@@ -103,7 +103,7 @@ TEST_P(OptimizerKernels, MomentumAndStep) {
       const Tensor x = 0.7 * momentum + 0.3 * 0.5 * in[0];
       const Op op = [&](const Tensors& t) {
         const Tensor state = t[1].clone();
-        const auto result = kernels::accumulate_momentum(t[0].unbind(), state, {0.9F, 0.2F, 0.7F, 0.3F}, t[3], dtype);
+        const auto result = kernels::accumulate_momentum(t[0].unbind(), {state}, {0.9F, 0.2F, 0.7F, 0.3F}, t[3], dtype);
         EXPECT_TRUE(at::equal(result.norms, kernels::frobenius_norms(result.x)));
         const Tensor weights = t[2].clone();
         const Tensor updates = at::zeros_like(weights);
