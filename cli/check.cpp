@@ -51,7 +51,8 @@ class Checker {
                        "--training.mixed_precision_param=float32",
                        "--training.float8=false",
                        "--training.float8_head=false",
-                       "--activation_checkpoint.mode=none"};
+                       "--activation_checkpoint.mode=none",
+                       "--activation_checkpoint.offload_inputs=false"};
     train_reference("alone", fp32);
     const auto compare = [&](const std::string& title, const std::string& run, int ranks, Strings overrides) {
       overrides.insert(overrides.begin(), fp32.begin(), fp32.end());
@@ -70,7 +71,10 @@ class Checker {
     if (!why_not("", 2, plain).empty())  // The config's own schedule may need more layers than there are.
       pipeline.emplace_back("--parallelism.pipeline_parallel_schedule=1F1B");
     compare("pipelined as in one stage (pipeline_parallel_degree 2)", "pipeline", 2, pipeline);
-    compare("recomputed as kept (whole blocks)", "recomputed_blocks", 1, {"--activation_checkpoint.mode=full"});
+    compare(
+        "recomputed as kept (whole blocks)", "recomputed_blocks", 1,
+        {"--activation_checkpoint.mode=full", str("--activation_checkpoint.offload_inputs=",
+                                                  options_.activation_checkpoint.offload_inputs ? "true" : "false")});
     compare("recomputed as kept (selective_ac_option op)", "recomputed_ops", 1,
             {"--activation_checkpoint.mode=selective", "--activation_checkpoint.selective_ac_option=op"});
 

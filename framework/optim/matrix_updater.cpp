@@ -153,6 +153,22 @@ Shape first_refreshes(const MatrixRule& rule) {
   return found;
 }
 
+/// Tries start_state() on a scratch state. One that then differs from weight to weight is taken to come from them.
+bool starts_from_weights(const MatrixStack& stack, const GroupStep& group) {
+  const std::vector<Run> runs = stack.batches([](int64_t /*p*/) { return true; });
+  if (runs.empty()) return false;
+  MatrixBatch batch = stack.batch(runs[0], group);
+  Tensors per_weight;
+  for (size_t s = 0; s < batch.state.size(); ++s) {
+    if (!batch.state[s].defined()) continue;
+    const MatrixPlan::State& state = stack.plan().states[s];
+    batch.state[s] = at::full_like(batch.state[s], state.start);
+    if (state.kind == MatrixPlan::State::Kind::kPerWeight) per_weight.push_back(batch.state[s]);
+  }
+  stack.rule().start_state(batch);
+  return std::ranges::any_of(per_weight, [](const Tensor& x) { return x.numel() > 0 && !at::equal(x.min(), x.max()); });
+}
+
 std::string stack_key(const Parameter& parameter) {
   std::string key = str(name_of(parameter.role), at::IntArrayRef(parameter.layout().global_shape()));
   for (const Cut& cut : parameter.layout().cuts()) key += cut.mesh.size() > 1 ? str(cut.axis, cut.mesh.name()) : "";
@@ -226,6 +242,15 @@ class MatrixUpdater final : public Updater {
       for (const int64_t updates : runs_without_data(stack) ? refreshes_ : Shape())
         Refresher(stack).refresh(updates, group_, [](int64_t /*p*/) { return true; });
     }
+  }
+
+  bool keeps_weights(const Tensor& control) const override {
+    GroupStep group = group_;
+    group.control = control;
+    for (Tensor& state : group.state) state = state.clone();
+    return std::ranges::any_of(stacks_, [&](const MatrixStack& stack) {
+      return stack.plan().offers_weights || (!control.is_meta() && starts_from_weights(stack, group));
+    });
   }
 
   std::vector<StateTensor> state() const override {

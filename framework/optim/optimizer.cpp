@@ -36,6 +36,7 @@ class ParameterGroup {
  private:
   void form_cohorts(const Parameters& members, const Transfer& transfer);
   void follow_ramps(int64_t step);
+  void require_fine_enough_state() const;
 
   GroupOptions options_;
   Cohorts cohorts_;
@@ -70,11 +71,10 @@ ParameterGroup::ParameterGroup(const Parameters& members, GroupOptions options, 
     updater_ = dynamic_cast<ElementwiseRule*>(options_.rule.get()) != nullptr
                    ? make_elementwise_updater(cohorts_, options_.name)
                    : make_matrix_updater(cohorts_, *members[0], dims);
-    if (options_.step.state == kernels::Storage::kInt8 && !updater_->offered().empty())
-      throw InputError("state_dtype int8 is too coarse for a rule that keeps weights in its state. Use bfloat16.");
   } catch (const InputError& error) {
     throw InputError(options_.label, " (", options_.name, "): ", error.what());
   }
+  if (own_control_.is_meta()) require_fine_enough_state();  // A plan never starts.
   if (std::ranges::any_of(cohorts_, &Cohort::is_on_ball)) hyperball_.emplace(cohorts_, dims.world);
 }
 
@@ -115,7 +115,14 @@ void ParameterGroup::follow_ramps(int64_t step) {
   }
 }
 
+void ParameterGroup::require_fine_enough_state() const {
+  if (options_.step.state != kernels::Storage::kInt8 || !updater_->keeps_weights(own_control_)) return;
+  throw InputError(options_.label, " (", options_.name,
+                   "): state_dtype int8 is too coarse for a rule that keeps weights in its state. Use bfloat16.");
+}
+
 void ParameterGroup::start(bool has_loaded_state) {
+  require_fine_enough_state();
   updater_->start(own_control_, has_loaded_state);
   if (hyperball_ && !has_loaded_state) hyperball_->start();
 }

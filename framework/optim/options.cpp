@@ -84,6 +84,7 @@ void describe_rule(Schema& s, GroupOptions& group, const GroupOptions* main, con
   using enum kernels::Storage;
   s.choice("state_dtype", group.step.state, {{"float32", kFloat32}, {"bfloat16", kBFloat16}, {"int8", kInt8}},
            "Dtype of the state that is kept for each weight; bfloat16 and int8 are rounded stochastically");
+  group.has_own_state_dtype = main != nullptr && s.is_set("state_dtype");
   group.ramps = s.with_ramps(1, [&](Schema& own) { group.rule->describe(own); });
   group.rule->settle(s, group.step);
   if (main != nullptr) group.hyperball = main->hyperball && may_have_matrices(group) && !gives_new_weight(*group.rule);

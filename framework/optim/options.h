@@ -16,6 +16,7 @@ struct GroupOptions {
   std::string name = "adamw";
   std::shared_ptr<Rule> rule;
   StepOptions step;
+  bool has_own_state_dtype = false;  ///< So that it does not follow optimizer.state_dtype.
 
   bool hyperball = false;
   std::vector<Schema::RampedOption> ramps;

@@ -1,6 +1,7 @@
 // How an optimizer plugs in. This header is free of LibTorch, so that nvcc can compile elementwise rules.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "rhea/framework/base/registry.h"
@@ -61,6 +62,7 @@ class ElementwiseRule : public Rule {
   struct Traits {
     int scalar_count = 0;
     bool gives_new_weight = false, offers_weights = false;
+    bool starts_from_weights = false;    ///< Its first state depends on the weight.
     std::span<const std::byte> options;  ///< The struct, if kernels can read it from device memory.
   };
   virtual Traits traits() const { return {}; }
@@ -102,6 +104,12 @@ class ElementwiseRuleOf final : public ElementwiseRule {
     Traits traits{.gives_new_weight = kernels::GivesNewWeight<R>, .offers_weights = kernels::OffersWeights<R>};
     if constexpr (kernels::HasScalars<R>) traits.scalar_count = sizeof(typename R::Scalars) / sizeof(double);
     if constexpr (std::is_trivially_copyable_v<R>) traits.options = std::as_bytes(std::span(&rule_, 1));
+    if constexpr (requires(R rule) { rule.first_state(1.0F); }) {
+      auto bits = [rule = rule_](float weight) mutable {
+        return std::bit_cast<std::array<char, sizeof(typename R::State)>>(rule.first_state(weight));
+      };
+      traits.starts_from_weights = bits(1) != bits(2);
+    }
     return traits;
   }
 

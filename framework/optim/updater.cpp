@@ -101,6 +101,11 @@ class ElementwiseUpdater final : public Updater {
     return all;
   }
 
+  bool keeps_weights(const Tensor& /*control*/) const override {
+    const ElementwiseRule::Traits traits = elementwise_rule(cohorts_[0]).traits();
+    return traits.offers_weights || traits.starts_from_weights;
+  }
+
   Parameters offered() const override {
     return elementwise_rule(cohorts_[0]).traits().offers_weights ? parameters_of(cohorts_) : Parameters();
   }

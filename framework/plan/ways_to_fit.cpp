@@ -33,7 +33,9 @@ std::vector<Change> storages(const Options& given, at::ScalarType dtype,
   constexpr double kMild = 0.01, kWithoutMaster = 1;
   const auto states = [](const char* name, kernels::Storage storage) {
     const auto apply = [storage](Options& options) {
-      for (GroupOptions& group : options.optimizer.groups) group.step.state = storage;
+      for (GroupOptions& group : options.optimizer.groups) {
+        if (!group.has_own_state_dtype) group.step.state = storage;
+      }
     };
     return Change{{str("--optimizer.state_dtype=", name)}, apply, kMild};
   };
@@ -221,13 +223,18 @@ std::string advice_to_fit(const Options& options, const Plan& plan, double limit
   for (const WayToFit& way : ways_to_fit(options, plan, limit_bytes)) {
     text += str(text.empty() ? str("The fastest settings that fit into ", format_bytes(limit_bytes))
                              : "\nThe fastest that keep the numerics",
-                " (peak ", format_bytes(way.peak_bytes), way.host_bytes > 0 ? ", and on the host " : "",
-                way.host_bytes > 0 ? format_bytes(way.host_bytes) : "", way.changes_numerics ? "; they round more" : "",
-                "):\n  ", join(way.overrides, " "));
+                " (peak ", format_bytes(way.peak_bytes), options.validation.enable ? " with validation" : "",
+                way.host_bytes > 0 ? ", and on the host " : "", way.host_bytes > 0 ? format_bytes(way.host_bytes) : "",
+                way.changes_numerics ? "; they round more" : "", "):\n  ", join(way.overrides, " "));
   }
-  if (!text.empty()) return text;
+  if (!text.empty()) {
+    const bool is_exact = plan.has_experts && plan.dims.ep.size() > 1 && plan.has_exact_dispatch;
+    return text +
+           (is_exact ? "\nThese peaks are for exact expert dispatch, which is not captured, at even loads." : "");
+  }
   return str("No pass size, recomputation, compact state or offload is known to fit into ", format_bytes(limit_bytes),
              ". Shard the model over more ranks (NGPU)", options.lora.is_on() ? "" : ", train adapters (lora.rank)",
+             plan.frozen_bytes > 0 && !options.training.float8 ? ", halve the frozen weights (training.float8)" : "",
              ", or reduce training.seq_len. With parallelism.context_parallel_degree, ranks share each sequence.");
 }
 
@@ -278,11 +285,11 @@ void require_host_memory(const Plan& plan, const ParallelDims& dims, World& worl
       if (host.offloaded + host.saving <= host.available) continue;
       throw InputError(
           "too little host memory on ", name, ": ", format_bytes(host.available), " are available, and its ",
-          host.ranks, host.ranks == 1 ? " rank needs " : " ranks need ", format_bytes(host.offloaded),
-          " to offload to and ", format_bytes(host.saving), " for checkpoint.async_mode. ",
-          host.offloaded <= host.available ? "Set checkpoint.async_mode=disabled."
-                                           : "optimizer.state_dtype=int8 and optimizer.master_bits=24 offload less. "
-                                             "Under training.float8, frozen weights keep their bf16 values there.");
+          host.ranks, host.ranks == 1 ? " rank needs " : " ranks need ", format_bytes(host.offloaded + host.saving),
+          host.offloaded <= host.available
+              ? str(". checkpoint.async_mode=disabled saves ", format_bytes(host.saving), " of that.")
+              : ". Under training.enable_cpu_offload, optimizer.state_dtype=int8 and master_bits=24 take less; "
+                "under offload_inputs, a smaller pass does. Frozen weights are there under training.float8.");
     }
     return "";
   };

@@ -216,6 +216,7 @@ TEST(CompactErrors, NameTheirCause) {
   const std::vector<std::pair<Strings, Strings>> cases{
       {{"optimizer.master_bits=24"}, {"optimizer.master_bits 24", "bfloat16", "float32"}},
       {{"optimizer.name=schedule_free", "optimizer.state_dtype=int8"}, {"schedule_free", "int8", "bfloat16"}},
+      {{"optimizer.name=test_lamb", "optimizer.state_dtype=int8"}, {"test_lamb", "keeps weights"}},
       {{"optimizer.master_bits=8"}, {"32, 24, 16"}},
       {{"training.gradient_dtype=bfloat16", "training.mixed_precision_param=float16"}, {"training.gradient_dtype"}},
       {{"activation_checkpoint.offload_inputs=true"}, {"needs blocks that are recomputed"}}};

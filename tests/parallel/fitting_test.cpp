@@ -47,6 +47,7 @@ TEST(Fitting, TheSettingsThatItNamesDoFitAndKeepTheBatch) {
       {k8b, 1, 67, 2},
       {k8b, 1, 35, 1},
       {k8b + Strings{"optimizer.name=schedule_free"}, 1, 35, 1},
+      {k8b + Strings{"optimizer.name=muon", "optimizer.companion.state_dtype=float32"}, 1, 67, 2},
       {k8b + Strings{"lora.rank=16"}, 1, 22, 1},
       {k8b + Strings{"model.n_layers=8", "parallelism.pipeline_parallel_degree=2",
                      "parallelism.pipeline_parallel_microbatch_size=2"},

@@ -54,6 +54,21 @@ def test_a_rule_with_whole_state_matches_a_loop_in_pytorch_across_a_resume(tmp_p
             trainer.finish()
 
 
+def test_8_bit_state_is_refused_for_a_rule_that_starts_it_from_the_weights(tmp_path):
+    class Anchored(Whitening, name="anchored"):
+        def start_state(self, batch):
+            super().start_state(batch)
+            batch.state["sum"].copy_(batch.weights())
+
+    int8 = {"optimizer.state_dtype": "int8"}
+    with rhea.Trainer(tiny(tmp_path, max_norm=0), int8 | {"optimizer.name": "whitening"}) as trainer:
+        trainer.step()
+        total = trainer.optimizer_state(NAME)["sum"].float()
+        torch.testing.assert_close(total, trainer.gradient(NAME), rtol=2**-3, atol=total.abs().max().item() * 2**-15)
+    with pytest.raises(rhea.InputError, match="keeps weights in its state"):
+        rhea.Trainer(tiny(tmp_path), int8 | {"optimizer.name": "anchored"})
+
+
 def test_the_example_is_muon(tmp_path):
     common = {"optimizer.lr": 0.02, "optimizer.weight_decay": 0.1}
     built_in = {"optimizer.name": "muon", "optimizer.adjust_lr": "none", "optimizer.orthogonalizer": "jordan"}
