@@ -219,6 +219,11 @@ std::vector<WayToFit> ways_to_fit(const Options& options, const Plan& plan, doub
 }
 
 std::string advice_to_fit(const Options& options, const Plan& plan, double limit_bytes) {
+  if (!plan.obstacle.empty()) {
+    return "This model's passes cannot be planned, so try these in turn: a smaller training.local_batch_size under the "
+           "same global_batch_size, activation_checkpoint.mode=full, optimizer.state_dtype=int8 with master_bits=24, "
+           "training.enable_cpu_offload, and more ranks.";
+  }
   std::string text;
   for (const WayToFit& way : ways_to_fit(options, plan, limit_bytes)) {
     text += str(text.empty() ? str("The fastest settings that fit into ", format_bytes(limit_bytes))

@@ -35,8 +35,11 @@ void convert(const CompactTensor& to, const CompactTensor& from, bool adds, Fact
   const int64_t length = to.data.numel() / std::max(runs_of(to), runs_of(from));
   for (int64_t first = 0; first < to.data.numel(); first += length)
     slots.push_back({to.stored(first), from.stored(first), length});
-  if (to.data.is_cuda()) return RHEA_LAUNCH(to.data, launch_convert, slots, adds, step);
-  for (const ConvertSlot& slot : slots) convert_on_cpu(slot, adds, step.get());
+  if (to.data.is_cuda()) {
+    RHEA_LAUNCH(to.data, launch_convert, slots, adds, step);
+  } else {
+    for (const ConvertSlot& slot : slots) convert_on_cpu(slot, adds, step.get());
+  }
 }
 
 Tensor decoded_as(const CompactTensor& tensor, at::ScalarType dtype) {

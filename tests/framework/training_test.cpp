@@ -124,10 +124,10 @@ TEST_P(Training, RunningOutOfMemorySaysWhatToReduce) {
   const auto train = [&](const Strings& sizes) { TestRun(tiny_config(device_name(), sizes)).steps(1); };
   EXPECT_TRUE(throws<Error>(
       [&] {
-        train({"model.ffn_dim=16e6", "training.seq_len=4", "training.local_batch_size=262144", "model.dim=2",
+        train({"model.ffn_dim=16e6", "training.seq_len=8", "training.local_batch_size=8192", "model.dim=2",
                "model.n_layers=1"});
       },
-      {"out of memory", "--training.local_batch_size=", "--training.global_batch_size=262144"}));
+      {"out of memory", "--training.local_batch_size=", "--training.global_batch_size=8192"}));
   EXPECT_TRUE(
       throws<Error>([&] { train({"model.ffn_dim=16e6", "model.dim=16384"}); }, {"out of memory", "more ranks"}));
 }

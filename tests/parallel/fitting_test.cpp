@@ -76,6 +76,13 @@ TEST(Fitting, TheOutOfMemoryMessageNamesThemOrSaysThatThereAreNone) {
       mentions(memory_advice(options, plan, {.name = "L4", .memory_bytes = 22 * kGib}), {"more ranks", "lora.rank"}));
 }
 
+TEST(Fitting, AModelThatCannotBePlannedGetsAListToTry) {
+  const ProbeHook hook([](const Tensor& hidden, Weight& /*spare*/) { return hidden * hidden.sum().item<float>(); });
+  const Options options(probe_config("cpu"));
+  EXPECT_TRUE(mentions(memory_advice(options, make_plan(options, 1, at::kFloat), {.name = "L4", .memory_bytes = kGib}),
+                       {"cannot be planned", "training.local_batch_size", "activation_checkpoint.mode=full"}));
+}
+
 TEST(HostMemory, TheLeastOfTheMachineAndItsControlGroupsIsAvailable) {
   const TempDir root;
   const auto write = [&](const fs::path& name, const std::string& text) {
