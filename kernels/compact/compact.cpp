@@ -13,7 +13,7 @@ Storage storage_of(const CompactTensor& tensor) {
 }
 
 int64_t runs_of(const CompactTensor& tensor) {
-  return storage_of(tensor) == Storage::kInt8 ? tensor.extra->size(0) : 1;
+  return tensor.extra && storage_of(tensor) == Storage::kInt8 ? tensor.extra->size(0) : 1;
 }
 
 void convert_on_cpu(const ConvertSlot& slot, bool adds, float step) {
@@ -74,10 +74,11 @@ CompactTensor CompactTensor::narrow(int64_t first, int64_t count) const {
 
 Stored CompactTensor::stored(int64_t first) const {
   const Storage storage = storage_of(*this);
+  char* start = address<char>(data) + first * data.element_size();
+  if (!extra) return {start, nullptr, storage};
   const int64_t first_extra =
       storage == Storage::kInt8 && first > 0 ? first / (data.numel() / runs_of(*this)) * extra->size(1) : first;
-  return {address<char>(data) + first * data.element_size(),
-          extra ? address<char>(extra) + first_extra * extra->element_size() : nullptr, storage};
+  return {start, address<char>(extra) + first_extra * extra->element_size(), storage};
 }
 
 void CompactTensor::check(const ArgCheck& check) const {

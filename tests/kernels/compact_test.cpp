@@ -90,7 +90,8 @@ TEST_P(CompactKernels, WhatIsNotFiniteStaysSo) {
     const CompactTensor compact = blank(format, values);
     compact.store(values, at::ones({}, values.options()));
     EXPECT_TRUE(at::allclose(compact.float32(), values, 0, 0, /*equal_nan=*/true)) << format;
-    EXPECT_FALSE((format == std::string("int8") ? *compact.extra : compact.data).isfinite().any().item<bool>())
+    EXPECT_FALSE(
+        (format == std::string("int8") ? compact.extra.value_or(values) : compact.data).isfinite().any().item<bool>())
         << format;
   }
 }

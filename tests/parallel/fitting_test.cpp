@@ -77,9 +77,9 @@ TEST(Fitting, TheOutOfMemoryMessageNamesThemOrSaysThatThereAreNone) {
 }
 
 TEST(Fitting, AModelThatCannotBePlannedGetsAListToTry) {
-  const ProbeHook hook([](const Tensor& hidden, Weight& /*spare*/) { return hidden * hidden.sum().item<float>(); });
-  const Options options(probe_config("cpu"));
-  EXPECT_TRUE(mentions(memory_advice(options, make_plan(options, 1, at::kFloat), {.name = "L4", .memory_bytes = kGib}),
+  Plan plan = planned(k8b);
+  plan.obstacle = "a layer reads a value";
+  EXPECT_TRUE(mentions(memory_advice(Options(Config::from_arguments(k8b)), plan, {.name = "L4", .memory_bytes = kGib}),
                        {"cannot be planned", "training.local_batch_size", "activation_checkpoint.mode=full"}));
 }
 
