@@ -20,12 +20,14 @@ kernels::UpdateTarget Cohort::target(const Parameter& parameter, int64_t offset)
 }
 
 kernels::UpdateArgs Cohort::args(const Tensor& control) const {
+  const auto with_copy = std::ranges::find_if(parameters, &Parameter::has_compute_copy);  // One in fp32 has none.
   return {.control = kernels::address<kernels::UpdateControl>(control),
           .lr = static_cast<float>(step.lr),
           .weight_decay = static_cast<float>(step.weight_decay),
           .cautious = step.cautious_wd,
           .on_gpu = control.is_cuda(),
-          .copy_dtype = kernels::dtype_of(parameters.at(0)->compute.local()),
+          .copy_dtype = with_copy != parameters.end() ? kernels::dtype_of((*with_copy)->compute.local())
+                                                      : kernels::Dtype::kFloat32,
           .state = step.state,
           .stream = control.is_cuda() ? kernels::stream_of(control) : nullptr,
           .only_records = is_on_ball,

@@ -212,6 +212,15 @@ TEST(CompactResume, ACheckpointLoadsOnAnyMeshAndUnderAnySetting) {
   });
 }
 
+// Only a GPU's kernel writes the copies, so this looks at what it would be told.
+TEST(ComputeCopies, KeepTheirDtypeBehindAParameterInFp32) {
+  const Context context{.dtype = at::kBFloat16};
+  Weight rate(context, {{.name = "rate", .shape = {4}, .role = Role::kVector, .in_float32 = true}});
+  Weight gain(context, {{.name = "gain", .shape = {4}, .role = Role::kVector}});
+  const Cohort cohort{.parameters = {&rate.parameters().front(), &gain.parameters().front()}};
+  EXPECT_EQ(cohort.args(at::zeros({6})).copy_dtype, kernels::Dtype::kBFloat16);
+}
+
 TEST(CompactErrors, NameTheirCause) {
   const std::vector<std::pair<Strings, Strings>> cases{
       {{"optimizer.master_bits=24"}, {"optimizer.master_bits 24", "bfloat16", "float32"}},
