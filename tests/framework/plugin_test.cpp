@@ -183,6 +183,8 @@ TEST(Check, CatchesARuleThatSeesOnlyItsShard) {
 }
 
 TEST(Check, AllowsForRoundedStateButNotForARunThatStandsStill) {
+  EXPECT_TRUE(
+      mentions(check("cpu", {"--optimizer.name=muon", "--optimizer.state_dtype=bfloat16"}, 0), {"ok       sharded"}));
   EXPECT_TRUE(mentions(check("cpu",
                              {"--optimizer.name=muon", "--optimizer.state_dtype=int8", "--optimizer.master_bits=24",
                               "--training.mixed_precision_param=bfloat16", "--training.gradient_dtype=bfloat16",

@@ -287,6 +287,19 @@ TEST_P(Precision, AGradientStaysInBf16OnlyIfNothingIsAddedToIt) {
   }
 }
 
+TEST_P(Precision, StochasticRoundingHasNoBias) {
+  const Tensor values = at::cat({at::randn({4099}), at::tensor({0.0F, 1.5F, INFINITY, NAN})}).to(device());
+  const Tensor rounded = at::empty_like(values, at::kBFloat16);
+  const Tensor sum = at::zeros_like(values, at::kDouble);
+  constexpr int kSteps = 1024;
+  for (int step = 1; step <= kSteps; ++step) {
+    kernels::CompactTensor{rounded}.store(values, at::full({}, step, values.options()));
+    sum.add_(rounded);
+  }
+  EXPECT_TRUE(is_close(sum.slice(0, 0, -2) / kSteps, values.slice(0, 0, -2), 0x1p-12));  // To nearest: about 2^-9.
+  EXPECT_TRUE(at::allclose(rounded.slice(0, -4).to(at::kFloat), values.slice(0, -4), 0, 0, /*equal_nan=*/true));
+}
+
 TEST_P(Precision, Bf16StateKeepsChangesThatRoundingToNearestWouldLose) {
   // With beta2 = 0.999, a step changes the mean square by less than half of bf16's spacing.
   for (const Strings& rule : {Strings{"optimizer.beta2=0.999"}, {"optimizer.name=normuon", "optimizer.mu=0.999"}}) {
