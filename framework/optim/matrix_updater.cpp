@@ -154,7 +154,7 @@ Shape first_refreshes(const MatrixRule& rule) {
 }
 
 /// Tries start_state() on a scratch state. One that then differs from weight to weight is taken to come from them.
-bool starts_from_weights(const MatrixStack& stack, const GroupStep& group) {
+bool first_state_varies(const MatrixStack& stack, const GroupStep& group) {
   const std::vector<Run> runs = stack.batches([](int64_t /*p*/) { return true; });
   if (runs.empty()) return false;
   MatrixBatch batch = stack.batch(runs[0], group);
@@ -244,13 +244,12 @@ class MatrixUpdater final : public Updater {
     }
   }
 
-  bool keeps_weights(const Tensor& control) const override {
+  bool starts_from_weights(const Tensor& control) const override {
+    if (control.is_meta()) return false;
     GroupStep group = group_;
     group.control = control;
     for (Tensor& state : group.state) state = state.clone();
-    return std::ranges::any_of(stacks_, [&](const MatrixStack& stack) {
-      return stack.plan().offers_weights || (!control.is_meta() && starts_from_weights(stack, group));
-    });
+    return std::ranges::any_of(stacks_, [&](const MatrixStack& stack) { return first_state_varies(stack, group); });
   }
 
   std::vector<StateTensor> state() const override {

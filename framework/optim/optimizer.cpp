@@ -116,7 +116,8 @@ void ParameterGroup::follow_ramps(int64_t step) {
 }
 
 void ParameterGroup::require_fine_enough_state() const {
-  if (options_.step.state != kernels::Storage::kInt8 || !updater_->keeps_weights(own_control_)) return;
+  if (options_.step.state != kernels::Storage::kInt8) return;
+  if (updater_->offered().empty() && !updater_->starts_from_weights(own_control_)) return;
   throw InputError(options_.label, " (", options_.name,
                    "): state_dtype int8 is too coarse for a rule that keeps weights in its state. Use bfloat16.");
 }

@@ -103,9 +103,8 @@ class ElementwiseUpdater final : public Updater {
     return all;
   }
 
-  bool keeps_weights(const Tensor& /*control*/) const override {
-    const ElementwiseRule::Traits traits = elementwise_rule(cohorts_[0]).traits();
-    return traits.offers_weights || traits.starts_from_weights;
+  bool starts_from_weights(const Tensor& /*control*/) const override {
+    return elementwise_rule(cohorts_[0]).traits().starts_from_weights;
   }
 
   Parameters offered() const override {

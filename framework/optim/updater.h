@@ -58,8 +58,8 @@ class Updater {
   /// On meta tensors: takes the scratch memory, and makes the collectives, that a step would.
   virtual void rehearse(const Tensor& /*control*/) {}
 
-  /// Whether a state for each weight holds weights, as far as can be seen. 8 bits would change the model then.
-  virtual bool keeps_weights(const Tensor& control) const = 0;
+  /// Whether a state for each weight gets its first values from the weights, as far as can be seen.
+  virtual bool starts_from_weights(const Tensor& control) const = 0;
 
   virtual std::vector<StateTensor> state() const = 0;
   virtual std::vector<ModelMetric*> metrics() { return {}; }

@@ -2,6 +2,8 @@
 
 #include "rhea/framework/base/json.h"
 #include "rhea/framework/nn/blocks.h"
+#include "rhea/framework/plan/ways_to_fit.h"
+#include "rhea/framework/runtime/host_memory.h"
 #include "rhea/kernels/gemm/dense/cublas_lt.h"
 #include "rhea/version.h"
 
@@ -111,6 +113,49 @@ std::vector<MemoryChoice> fit_to_memory(Options& options, int world_size, at::Sc
     if (const std::optional<MemoryChoice> choice = fit(options, budget)) choices.push_back(*choice);
   }
   return choices;
+}
+
+Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype) {
+  const DeviceInfo info = device_info(device);
+  if (options.training.float8 && device.is_cuda()) require_float8(info, dtype);
+  // A GPU says when it is full. Linux would grant the host memory, and then kill the process without a word.
+  Plan plan = make_plan(options, world_size, dtype, device.is_cpu() || options.activation_checkpoint.offload_inputs);
+  if ((device.is_cpu() ? plan.tensor_bytes() : plan.persistent_bytes()) > info.memory_bytes) {
+    Options on_device = options;
+    if (device.is_cpu()) on_device.job.device = DeviceChoice::kCpu;  // There is nowhere to offload to.
+    throw Error(memory_advice(on_device, plan, info));
+  }
+  return plan;
+}
+
+void require_host_memory(const Plan& plan, const ParallelDims& dims, World& world) {
+  if (plan.host_bytes() == 0) return;
+  struct Host {
+    int ranks = 0;
+    double offloaded = 0, saving = 0, available = INFINITY;
+  };
+  const auto judge = [](const Strings& reports) {
+    std::map<std::string, Host> hosts;
+    for (const std::string& report : reports) {
+      const Strings words = split(report, '\n');
+      Host& host = hosts[words[0]];
+      host = {host.ranks + 1, host.offloaded + std::stod(words[1]), host.saving + std::stod(words[2]),
+              std::min(host.available, std::stod(words[3]))};
+    }
+    for (const auto& [name, host] : hosts) {
+      if (host.offloaded + host.saving <= host.available) continue;
+      throw InputError(
+          "too little host memory on ", name, ": ", format_bytes(host.available), " are available, and its ",
+          host.ranks, host.ranks == 1 ? " rank needs " : " ranks need ", format_bytes(host.offloaded + host.saving),
+          host.offloaded <= host.available
+              ? str(". checkpoint.async_mode=disabled saves ", format_bytes(host.saving), " of that.")
+              : ". Under training.enable_cpu_offload, optimizer.state_dtype=int8 and master_bits=24 take less; "
+                "under offload_inputs, a smaller pass does. Frozen weights are there under training.float8.");
+    }
+    return "";
+  };
+  const double saving = dims.dp_replicate.rank() == 0 ? plan.async_save_bytes : 0;  // Only the first replica writes.
+  world.decide(str(host_name(), '\n', plan.offloaded_bytes, '\n', saving, '\n', available_host_bytes()), judge);
 }
 
 namespace {

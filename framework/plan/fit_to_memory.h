@@ -18,6 +18,13 @@ struct MemoryChoice {
 /// becomes the least recomputation that does.
 std::vector<MemoryChoice> fit_to_memory(Options& options, int world_size, at::ScalarType dtype, double device_bytes);
 
+/// The plan of a job that is about to start. Throws if the device cannot run it.
+Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype);
+
+/// Throws InputError on every rank unless each host has the memory that its ranks will offload to, or save through.
+/// Linux would grant that memory, and kill the job later.
+void require_host_memory(const Plan& plan, const ParallelDims& dims, World& world);
+
 // What the ranks settle once they have seen the first step, and before the second is captured.
 
 /// Before the first step: gives every rank the kernels that earlier runs of rank 0 have found fastest.

@@ -215,12 +215,11 @@ Rehearsal rehearse(Options options, const RehearsalOptions& how, const std::shar
   const at::ScalarType dtype = options.training.compute_dtype(device.is_cuda());
   for (const MemoryChoice& choice : fit_to_memory(options, how.world_size, dtype, device_info(device).memory_bytes))
     logger->info(choice.to_string());
+  options.checkpoint.async = false;  // A rehearsal saves nothing, so it needs no host memory for that.
   World alone{Launch()};
   recall_product_choices(alone, device);
   Rehearsal rehearsal{how, plan_to_run(options, how.world_size, device, dtype), device_info(device)};
-  Plan unsaved = rehearsal.plan;
-  unsaved.async_save_bytes = 0;
-  require_host_memory(unsaved, unsaved.dims, alone);
+  require_host_memory(rehearsal.plan, rehearsal.plan.dims, alone);
   DryMessages messages = pipeline_messages(options, how.world_size, dtype);
 
   const CompileScope compiling(options.compile.backend(logger));

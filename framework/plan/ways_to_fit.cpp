@@ -2,8 +2,6 @@
 
 #include <map>
 
-#include "rhea/framework/runtime/host_memory.h"
-
 namespace rhea {
 namespace {
 
@@ -71,22 +69,27 @@ std::vector<Change> storages(const Options& given, at::ScalarType dtype,
   return all;
 }
 
+struct PassSize {
+  Change change;
+  int64_t sequences;
+};
+
 /// Smaller passes for the same step, from the job's own on. Each has the largest size within half of the one before.
-std::vector<Change> pass_sizes(const Options& given, const Plan& plan) {
-  std::vector<Change> all(1);
+std::vector<PassSize> pass_sizes(const Options& given, const Plan& plan) {
   const int64_t first = plan.batch.size;
+  std::vector<PassSize> all{{Change(), first}};
   for (int64_t size = first / 2; size > 0; size /= 2) {
     while (first % size != 0) --size;
+    Change& change = all.emplace_back(PassSize{Change(), size}).change;
     if (plan.pipeline) {
-      all.push_back({{str("--parallelism.pipeline_parallel_microbatch_size=", size)},
-                     [size](Options& options) { options.parallelism.pipeline.microbatch_size = size; }});
+      change = {{str("--parallelism.pipeline_parallel_microbatch_size=", size)},
+                [size](Options& options) { options.parallelism.pipeline.microbatch_size = size; }};
       continue;
     }
-    Change& change = all.emplace_back(Change{{str("--training.local_batch_size=", size)},
-                                             [size, samples = plan.samples_per_step()](Options& options) {
-                                               options.training.local_batch_size = size;
-                                               options.training.global_batch_size = samples;
-                                             }});
+    change = {{str("--training.local_batch_size=", size)}, [size, samples = plan.samples_per_step()](Options& options) {
+                options.training.local_batch_size = size;
+                options.training.global_batch_size = samples;
+              }};
     if (given.training.global_batch_size < 0)
       change.overrides.push_back(str("--training.global_batch_size=", plan.samples_per_step()));
   }
@@ -145,7 +148,7 @@ class Search {
   std::vector<WayToFit> run() {
     std::vector<WayToFit> ways;
     for (const Candidate& candidate : candidates()) {
-      const Change change = *candidate.storage + *candidate.size + candidate.recomputation->change;
+      const Change change = *candidate.storage + candidate.size->change + candidate.recomputation->change;
       if (change.overrides.empty() || (!ways.empty() && change.rounding > 0)) continue;
       const auto known = added_by_passes_.find({candidate.size, candidate.recomputation});
       if (known != added_by_passes_.end() && candidate.persistent_bytes + known->second > limit_) continue;
@@ -161,7 +164,8 @@ class Search {
 
  private:
   struct Candidate {
-    const Change *storage, *size;
+    const Change* storage;
+    const PassSize* size;
     const Recomputation* recomputation;
     double persistent_bytes, seconds;
   };
@@ -184,16 +188,12 @@ class Search {
     for (const Change& storage : storages_) {
       std::optional<Plan> state;
       for (size_t i = 0; i < sizes_.size(); ++i) {
-        if (i == 0 || (i == 1 && plan_.batch.micro_batches == 1)) state = plan_with(storage + sizes_[i], false);
+        if (i == 0 || (i == 1 && plan_.batch.micro_batches == 1)) state = plan_with(storage + sizes_[i].change, false);
         if (!state || state->persistent_bytes() > limit_) break;
-        Options sized = options_;
-        sizes_[i].apply(sized);
-        const int64_t size =
-            plan_.pipeline ? sized.parallelism.pipeline.microbatch_size : sized.training.local_batch_size;
+        const int64_t passes = plan_.batch.samples_per_rank() / sizes_[i].sequences;
         for (const Recomputation& recomputation : recomputations_) {
           all.push_back({&storage, &sizes_[i], &recomputation, state->persistent_bytes(),
-                         (1 + storage.rounding) * estimated_seconds(*state, plan_.batch.samples_per_rank() / size,
-                                                                    recomputation.extra_time)});
+                         (1 + storage.rounding) * estimated_seconds(*state, passes, recomputation.extra_time)});
         }
       }
     }
@@ -207,9 +207,9 @@ class Search {
   std::vector<Change> storages_ = storages(options_, plan_.dtype, [this](const Change& change) {
     return plan_with(change, /*with_passes=*/false).has_value();
   });
-  std::vector<Change> sizes_ = pass_sizes(options_, plan_);
+  std::vector<PassSize> sizes_ = pass_sizes(options_, plan_);
   std::vector<Recomputation> recomputations_ = recomputations(options_);
-  std::map<std::pair<const Change*, const Recomputation*>, double> added_by_passes_;
+  std::map<std::pair<const PassSize*, const Recomputation*>, double> added_by_passes_;
 };
 
 }  // namespace
@@ -257,49 +257,6 @@ std::string memory_advice(const Options& options, const Plan& plan, const Device
           ? "A lower parallelism.expert_kept_load or expert_dispatch=exact saves memory. "
           : "",
       advice_to_fit(options, whole, whole.tensor_bytes() > limit ? limit : kShareOfFailedPeak * whole.tensor_bytes()));
-}
-
-Plan plan_to_run(const Options& options, int world_size, at::Device device, at::ScalarType dtype) {
-  const DeviceInfo info = device_info(device);
-  if (options.training.float8 && device.is_cuda()) require_float8(info, dtype);
-  // A GPU says when it is full. Linux would grant the host memory, and then kill the process without a word.
-  Plan plan = make_plan(options, world_size, dtype, device.is_cpu() || options.activation_checkpoint.offload_inputs);
-  if ((device.is_cpu() ? plan.tensor_bytes() : plan.persistent_bytes()) > info.memory_bytes) {
-    Options on_device = options;
-    if (device.is_cpu()) on_device.job.device = DeviceChoice::kCpu;  // There is nowhere to offload to.
-    throw Error(memory_advice(on_device, plan, info));
-  }
-  return plan;
-}
-
-void require_host_memory(const Plan& plan, const ParallelDims& dims, World& world) {
-  if (plan.host_bytes() == 0) return;
-  struct Host {
-    int ranks = 0;
-    double offloaded = 0, saving = 0, available = INFINITY;
-  };
-  const auto judge = [](const Strings& reports) {
-    std::map<std::string, Host> hosts;
-    for (const std::string& report : reports) {
-      const Strings words = split(report, '\n');
-      Host& host = hosts[words[0]];
-      host = {host.ranks + 1, host.offloaded + std::stod(words[1]), host.saving + std::stod(words[2]),
-              std::min(host.available, std::stod(words[3]))};
-    }
-    for (const auto& [name, host] : hosts) {
-      if (host.offloaded + host.saving <= host.available) continue;
-      throw InputError(
-          "too little host memory on ", name, ": ", format_bytes(host.available), " are available, and its ",
-          host.ranks, host.ranks == 1 ? " rank needs " : " ranks need ", format_bytes(host.offloaded + host.saving),
-          host.offloaded <= host.available
-              ? str(". checkpoint.async_mode=disabled saves ", format_bytes(host.saving), " of that.")
-              : ". Under training.enable_cpu_offload, optimizer.state_dtype=int8 and master_bits=24 take less; "
-                "under offload_inputs, a smaller pass does. Frozen weights are there under training.float8.");
-    }
-    return "";
-  };
-  const double saving = dims.dp_replicate.rank() == 0 ? plan.async_save_bytes : 0;  // Only the first replica writes.
-  world.decide(str(host_name(), '\n', plan.offloaded_bytes, '\n', saving, '\n', available_host_bytes()), judge);
 }
 
 }  // namespace rhea

@@ -5,7 +5,6 @@
 #include "rhea/framework/inference/data_checks.h"
 #include "rhea/framework/metrics/step_metrics.h"
 #include "rhea/framework/plan/fit_to_memory.h"
-#include "rhea/framework/plan/ways_to_fit.h"
 #include "rhea/framework/train/callbacks/progress_log.h"
 #include "rhea/framework/train/callbacks/run_folder.h"
 #include "rhea/framework/train/callbacks/tensorboard.h"

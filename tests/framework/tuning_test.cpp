@@ -11,6 +11,15 @@ namespace {
 
 const Strings kMoe{"model.name=moe", "model.num_experts=4", "model.moe_inter_dim=24", "model.load_balance_coeff=0"};
 const Strings kLora{"lora.rank=3", "lora.alpha=5"};
+const Strings kValidatedFloat8{"model.dim=64",
+                               "model.head_dim=16",
+                               "model.ffn_dim=96",
+                               "training.seq_len=16",
+                               "training.mixed_precision_param=bfloat16",
+                               "training.float8=true",
+                               "validation.enable=true",
+                               "validation.dataset=random",
+                               "validation.steps=1"};
 constexpr double kScale = 5.0 / 3;
 
 Strings freezing(const std::string& pattern) { return {str("training.freeze=['", pattern, "']")}; }
@@ -75,12 +84,8 @@ TEST(FrozenPlan, TheyTakeTwoBytesAndNoActivationsBeforeTheFirstTrainedOne) {
 
 // A weight that is trained at a rate of zero stays on the device, and gets the same FP8 copy.
 TEST_P(FineTuning, UnderFloat8TheDeviceKeepsOneByteOfAFrozenMatrixAndCheckpointsAllItsBits) {
-  const Strings fp8{"model.dim=64",           "model.head_dim=16",
-                    "model.ffn_dim=96",       "training.seq_len=16",
-                    "training.max_norm=0",    "training.mixed_precision_param=bfloat16",
-                    "training.float8=true",   "debug.deterministic=true",
-                    "validation.enable=true", "validation.dataset=random",
-                    "validation.freq=2",      "validation.steps=1"};
+  const Strings fp8 =
+      kValidatedFloat8 + Strings{"training.max_norm=0", "debug.deterministic=true", "validation.freq=2"};
   const std::string pattern = "attention.w|feed_forward";
   for (const Strings& model : {Strings{}, kMoe + Strings{"model.moe_inter_dim=32"}}) {
     const TempDir dir;
@@ -220,18 +225,8 @@ TEST(FrozenResume, EachChangeOfThePatternsStartsTheOptimizerAfresh) {
 
 TEST_P(FineTuning, FrozenFloat8MatricesAreShardedLikeOthers) {
   on_ranks(2, [&](const WorldPtr& world) {
-    const Strings job = kLora + Strings{"model.dim=64",
-                                        "model.head_dim=16",
-                                        "model.ffn_dim=96",
-                                        "training.seq_len=16",
-                                        "training.mixed_precision_param=bfloat16",
-                                        "training.float8=true",
-                                        "validation.enable=true",
-                                        "validation.dataset=random",
-                                        "validation.freq=1",
-                                        "validation.steps=1",
-                                        "training.local_batch_size=2",
-                                        "training.global_batch_size=4"};
+    const Strings job = kLora + kValidatedFloat8 +
+                        Strings{"validation.freq=1", "training.local_batch_size=2", "training.global_batch_size=4"};
     TestRun alone(tiny_config(device_name(), job + Strings{"validation.local_batch_size=4"}));
     alone.steps(3);
     for (const Strings& mesh : {Strings{"parallelism.fsdp_float8_all_gather=false"},

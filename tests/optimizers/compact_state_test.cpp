@@ -141,7 +141,7 @@ TEST_P(CompactState, OffloadedRunsEqualPlainOnesOnEveryMesh) {
     check_parity(world, device_name(), tiny_config, {"model.n_layers=4"}, offload + pipeline);
     check_parity(world, device_name(), relay_config, {}, offload + Degrees{2, 2, 1}.overrides(24, 2));
 
-    // Only a tie between two bf16 weights may be settled otherwise, and these few steps have none.
+    // In bf16 the two may drift apart, since a tie between two bf16 weights is settled otherwise.
     const Strings job = kInBf16 + Degrees{1, 4, 1}.overrides(8, 2) + Strings{"activation_checkpoint.mode=full"};
     TestRun plain(tiny_config(device_name(), job), {.world = world});
     TestRun run(tiny_config(device_name(), job + offload), {.world = world});

@@ -1,3 +1,4 @@
+#include "rhea/framework/plan/fit_to_memory.h"
 #include "rhea/framework/plan/ways_to_fit.h"
 #include "rhea/framework/runtime/host_memory.h"
 #include "support/process.h"
@@ -71,7 +72,8 @@ TEST(Fitting, TheOutOfMemoryMessageNamesThemOrSaysThatThereAreNone) {
   const Options options(Config::from_arguments(k8b));
   const Plan plan = make_plan(options, 1, at::kBFloat16, /*with_passes=*/false);
   EXPECT_TRUE(mentions(memory_advice(options, plan, {.name = "H100", .memory_bytes = 79 * kGib}),
-                       {"out of memory on H100", "--optimizer.master_bits=24", "--training.enable_cpu_offload=true"}));
+                       {"out of memory on H100", "--optimizer.master_bits=24", "--training.enable_cpu_offload=true",
+                        "--activation_checkpoint.mode="}));
   EXPECT_TRUE(
       mentions(memory_advice(options, plan, {.name = "L4", .memory_bytes = 22 * kGib}), {"more ranks", "lora.rank"}));
 }
