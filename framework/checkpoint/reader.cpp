@@ -128,7 +128,7 @@ void CheckpointReader::load_one(const std::string& name, const ShardedTensor& te
     throw CheckpointMisfit(folder_.string(), " holds ", name, " with the shape ", at::IntArrayRef(shape),
                            ", where this run has ", at::IntArrayRef(tensor.global_shape()), ". ", advice);
   }
-  tensor.edit([&](const Tensor& part) { read(name, tensor.layout().box(), part); });
+  tensor.fill([&](const Tensor& part) { read(name, tensor.layout().box(), part); });
 }
 
 void CheckpointReader::load_model(const Module& model) {

@@ -130,7 +130,13 @@ void ShardedTensor::assign(const Tensor& whole) const {
     throw Error("cannot assign shape ", whole.sizes(), " to a tensor of global shape ",
                 at::IntArrayRef(global_shape()));
   }
-  edit([&](const Tensor& part) { part.copy_(layout_.box().of(whole)); });
+  fill([&](const Tensor& part) { part.copy_(layout_.box().of(whole)); });
+}
+
+void ShardedTensor::fill(const std::function<void(const Tensor&)>& write) const {
+  const Tensor part = compact().extra ? at::empty_like(local_, compact().decoded_dtype()) : local_;
+  write(part);
+  compact().store(part);
 }
 
 void ShardedTensor::edit(const std::function<void(const Tensor&)>& change) const {

@@ -94,6 +94,9 @@ class ShardedTensor {
   /// Calls `change` on this rank's part in a plain dtype, and keeps the result.
   void edit(const std::function<void(const Tensor&)>& change) const;
 
+  /// The same for a function that writes all of the part, and reads none of it.
+  void fill(const std::function<void(const Tensor&)>& write) const;
+
   /// A new tensor with the whole value. Every rank of the layout's meshes, and of its pipeline, must call this.
   Tensor gather() const;
 

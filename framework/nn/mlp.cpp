@@ -29,8 +29,9 @@ Mlp::Mlp(const Scope& scope, int64_t dim, Form form, const std::vector<Projectio
 // hidden = f(x W1^T) * (x W3^T), or only its first factor    y = hidden W2^T
 //   x, y: [tokens, dim]    hidden: [tokens, ffn_dim]
 Tensor Mlp::operator()(const Activation& x) {
+  const Matmul &up = up_.matmul(), &down = down_.matmul();
   const bool is_fused =
-      is_gated_ && !form_.bias && up_.matmul().fuses(form_.activation) && down_.matmul().fuses(form_.activation);
+      is_gated_ && !form_.bias && up.fuses(form_.activation, down) && down.fuses(form_.activation, up);
   return down_.finish(x, Tokens::kShare, [&](const Activation& rows) {
     return is_fused ? with_fused_units(rows) : down_.local(hidden_units(up_.local(rows), form_.activation, is_gated_));
   });
@@ -47,12 +48,13 @@ Tensor Mlp::with_fused_units(const Activation& x) {
   for (const Linear* linear : {&up_, &down_}) linear->weight().expect_gradient();
   const auto forward = [&] {
     const Matmul::Units units = up.gated(input.plain, form_.activation, down);
-    return Forward{{down_.output(units.hidden)}, {input.saved, units.gate_up, keeps_hidden ? units.to_keep : Tensor()}};
+    return Forward{{down_.output(units.hidden)},
+                   {input.saved, units.gate_up, keeps_hidden ? units.to_keep : Tensor(), units.hidden.projected}};
   };
   const auto backward = [&up, &down, f = form_.activation, transposed = input.transposed](const Tensors& grads,
                                                                                           const Tensors& saved) {
     const Operands grad_y = down.gradient(grads[0]);
-    Matmul::UnitGradients units = down.gated_backward(grad_y, f, up, saved[1], saved[2]);
+    Matmul::UnitGradients units = down.gated_backward(grad_y, f, up, saved[1], {saved[2], {}, saved[3]});
     down.add_weight_gradient(grad_y, std::exchange(units.transposed_hidden, {}));
     return Tensors{up.backward(units.gate_up, transposed(saved[0]))};
   };

@@ -107,8 +107,7 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs)
   const LayerOptions& options = context.layers;
   const bool is_offloaded = options.offloads && is_large(specs[0]);
   // A compact master is the bf16 weight itself, and perhaps the rest of its bits.
-  const bool is_compact =
-      !is_frozen_ && dtype == at::kBFloat16 && is_large(specs[0]) && (options.master_bits < 32 || is_offloaded);
+  const bool is_compact = !is_frozen_ && dtype == at::kBFloat16 && is_large(specs[0]);
   shards_.value = at::zeros(shard_shape, context.options().dtype(dtype));
   const Tensor master = is_frozen_ || is_compact || dtype == at::kFloat
                             ? shards_.value
@@ -211,7 +210,8 @@ void Weight::offload_value() {
   shards_.value = offloaded_zeros(shards_.value.sizes(), shards_.value.options()).copy_(shards_.value);
   for (size_t i = 0; const ShardedTensor& part : by_parameter(shards_.value)) {
     Parameter& parameter = parameters_[i++];
-    parameter.master = parameter.compute = part;
+    parameter.master = {part.padded(), part.layout(), parameter.master.compact().extra};
+    parameter.compute = part;
   }
   if (!shards_.whole.defined()) make_whole(value_.sizes().vec());
 }
@@ -290,11 +290,17 @@ void Weight::add_gradient(const Tensor& gradient) {
   }
 }
 
-void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> write) {
+void Weight::defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> write,
+                            std::function<bool(const Tensors&, const Tensor&, int64_t)> add) {
   if (drops_gradient()) return;
   // A matmul would round its sum to nearest, so under bf16 sums it writes a term of its own.
-  auto work = [this, write = std::move(write)](const Tensors& kept) {
+  auto work = [this, write = std::move(write), add = std::move(add)](const Tensors& kept) {
     if (!adds_in_bf16()) return write(kept, claim_gradient());
+    require_open_gradient();
+    if (add && add(kept, shards_.grad, terms_ + 1)) {
+      ++terms_;
+      return;
+    }
     const Tensor term = at::empty_like(shards_.grad);
     write(kept, {term, /*accumulate=*/false});
     add_gradient(term);

@@ -71,8 +71,10 @@ class Weight {
   GradientTarget claim_gradient();
   void add_gradient(const Tensor& gradient);
 
-  /// Calls `write(operands, claim_gradient())`: at once, or later if the pass defers weight gradients.
-  void defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> write);
+  /// Calls `write(operands, claim_gradient())`: at once, or later if the pass defers weight gradients. Under bf16 sums,
+  /// `add` may do the work of kernels::add_stochastically() in the same kernel, and says whether it has.
+  void defer_gradient(Tensors operands, std::function<void(const Tensors&, const GradientTarget&)> write,
+                      std::function<bool(const Tensors&, const Tensor& sum, int64_t seed)> add = {});
 
   /// For a layer that works on this rank's shard alone. FSDP then neither gathers it nor reduces its gradient, and
   /// value() throws. Both results are padded like a Parameter's.
@@ -86,7 +88,7 @@ class Weight {
   /// From now on each parameter also has a `quantized` copy. It is valid after the parameter's next refresh().
   void keep_quantized(at::ScalarType dtype, const Tensor& range);
 
-  /// While the model is built, for a frozen weight that training reads only as that copy. Its value moves to host
+  /// While the model is built, for a weight that training reads only as that copy. Its value moves to host
   /// memory, so that checkpoints still have all its bits, and FSDP fetches it from there for validation.
   void offload_value();
 

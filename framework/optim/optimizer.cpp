@@ -294,7 +294,9 @@ EvaluatedWeights::EvaluatedWeights(const Optimizer& optimizer) {
       const Tensor& master = parameter->master.local();
       const Tensor evaluated = optimizer.evaluated(*parameter).local();
       originals_.emplace_back(parameter->compute.local(), parameter->has_compute_copy() ? master : master.clone());
-      parameter->compute.local().copy_(evaluated);
+      const OptionalTensor rests = parameter->master.compact().extra;  // Ties are settled as for such a master.
+      kernels::CompactTensor{parameter->compute.local(), rests ? OptionalTensor(at::empty_like(*rests)) : rests}.store(
+          evaluated);
     }
   } catch (...) {
     restore();  // The run will be saved.

@@ -62,7 +62,7 @@ bool Bucket::Whole::travels_quantized() const {
 Tensor Bucket::Whole::value_shard() {
   const Tensor& value = weight.shards().value;
   if (!is_offloaded(value)) return value;
-  if (needs_value && !fetched.defined()) fetched = value.clone();
+  if (needs_value && weight.is_frozen() && !fetched.defined()) fetched = value.clone();
   return fetched.defined() ? fetched : value.clone();
 }
 

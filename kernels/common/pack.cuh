@@ -62,9 +62,19 @@ __device__ bool is_whole_pack(const T* address, int64_t left) {
   return left >= N && reinterpret_cast<uintptr_t>(address) % alignof(Pack<T, N>) == 0;
 }
 
+/// In place of the number of elements that are left, where a pack is known to be whole and aligned.
+struct Plenty {
+  __device__ constexpr operator int64_t() const { return INT64_MAX; }
+};
+
+template <int N, class T>
+__device__ constexpr bool is_whole_pack(const T* /*address*/, Plenty /*left*/) {
+  return true;
+}
+
 /// Reads min(N, left) elements; the others are zero. `left` may be negative.
 template <int N = kPack, class T>
-__device__ Pack<T, N> load(const T* from, int64_t left) {
+__device__ Pack<T, N> load(const T* from, auto left) {
   if (is_whole_pack<N>(from, left)) return *reinterpret_cast<const Pack<T, N>*>(from);
   constexpr int kPerWord = Pack<T, N>::kPerWord;
   Pack<T, N> pack{};
@@ -78,7 +88,7 @@ __device__ Pack<T, N> load(const T* from, int64_t left) {
 
 /// Writes min(N, left) elements.
 template <int N, class T>
-__device__ void store(T* to, const Pack<T, N>& pack, int64_t left) {
+__device__ void store(T* to, const Pack<T, N>& pack, auto left) {
   if (is_whole_pack<N>(to, left)) {
     *reinterpret_cast<Pack<T, N>*>(to) = pack;
     return;
@@ -91,7 +101,7 @@ __device__ void store(T* to, const Pack<T, N>& pack, int64_t left) {
 }
 
 template <int N, class T>
-__device__ void store(T* to, const Floats<N>& values, int64_t left) {
+__device__ void store(T* to, const Floats<N>& values, auto left) {
   store(to, Pack<T, N>::rounded(values), left);
 }
 

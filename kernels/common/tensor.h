@@ -18,6 +18,7 @@ using Shape = std::vector<int64_t>;
 /// A matrix as a matmul reads it. If it is quantized, `range` has its scale (see float8/float8.h).
 struct Operand {
   Tensor values, range;
+  Tensor projected;  ///< Under LoRA, its product with the adapter's thin matrix. A transpose has the same one.
 };
 
 /// One matrix in both layouts. One that was not asked for has no values.

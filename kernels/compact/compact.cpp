@@ -20,7 +20,7 @@ void convert_on_cpu(const ConvertSlot& slot, bool adds, float step) {
   for_each_block(slot.size, [&](int64_t first, int count) {
     std::array<float, kScaleBlock> values{};
     for (int i = 0; i < count; ++i) values[i] = adds ? slot.to[first + i] + slot.from[first + i] : slot.from[first + i];
-    slot.to.write_block(first, values.data(), count, step);
+    slot.to.write_block(first, values.data(), count, Rounder(step));
   });
 }
 

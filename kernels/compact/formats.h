@@ -17,6 +17,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "rhea/kernels/common/types.h"
 
@@ -36,18 +37,29 @@ RHEA_HOST_DEVICE constexpr int dropped_bits(Storage storage) {
   return storage == Storage::kInt8 ? 20 : storage == Storage::kBFloat16 ? 16 : storage == Storage::kSplit24 ? 8 : 0;
 }
 
-/// The fp32 bits of one of the two nearest numbers without the `dropped` bits, chosen so that the mean is `value`. The
-/// choice depends on the value and the step, and not on the value's place, so it needs no knowledge of the mesh.
-RHEA_HOST_DEVICE inline uint32_t round_stochastically(float value, int dropped, float step) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  if (dropped == 0) return bits;
-  uint32_t noise = bits + static_cast<uint32_t>(static_cast<int64_t>(step)) * 0x9e3779b9U;
-  noise = (noise ^ (noise >> 16)) * 0x85ebca6bU;  // The multipliers of MurmurHash3's finaliser.
-  noise = (noise ^ (noise >> 13)) * 0xc2b2ae35U;
-  if (step == kToNearest) noise = 1U << 31;
-  if ((bits & kExponentBits) == kExponentBits) noise = 0;  // An infinity or a NaN stays what it is.
-  return (bits + (noise >> (32 - dropped))) >> dropped << dropped;
-}
+/// Stochastic rounding. The noise depends on the value and the step, and not on the value's place, so it needs no
+/// knowledge of the mesh. Only the step is hashed well: that alone makes each value's noise uniform, and is done once.
+class Rounder {
+ public:
+  RHEA_HOST_DEVICE explicit Rounder(float step) {
+    if (step == kToNearest) return;
+    multiplier_ = 0x9e3779b1U;
+    offset_ = static_cast<uint32_t>(static_cast<int64_t>(step) + 1) * multiplier_;
+    offset_ = (offset_ ^ (offset_ >> 16)) * 0x85ebca6bU;  // The multipliers of MurmurHash3's finaliser.
+    offset_ = (offset_ ^ (offset_ >> 13)) * 0xc2b2ae35U;
+  }
+
+  /// The fp32 bits of one of the two nearest numbers without the `dropped` bits, chosen so that the mean is `value`.
+  RHEA_HOST_DEVICE uint32_t operator()(float value, int dropped) const {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    if (dropped == 0) return bits;
+    const uint32_t noise = ((bits ^ (bits >> 16)) * multiplier_ + offset_) >> (32 - dropped);
+    return (std::isnan(value) ? bits : bits + noise) >> dropped << dropped;  // A NaN's bits could carry into the sign.
+  }
+
+ private:
+  uint32_t multiplier_ = 0, offset_ = 1U << 31;
+};
 
 /// The bf16 part of a split number. The rest is the low half of `bits`, read as a signed number.
 RHEA_HOST_DEVICE inline uint32_t high_half(uint32_t bits) {
@@ -94,11 +106,19 @@ struct BlockScale {
   }
 };
 
+/// Whether kernels can reach all of them 16 bytes at a time.
+template <class... T>
+bool are_aligned(const T*... addresses) {
+  return ((reinterpret_cast<uintptr_t>(addresses) % 16 == 0) && ...);
+}
+
 /// A run of numbers in memory. `extra` has the rests of split numbers, or the scales of 8-bit ones.
 struct Stored {
   void* data = nullptr;
   void* extra = nullptr;
   Storage storage = Storage::kFloat32;
+
+  bool is_aligned() const { return are_aligned(data, storage == Storage::kInt8 ? nullptr : extra); }
 
   RHEA_HOST_DEVICE float operator[](int64_t i) const {
     if (storage == Storage::kFloat32) return static_cast<const float*>(data)[i];
@@ -114,15 +134,14 @@ struct Stored {
   }
 
   /// On the CPU: rounds and writes a block, or the shorter last one. `first` is a multiple of kScaleBlock.
-  void write_block(int64_t first, const float* values, int count, float step) const {
+  void write_block(int64_t first, const float* values, int count, Rounder round) const {
     if (storage == Storage::kFloat32) {
       std::copy_n(values, count, static_cast<float*>(data) + first);
       return;
     }
     uint32_t rounded[kScaleBlock];
     BlockScale scale;
-    for (int i = 0; i < count; ++i)
-      scale.include(rounded[i] = round_stochastically(values[i], dropped_bits(storage), step));
+    for (int i = 0; i < count; ++i) scale.include(rounded[i] = round(values[i], dropped_bits(storage)));
     if (storage == Storage::kInt8) {
       static_cast<uint16_t*>(extra)[first / kScaleBlock] = scale.bits >> 16;
       for (int i = 0; i < count; ++i) static_cast<uint8_t*>(data)[first + i] = scale.encode(rounded[i]);

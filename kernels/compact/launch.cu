@@ -9,10 +9,10 @@ struct ConvertOp {
   bool adds;
   Factor step;
 
-  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+  __device__ void operator()(const Slot& slot, const auto& chunk) const {
     const StoredChunk terms(slot.from, chunk);
-    const StoredChunk sums(slot.to, adds ? chunk : Chunk{});  // An empty chunk reads nothing.
-    const float seed = step.get();
+    const StoredChunk sums = adds ? StoredChunk(slot.to, chunk) : terms;
+    const Rounder round(step.get());
 #pragma unroll
     for (int p = 0; p < kChunkPacks; ++p) {
       Floats<kChunkPack> values = terms.packs[p].decode(slot.from.storage);
@@ -21,7 +21,7 @@ struct ConvertOp {
 #pragma unroll
         for (int i = 0; i < kChunkPack; ++i) values[i] += before[i];
       }
-      store(slot.to, chunk.pack_index(p), chunk.end - chunk.pack_index(p), values, seed);
+      store(slot.to, chunk.pack_index(p), chunk.left(p), values, round);
     }
   }
 };

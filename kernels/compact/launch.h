@@ -8,6 +8,8 @@ namespace rhea::kernels {
 struct ConvertSlot {
   Stored to, from;
   int64_t size;
+
+  bool is_aligned() const { return to.is_aligned() && from.is_aligned(); }
 };
 
 /// to = from, or with `adds` to + from. `step` seeds the rounding.

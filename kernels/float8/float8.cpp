@@ -248,7 +248,7 @@ void requantize(const std::vector<Operand>& codes, const Tensors& weights, bool 
   check.that(codes.size() == weights.size(), codes.size(), " codes do not match ", weights.size(), " weights");
   std::vector<CodesSlot> slots;
   for (size_t i = 0; i < codes.size(); ++i) {
-    const auto& [values, range] = codes[i];
+    const Tensor &values = codes[i].values, &range = codes[i].range;
     if (values.numel() == 0) continue;
     check_quantizable(check, weights[i].flatten(0, -2), range, /*transposed=*/false);
     check("codes", values).beside(range).dtype(at::kFloat8_e4m3fn).shape(weights[i].sizes()).contiguous();

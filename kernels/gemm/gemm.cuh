@@ -2,7 +2,8 @@
 // that its arithmetic and its memory traffic hide behind the tensor cores.
 //
 // A Scheduler cuts the work into tiles and loads their operands. Its feed() runs on kFeeders threads, and its await()
-// tells a multiplying warpgroup the next Tile. With columns_of(), only a tile's first columns are multiplied.
+// tells a multiplying warpgroup the next Tile. With columns_of(), only a tile's first columns are multiplied. With a
+// `rank`, each sum ends with maps.left @ maps.right^T, of that depth and in bf16.
 //
 // An Epilogue says how many of the result's columns a tile has (kUnits), how the operands lie, and where the weight's
 // boxes are. Its keep() takes a finished tile out of the sums, and its run() is one of the kPhases phases. Each
@@ -88,6 +89,9 @@ __device__ int3 x_corner(int3 at, int box, int k) {
   return Epilogue::kXIsKMajor ? int3{k, at.y + box * kBox, 0} : int3{at.y + box * kBox, k, 0};
 }
 
+template <class Scheduler>
+concept AddsLowRank = requires(Scheduler scheduler) { scheduler.rank; };
+
 /// The scheduler of products whose sizes the host knows. A Tiling has their `depth`, counts the tiles, and places each.
 template <class Tiling>
 struct Numbered : Tiling {
@@ -105,6 +109,15 @@ struct Numbered : Tiling {
       feed_tile(
           stage, Tiling::depth, maps.x, [&](int box, int k) { return in_matrix(x_corner<Epilogue>(at, box, k)); },
           maps.weight, [&](int box, int k) { return in_matrix(Epilogue::weight_corner(at.x, box, k)); });
+      if constexpr (AddsLowRank<Tiling>) {
+        const auto right_corner = [&](int box, int k) {
+          const int3 corner = Epilogue::weight_corner(at.x, box, k);
+          return Epilogue::kWeightIsKMajor ? corner : mirrored(corner);
+        };
+        feed_tile(
+            stage, Tiling::rank, maps.left, [&](int box, int k) { return x_corner<Epilogue>(at, box, k); }, maps.right,
+            right_corner);
+      }
     }
   }
 
@@ -185,6 +198,11 @@ __device__ void multiply_tiles(const Scheduler& scheduler, const Maps& maps, Sta
     if constexpr (kNarrows) tile.columns = scheduler.columns_of(tile.at);
     multiply_tile<kNarrows ? kBox : kTile, Scheduler>(tile, finished, epilogue, maps, stage, out, sums, strips);
     if (tile.is_past_the_end) return epilogue.end();
+    if constexpr (AddsLowRank<Scheduler>) {
+      multiply<__nv_bfloat16, kTile, true, true>(sums, stage, out.warpgroup, 1, 1 + tiles_along(scheduler.rank, kBox));
+      wait_for_products<0>();
+      settle(sums);
+    }
 
     stage.release_previous();
     epilogue.keep(maps, out, sums, strips, tile.at);

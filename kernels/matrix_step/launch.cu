@@ -3,8 +3,7 @@
 namespace rhea::kernels {
 namespace {
 
-/// kIsFloat32 says that the momentum is.
-template <class Grad, class T, bool kIsFloat32>
+template <class Grad, class T>
 struct MomentumOp {
   using Slot = MomentumSlot;
   Momentum constant;
@@ -12,14 +11,14 @@ struct MomentumOp {
   const UpdateControl* control;
   float* partials;
 
-  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+  __device__ void operator()(const Slot& slot, const auto& chunk) const {
     ChunkPacks<Grad> grads;
     chunk.load_all(slot.grad, grads);
-    const Stored momentum = known<kIsFloat32>(slot.momentum);
+    const Stored& momentum = slot.momentum;
     const StoredChunk stored(momentum, chunk);
     const bool skip = control->skip != 0;
     const float grad_factor = control->grad_factor;
-    const float step = control->step;
+    const Rounder round(control->step);
     Momentum m = constant;
     if (varying != nullptr) m = *varying;
     float squares = 0;
@@ -38,23 +37,22 @@ struct MomentumOp {
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) squares += rounded[i] * rounded[i];
       const int64_t index = chunk.pack_index(p);
-      store(momentum, index, skip ? 0 : chunk.end - index, after, step);
-      store(static_cast<T*>(slot.out) + index, rounded, chunk.end - index);
+      if (!skip) store(momentum, index, chunk.left(p), after, round);
+      store(static_cast<T*>(slot.out) + index, rounded, chunk.left(p));
     }
     squares = reduce_row(squares);
     if (threadIdx.x == 0) partials[chunk.number] = squares;
   }
 };
 
-/// kIsFloat32 says that all weights are.
-template <class T, bool kIsFloat32>
+template <class T>
 struct ApplyOp {
   using Slot = DirectionSlot;
   UpdateArgs args;
   float scale;
 
-  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
-    const Stored weight = known<kIsFloat32>(slot.target.weight);
+  __device__ void operator()(const Slot& slot, const auto& chunk) const {
+    const Stored& weight = slot.target.weight;
     const StoredChunk weights(weight, chunk);
     ChunkPacks<T> directions;
     chunk.load_all(slot.direction, directions);
@@ -65,8 +63,7 @@ struct ApplyOp {
       Floats<kChunkPack> scaled;
 #pragma unroll
       for (int i = 0; i < kChunkPack; ++i) scaled[i] = scale * directions[p][i];
-      step.apply<kIsFloat32>(chunk.pack_index(p), chunk.end - chunk.pack_index(p),
-                             weights.packs[p].decode(weight.storage), scaled);
+      step.apply(chunk.pack_index(p), chunk.left(p), weights.packs[p].decode(weight.storage), scaled);
     }
   }
 };
@@ -77,19 +74,14 @@ void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, con
                      const UpdateControl* control, bool bf16_grads, Dtype dtype, float* partials, Stream stream) {
   dispatch_bf16(bf16_grads, [&]<class Grad>() {
     dispatch(dtype, [&]<class T>() {
-      if (slots.empty() || slots[0].momentum.storage == Storage::kFloat32)
-        return launch_multi_tensor(MomentumOp<Grad, T, true>{momentum, varying, control, partials}, slots, stream);
-      launch_multi_tensor(MomentumOp<Grad, T, false>{momentum, varying, control, partials}, slots, stream);
+      launch_multi_tensor(MomentumOp<Grad, T>{momentum, varying, control, partials}, slots, stream);
     });
   });
 }
 
 void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,
                              Stream stream) {
-  dispatch(dtype, [&]<class T>() {
-    if (has_only_float32(slots)) return launch_multi_tensor(ApplyOp<T, true>{args, scale}, slots, stream);
-    launch_multi_tensor(ApplyOp<T, false>{args, scale}, slots, stream);
-  });
+  dispatch(dtype, [&]<class T>() { launch_multi_tensor(ApplyOp<T>{args, scale}, slots, stream); });
 }
 
 }  // namespace rhea::kernels

@@ -17,12 +17,16 @@ struct MomentumSlot {
   Stored momentum;
   void* out;
   int64_t size;
+
+  bool is_aligned() const { return momentum.is_aligned() && are_aligned(grad, out); }
 };
 
 struct DirectionSlot {
   UpdateTarget target;
   const void* direction;
   int64_t size;
+
+  bool is_aligned() const { return target.is_aligned() && are_aligned(direction); }
 };
 
 /// Writes each chunk's sum of squares of X to `partials`, as launch_squares would. `varying` is on the device, and

@@ -38,6 +38,8 @@ struct UpdateSlot {
   int64_t size;
   double* scalars = nullptr;
 
+  bool is_aligned() const { return target.is_aligned() && are_aligned(grad, state[0], state[1], state[2], state[3]); }
+
   RHEA_HOST_DEVICE Stored stored_state(int s, const UpdateArgs& args) const {
     return {state[s], scales[s], args.state};
   }

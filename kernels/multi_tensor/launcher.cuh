@@ -2,6 +2,8 @@
 // block.
 //
 // An Op has a type Slot (one tensor's pointers, and its `size`) and `__device__ void operator()(const Slot&, Chunk)`.
+// If the Slot has is_aligned(), that operator must take a WholeChunk too.
+//
 // The list travels in the kernel's arguments, so a launch copies nothing to the device and can be captured.
 #pragma once
 
@@ -22,26 +24,46 @@ constexpr int kChunkPacks = kChunkSize / (kChunkThreads * kChunkPack);
 template <class T>
 using ChunkPacks = Pack<T, kChunkPack>[kChunkPacks];
 
-struct Chunk {
+/// Left is what load() and store() get for their bounds.
+template <class Left>
+struct BasicChunk {
   int64_t begin, end;  ///< Elements of the slot's tensor.
   int64_t number;      ///< Counted over the whole list.
 
   __device__ int64_t pack_index(int pack) const { return begin + (pack * kChunkThreads + threadIdx.x) * kChunkPack; }
+
+  __device__ Left left(int pack) const {
+    if constexpr (std::is_same_v<Left, Plenty>) {
+      return {};
+    } else {
+      return end - pack_index(pack);
+    }
+  }
 
   /// Starts all of this thread's loads before any is used.
   template <class T>
   __device__ void load_all(const void* data, ChunkPacks<T>& packs) const {
 #pragma unroll
     for (int p = 0; p < kChunkPacks; ++p)
-      packs[p] = load<kChunkPack>(static_cast<const T*>(data) + pack_index(p), end - pack_index(p));
+      packs[p] = load<kChunkPack>(static_cast<const T*>(data) + pack_index(p), left(p));
   }
 };
+
+using Chunk = BasicChunk<int64_t>;
+
+/// It needs no checks of bounds and alignment. With a byte or two for each number, those would cost more than the
+/// bytes.
+using WholeChunk = BasicChunk<Plenty>;
+
+template <class Slot>
+concept KnowsAlignment = requires(Slot slot) { slot.is_aligned(); };
 
 template <class Slot>
 struct SlotTable {
   static constexpr int kCapacity = 128;
   Slot slots[kCapacity];
   uint32_t first_block[kCapacity];
+  bool is_aligned[kCapacity];
   int count;
   int64_t first_chunk;
 };
@@ -60,7 +82,12 @@ __global__ void __launch_bounds__(kChunkThreads)
   }
   const auto& slot = table.slots[low];
   const int64_t begin = (blockIdx.x - table.first_block[low]) * kChunkSize;
-  op(slot, Chunk{begin, std::min(begin + kChunkSize, slot.size), table.first_chunk + blockIdx.x});
+  const int64_t number = table.first_chunk + blockIdx.x;
+  if constexpr (KnowsAlignment<typename Op::Slot>) {
+    if (table.is_aligned[low] && begin + kChunkSize <= slot.size)
+      return op(slot, WholeChunk{begin, begin + kChunkSize, number});
+  }
+  op(slot, Chunk{begin, std::min(begin + kChunkSize, slot.size), number});
 }
 
 template <class Op>
@@ -70,6 +97,7 @@ void launch_multi_tensor(const Op& op, std::span<const typename Op::Slot> slots,
     uint32_t blocks = 0;
     for (table.count = 0; table.count < table.kCapacity && next < slots.size(); ++table.count, ++next) {
       table.slots[table.count] = slots[next];
+      if constexpr (KnowsAlignment<typename Op::Slot>) table.is_aligned[table.count] = slots[next].is_aligned();
       table.first_block[table.count] = blocks;  // An empty tensor shares its successor's, and the search passes it.
       blocks += ceil_div(slots[next].size, kChunkSize);
     }

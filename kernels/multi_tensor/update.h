@@ -47,29 +47,28 @@ struct EachElementOp {
   using Slot = UpdateSlot;
   Function function;
 
-  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+  __device__ void operator()(const Slot& slot, const auto& chunk) const {
     for (int64_t i = chunk.begin + threadIdx.x; i < chunk.end; i += kChunkThreads) function(slot, i);
   }
 };
 
-/// kIsFloat32 says that all weights and states are.
-template <class Rule, class Grad, bool kIsFloat32>
+template <class Rule, class Grad>
 struct UpdateOp {
   using Slot = UpdateSlot;
   static constexpr int kStates = kRuleStates<Rule>;
   Rule rule;
   UpdateArgs args;
 
-  __device__ void operator()(const Slot& slot, const Chunk& chunk) const {
+  __device__ void operator()(const Slot& slot, const auto& chunk) const {
     if (args.control->skip != 0) return;
     const ReadyRule<Rule> ready(rule, args, slot);
     const typename ReadyRule<Rule>::Step step(args, slot.target);
-    const Stored weight = known<kIsFloat32>(slot.target.weight);
-    const auto state = [&](int s) { return known<kIsFloat32>(slot.stored_state(s, args)); };
+    const Stored& weight = slot.target.weight;
+    const auto state = [&](int s) { return slot.stored_state(s, args); };
 #pragma unroll 1
     for (int p = 0; p < kChunkPacks; ++p) {
       const int64_t index = chunk.pack_index(p);
-      const int64_t left = chunk.end - index;
+      const auto left = chunk.left(p);
       const StoredPack stored_weights(weight, index, left);
       const auto grads = load<kChunkPack>(static_cast<const Grad*>(slot.grad) + index, left);
       StoredPack stored_states[kStates + 1];
@@ -90,8 +89,8 @@ struct UpdateOp {
         for (int s = 0; s < kStates; ++s) values[s][i] = states[s];
       }
 #pragma unroll
-      for (int s = 0; s < kStates; ++s) store(state(s), index, left, values[s], args.control->step);
-      step.template apply<kIsFloat32>(index, left, weights, outcomes);
+      for (int s = 0; s < kStates; ++s) store(state(s), index, left, values[s], step.round);
+      step.apply(index, left, weights, outcomes);
     }
   }
 };
@@ -113,8 +112,7 @@ void update_on_cpu(const Rule& rule, const UpdateSlot& slot, const UpdateArgs& a
       for (int s = 0; s < kStates; ++s) after[s][i - first] = states[s];
       return outcome;
     });
-    for (int s = 0; s < kStates; ++s)
-      slot.stored_state(s, args).write_block(first, after[s], count, args.control->step);
+    for (int s = 0; s < kStates; ++s) slot.stored_state(s, args).write_block(first, after[s], count, step.round);
   });
 }
 
@@ -148,11 +146,8 @@ bool update_weights(const Rule& rule, std::span<const UpdateSlot> slots, const U
     return true;
   }
 #ifdef __CUDACC__
-  dispatch_bf16(args.bf16_grads, [&]<class Grad>() {
-    if (args.state == Storage::kFloat32 && has_only_float32(slots))
-      return launch_multi_tensor(UpdateOp<Rule, Grad, true>{rule, args}, slots, args.stream);
-    launch_multi_tensor(UpdateOp<Rule, Grad, false>{rule, args}, slots, args.stream);
-  });
+  dispatch_bf16(args.bf16_grads,
+                [&]<class Grad>() { launch_multi_tensor(UpdateOp<Rule, Grad>{rule, args}, slots, args.stream); });
   return true;
 #else
   return false;

@@ -26,6 +26,8 @@ struct UpdateTarget {
   float* update;             ///< For -lr * direction; may be null.
   uint8_t* codes = nullptr;  ///< The bf16 weight in E4M3, a multiple of 4 bytes; may be null, and is on the CPU.
   Float8Range* range = nullptr;
+
+  bool is_aligned() const { return weight.is_aligned() && are_aligned(copy, update); }
 };
 
 struct UpdateArgs {
@@ -41,12 +43,6 @@ struct UpdateArgs {
   const void* options = nullptr;  ///< If set, an elementwise rule's struct is read from this memory on the device.
 };
 
-/// Whether the weights of all slots are fp32. Their kernel then has no code for the other formats.
-template <class Slots>
-bool has_only_float32(const Slots& slots) {
-  return std::ranges::all_of(slots, [](const auto& slot) { return slot.target.weight.storage == Storage::kFloat32; });
-}
-
 /// What a rule gives for each weight.
 enum class Outcome : uint8_t { kDirection, kNewWeight };
 
@@ -54,13 +50,13 @@ template <Outcome kOutcome = Outcome::kDirection>
 class WeightStep {
  public:
   RHEA_HOST_DEVICE WeightStep(const UpdateArgs& args, const UpdateTarget& target)
-      : target_{target.weight, target.copy,
+      : round(args.control->step),
+        target_{target.weight, target.copy,
                 args.control->keep_update != 0 || args.only_records ? target.update : nullptr, target.codes,
                 target.range},
         lr_(args.lr * args.control->lr_factor),
         applied_lr_(args.only_records ? 0 : lr_),
         decay_(applied_lr_ * args.weight_decay * args.control->decay_factor),
-        step_(args.control->step),
         cautious_(args.cautious),
         bf16_(args.copy_dtype == Dtype::kBFloat16) {}
 
@@ -74,16 +70,16 @@ class WeightStep {
       if (target_.update != nullptr) target_.update[first + i] = recorded(weight, outcome);
       result[i] = moved(weight, outcome);
     }
-    target_.weight.write_block(first, result, count, step_);
+    target_.weight.write_block(first, result, count, round);
   }
 
 #ifdef __CUDACC__
-  template <bool kIsFloat32, int N>
-  __device__ void apply(int64_t index, int64_t left, const Floats<N>& weights, const Floats<N>& outcomes) const {
+  template <int N>
+  __device__ void apply(int64_t index, auto left, const Floats<N>& weights, const Floats<N>& outcomes) const {
     Floats<N> result;
 #pragma unroll
     for (int i = 0; i < N; ++i) result[i] = moved(weights[i], outcomes[i]);
-    store(known<kIsFloat32>(target_.weight), index, left, result, step_);
+    store(target_.weight, index, left, result, round);
     if (target_.copy != nullptr && bf16_) store(static_cast<__nv_bfloat16*>(target_.copy) + index, result, left);
     if (target_.copy != nullptr && !bf16_) store(static_cast<__half*>(target_.copy) + index, result, left);
     if (target_.codes != nullptr && left > 0)
@@ -94,6 +90,8 @@ class WeightStep {
     store(target_.update + index, result, left);
   }
 #endif
+
+  Rounder round;
 
  private:
   RHEA_HOST_DEVICE float moved(float weight, float outcome) const {
@@ -106,7 +104,7 @@ class WeightStep {
   }
 
   UpdateTarget target_;
-  float lr_, applied_lr_, decay_, step_;
+  float lr_, applied_lr_, decay_;
   bool cautious_, bf16_;
 };
 

@@ -47,10 +47,7 @@ TEST_P(Training, TheComputeCopyIsTheRoundedMaster) {
   for (const std::string dtype : {"bfloat16", "float16"}) {
     TestRun run(tiny_config(device_name(), {"training.mixed_precision_param=" + dtype, "grad_scaler.init_scale=64"}));
     EXPECT_EQ(run.steps(3).metrics.back().skipped, 0);
-    for (const Parameter* parameter : run.trainer->model().parameters()) {
-      EXPECT_TRUE(
-          at::equal(parameter->compute.local(), parameter->master.local().to(parameter->compute.local().dtype())));
-    }
+    EXPECT_TRUE(computes_with_rounded_masters(run));
   }
 }
 

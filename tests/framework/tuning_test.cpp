@@ -153,6 +153,15 @@ TEST_P(FineTuning, AdaptersGetTheGradientsOfTheMergedModel) {
   const Strings round{"model.dim=64", "model.head_dim=16", "model.ffn_dim=96", "training.seq_len=16"};
   check(round, {"training.mixed_precision_param=bfloat16"}, 3e-2);
   check(round, {"training.mixed_precision_param=bfloat16", "training.float8=true"}, 0.2);
+
+  // At this size Hopper's matmuls take the adapters into their sums.
+  const Strings large{"model.dim=128", "model.head_dim=32", "model.ffn_dim=144", "training.seq_len=64"};
+  const Strings bf16{"training.mixed_precision_param=bfloat16"};
+  const Strings cheap{"activation_checkpoint.mode=selective", "activation_checkpoint.selective_ac_option=op"};
+  for (const Strings& more : {Strings{}, cheap, Strings{"lora.pattern=w2"}, Strings{"lora.pattern=w1"}}) {
+    check(large, bf16 + more, 3e-2);
+    check(large, bf16 + more + Strings{"training.float8=true"}, 0.2);
+  }
   expect_gradients_of_merged_model(probe_config, device_name(), {}, {}, 1e-4);
 }
 

@@ -1,10 +1,12 @@
 // Products with gated units as their epilogue, and products through cuBLASLt.
 #include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/common/beside_collectives.h"
+#include "rhea/kernels/compact/compact.h"
+#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/gemm/batched/batched_matmul.h"
 #include "rhea/kernels/gemm/dense/matmul.h"
 #include "rhea/kernels/gemm/dense/own_product.h"
-#include "rhea/kernels/gemm/gated/gated_matmul.h"
+#include "rhea/kernels/gemm/gated/low_rank.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
 
@@ -47,6 +49,62 @@ TEST_P(ProductKernels, GatedMatmulAndItsDerivative) {
       EXPECT_TRUE(at::equal(kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3), f, remade), grad));
       EXPECT_TRUE(is_close(remade, gated(saved, f), tolerance(dtype)));
     }
+  }
+}
+
+TEST_P(ProductKernels, GatedMatmulsWithALowRankTerm) {
+  using enum Nonlinearity;
+  // rows, dim, width and rank. The ranks need padding, one step, and two.
+  for (const Shape& s : std::vector<Shape>{{128, 128, 128, 3}, {304, 144, 208, 32}, {2608, 1104, 2064, 80}}) {
+    for (const auto& [is_quantized, f] : {std::pair{false, kSilu}, {false, kGeluTanh}, {true, kSilu}}) {
+      SCOPED_TRACE(str(is_quantized ? "FP8 " : "bf16 ", f == kSilu ? "SiLU " : "GELU ", at::IntArrayRef(s)));
+      const auto matrix = [&](int64_t rows, int64_t columns, double size) {
+        return at::randn({rows, columns}, at::device(device()).dtype(at::kBFloat16)) * size;
+      };
+      const auto operand = [&, quantizes = is_quantized](const Tensor& x, float unit) {
+        if (!quantizes) return Operand{x};
+        return Operand{(x / unit).to(at::kFloat8_e4m3fn).contiguous(), at::tensor({unit, 0.F, 0.F, 0.F}).to(device())};
+      };
+      const Operand x = operand(matrix(s[0], s[1], 1), 0x1p-4);
+      if (!kernels::fuses_low_rank(x, s[2], f)) GTEST_SKIP() << "needs a Hopper GPU";
+      const auto product = [&](const Operand& weight, const kernels::LowRank& term) {
+        const auto wide = [](const Operand& a) {
+          return a.values.to(at::kDouble) * (a.range.defined() ? a.range[0].item<double>() : 1);
+        };
+        return (wide(x).mm(wide(weight).t()) + wide({term.left}).mm(wide({term.right}).t())).cpu();
+      };
+      const double small = 1 / std::sqrt(s[1]), thin = 1 / std::sqrt(s[3]);
+      const Operand weight = operand(matrix(2 * s[2], s[1], small), 0x1p-9);
+      const kernels::LowRank term{matrix(s[0], s[3], 1), matrix(2 * s[2], s[3], thin)};
+      const auto [gate_up, hidden] = kernels::gated_matmul(x, weight, term, f);
+      EXPECT_TRUE(is_close(gate_up, product(weight, term), tolerance(at::kBFloat16)));
+      EXPECT_TRUE(at::equal(hidden, kernels::activate(gate_up, {.function = f})));
+
+      const Operand down = operand(matrix(s[1], s[2], small).t(), 0x1p-9);
+      const kernels::LowRank of_down{term.left, matrix(s[3], s[2], thin).t()};
+      const Tensor saved = leaf(gate_up.cpu());
+      gated(saved, f).backward(product(down, of_down));
+      const Tensor remade = at::full_like(hidden, NAN);
+      const Tensor grad = kernels::gated_matmul_backward(x, down, of_down, gate_up, f, remade);
+      EXPECT_TRUE(is_close(grad, saved.grad(), tolerance(at::kBFloat16)));
+      EXPECT_TRUE(is_close(remade, hidden, tolerance(at::kBFloat16)));
+      const kernels::BesideCollectives dealing_tiles_out(true);
+      EXPECT_TRUE(at::equal(kernels::gated_matmul_backward(x, down, of_down, gate_up, f, {}), grad));
+    }
+  }
+}
+
+TEST_P(ProductKernels, AWeightsGradientIsAddedStochasticallyAsByTwoKernels) {
+  for (const Shape& s : std::vector<Shape>{{1544, 40, 2056}, {5000, 1096, 3400}}) {
+    const auto matrix = [&](int64_t rows, int64_t columns) {
+      return at::randn({rows, columns}, at::device(device()).dtype(at::kBFloat16));
+    };
+    const Tensor a = matrix(s[1], s[0]).t(), b = matrix(s[1], s[2]);
+    const Tensor sum = matrix(s[0], s[2]) * 300, expected = sum.clone(), term = at::empty_like(sum);
+    if (!kernels::add_matmul_stochastically(sum, a, b, 7)) GTEST_SKIP() << "needs a Hopper GPU";
+    kernels::run_own_product({term, a, b});
+    kernels::add_stochastically(expected, term, 7);
+    EXPECT_TRUE(at::equal(sum, expected)) << at::IntArrayRef(s);
   }
 }
 

@@ -186,7 +186,8 @@ TEST(Declarations, AWeightChoosesItsDtypeAndItsFirstValues) {
   EXPECT_NEAR(exponents.min().item<double>(), -1.8, 0.2);
   EXPECT_NEAR(exponents.max().item<double>(), -0.2, 0.2);
   for (const Parameter* parameter : run.trainer->model().parameters())
-    EXPECT_EQ(parameter->has_compute_copy(), !parameter->name.ends_with("rate")) << parameter->name;
+    EXPECT_EQ(parameter->compute.local().scalar_type() == at::kBFloat16, !parameter->name.ends_with("rate"))
+        << parameter->name;
 }
 
 TEST(Declarations, FirstValuesMayDrawAndTheirMistakesAreNamed) {

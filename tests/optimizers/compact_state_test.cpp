@@ -12,6 +12,9 @@ const Strings kInBf16{"training.mixed_precision_param=bfloat16", "debug.determin
 const Strings kOffload{"training.enable_cpu_offload=true"};
 const Strings kOffloadInputs{"activation_checkpoint.mode=full", "activation_checkpoint.offload_inputs=true"};
 const Strings kCompact{"optimizer.master_bits=24", "optimizer.state_dtype=int8", "training.gradient_dtype=bfloat16"};
+const Strings kValidatedFloat8{"model.dim=64",        "model.head_dim=16",    "model.ffn_dim=96",
+                               "training.seq_len=16", "training.float8=true", "validation.enable=true",
+                               "validation.freq=2",   "validation.steps=1",   "validation.dataset=random"};
 const Strings kExperts{"model.name=moe", "model.num_experts=4", "model.moe_inter_dim=24"};
 
 /// Between them they move the weights in every way: a direction, new weights, set_weights(), and from outside the rule.
@@ -57,7 +60,24 @@ Named moved_by_random_gradients(const TestRun& run, int steps) {
   return difference(as_float(run.weights()), start);
 }
 
+void expect_the_same_run(TestRun& run, TestRun& plain) {
+  for (TestRun* each : {&run, &plain}) each->steps(4).trainer->finish();
+  EXPECT_TRUE(all_close(run.weights(), plain.weights(), 0));
+  EXPECT_EQ(run.metrics.back().extra, plain.metrics.back().extra);
+  EXPECT_EQ(run.trainer->is_captured(), plain.trainer->is_captured());
+}
+
 ON_EACH_DEVICE(CompactState);
+
+TEST_P(CompactState, UnderFloat8OffloadLeavesOnlyTheCodesOnTheDevice) {
+  for (const Strings& more : {Strings{}, kCompact, Strings{"optimizer.name=muon"}}) {
+    const Strings job = kInBf16 + kValidatedFloat8 + more;
+    TestRun plain(tiny_config(device_name(), job));
+    TestRun run(tiny_config(device_name(), job + kOffload));
+    expect_the_same_run(run, plain);
+    EXPECT_TRUE(is_offloaded(run.trainer->parameter("layers.0.attention.wq.weight").compute.local()));
+  }
+}
 
 TEST_P(CompactState, OffloadChangesNoBitOfAnUpdate) {
   for (const Strings& rule : kRules) {
@@ -141,13 +161,13 @@ TEST_P(CompactState, OffloadedRunsEqualPlainOnesOnEveryMesh) {
     check_parity(world, device_name(), tiny_config, {"model.n_layers=4"}, offload + pipeline);
     check_parity(world, device_name(), relay_config, {}, offload + Degrees{2, 2, 1}.overrides(24, 2));
 
-    // In bf16 the two may drift apart, since a tie between two bf16 weights is settled otherwise.
+    // Under FP8 the bf16 matrices leave the device too, and validation fetches them.
     const Strings job = kInBf16 + Degrees{1, 4, 1}.overrides(8, 2) + Strings{"activation_checkpoint.mode=full"};
-    TestRun plain(tiny_config(device_name(), job), {.world = world});
-    TestRun run(tiny_config(device_name(), job + offload), {.world = world});
-    const Named start = plain.weights();
-    EXPECT_LT(distance(difference(run.steps(3).weights(), start), difference(plain.steps(3).weights(), start)), 0.02);
-    EXPECT_EQ(run.trainer->is_captured(), on_gpu());
+    for (const Strings& more : {Strings{}, kValidatedFloat8}) {
+      TestRun plain(tiny_config(device_name(), job + more), {.world = world});
+      TestRun run(tiny_config(device_name(), job + more + offload), {.world = world});
+      expect_the_same_run(run, plain);
+    }
   });
 }
 

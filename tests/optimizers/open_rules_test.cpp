@@ -137,9 +137,7 @@ TEST_P(OpenRules, ASkippedStepLeavesNoTrace) {
     EXPECT_TRUE(all_close(skipping.weights(), plain.weights(), 0));
     EXPECT_TRUE(all_close(evaluated_weights(skipping), evaluated_weights(plain), 0));
     EXPECT_TRUE(all_close(skipping.optimizer_state(), plain.optimizer_state(), 0));
-    for (const Parameter* parameter : plain.trainer->model().parameters())
-      EXPECT_TRUE(at::equal(parameter->compute.local(), parameter->master.local().to(at::kBFloat16)))
-          << parameter->name;
+    EXPECT_TRUE(computes_with_rounded_masters(plain));
   }
 }
 

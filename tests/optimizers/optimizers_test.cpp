@@ -282,10 +282,7 @@ TEST(OptimizersGpu, ReplaysMatchEagerSteps) {
         all_close(graphed.steps(6).weights(),
                   TestRun(tiny_config("cuda", settings + Strings{"compile.cuda_graph=false"})).steps(6).weights(), 0))
         << join(optimizer);
-    for (const Parameter* parameter : graphed.trainer->model().parameters()) {
-      EXPECT_TRUE(at::equal(parameter->compute.local(), parameter->master.local().to(at::kBFloat16)))
-          << parameter->name;
-    }
+    EXPECT_TRUE(computes_with_rounded_masters(graphed));
   }
   TestRun svd(tiny_config("cuda", {"optimizer.name=muon", "optimizer.orthogonalizer=svd"}));
   EXPECT_FALSE(svd.steps(3).trainer->is_captured());

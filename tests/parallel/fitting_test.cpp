@@ -20,8 +20,8 @@ TEST(Fitting, APlanCountsEachSettingsBytesOnTheDeviceAndOnTheHost) {
   const Strings offload{"training.enable_cpu_offload=true"};
   constexpr double kScales = 2 * 2.0 / 128;
   const std::vector<std::tuple<Strings, double, double>> cases{
-      {{}, 18, 0},
-      {{"optimizer.ema.horizon=4"}, 22, 0},
+      {{}, 16, 0},
+      {{"optimizer.ema.horizon=4"}, 20, 0},
       {{"optimizer.master_bits=16"}, 14, 0},
       {compact, 7 + kScales, 0},
       {offload, 6, 10},

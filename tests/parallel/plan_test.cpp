@@ -45,8 +45,9 @@ TEST(Plan, ShardingDividesTheStateAndMovesEachByteAsOftenAsItShould) {
   const Plan four =
       plan_of(4, {"model.flavor=1b", "parallelism.fsdp_reshard_after_forward=never", "training.local_batch_size=16"});
   const auto parameters = static_cast<double>(one.parameters);
-  EXPECT_NEAR(one.persistent_bytes() / parameters, 18, 1e-6);
-  EXPECT_NEAR(four.persistent_bytes() / parameters, 4.5, 1e-6);
+  // Beside that, vectors have a bf16 copy.
+  EXPECT_NEAR(one.persistent_bytes() / parameters, 16, 1e-4);
+  EXPECT_NEAR(four.persistent_bytes() / parameters, 4, 1e-4);
   EXPECT_TRUE(one.traffic.empty());
   std::map<std::string, Plan::Traffic> traffic;
   for (const auto& entry : four.traffic) traffic[entry.collective] = entry;

@@ -238,4 +238,14 @@ Tensor scale_gradient(const Tensor& x, const Tensor& factor) {
       [factor](const Tensors& grads, const Tensors& /*saved*/) { return Tensors{grads[0] * factor.squeeze()}; })[0];
 }
 
+testing::AssertionResult computes_with_rounded_masters(const TestRun& run) {
+  for (const Parameter* parameter : run.trainer->model().parameters()) {
+    const Tensor master = parameter->master.compact().float32();
+    const Tensor& copy = parameter->compute.local();
+    if (!at::equal((master - copy).abs(), (master - master.to(copy.dtype())).abs()))
+      return testing::AssertionFailure() << parameter->name;
+  }
+  return testing::AssertionSuccess();
+}
+
 }  // namespace rhea::test

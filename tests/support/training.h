@@ -82,4 +82,7 @@ Config relay_config(const std::string& device, const Strings& overrides = {});
 /// Multiplies the gradient of `x`, and not its value, by a device tensor.
 Tensor scale_gradient(const Tensor& x, const Tensor& factor);
 
+/// Whether each weight that layers get is a nearest number to its master. Which of two that is, depends on the format.
+testing::AssertionResult computes_with_rounded_masters(const TestRun& run);
+
 }  // namespace rhea::test

@@ -14,18 +14,13 @@ model:
 
 training:
   dataset: random
-  local_batch_size: 8
+  local_batch_size: 2
   global_batch_size: 512
   seq_len: 1024
   steps: 4
-  memory_limit_gib: 75
   gradient_dtype: bfloat16
   enable_cpu_offload: true
 
 optimizer:
   master_bits: 24
   state_dtype: int8
-
-activation_checkpoint:
-  mode: auto
-  offload_inputs: true

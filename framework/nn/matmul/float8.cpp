@@ -132,6 +132,10 @@ Tensor Float8Matmul::aligned_output(int64_t tokens) const {
   return stored().memory().new_empty({tokens, stored().memory().size(0)});
 }
 
+bool Float8Matmul::fuses(Nonlinearity f, const Matmul& other) const {
+  return f == Nonlinearity::kSilu && dynamic_cast<const Float8Matmul*>(&other) != nullptr;
+}
+
 // The backward pass needs the hidden units transposed, so it always makes them again.
 Matmul::Units Float8Matmul::gated(const Operand& x, Nonlinearity /*f*/, const Matmul& next) const {
   const Operand matrix = weight(/*transposed=*/false);
@@ -142,7 +146,7 @@ Matmul::Units Float8Matmul::gated(const Operand& x, Nonlinearity /*f*/, const Ma
 }
 
 Matmul::UnitGradients Float8Matmul::gated_backward(const Operands& grad, Nonlinearity /*f*/, const Matmul& first,
-                                                   const Tensor& gate_up, const Tensor& /*kept*/) const {
+                                                   const Tensor& gate_up, const Operand& /*kept*/) const {
   const auto [grad_gate_up, transposed_hidden] = first.gradient_quantizer()([&](const OptionalTensor& range) {
     return kernels::float8_units_backward(grad.plain, weight(/*transposed=*/true), gate_up, range.value(), input_.row())
         .codes;

@@ -31,10 +31,10 @@ class Float8Matmul : public Matmul {
   void multiply_into(const Tensor& out, const Operand& a, const Operand& b, const Sum& sum) const override;
   Tensor aligned_output(int64_t tokens) const override;
 
-  bool fuses(Nonlinearity f) const override { return f == Nonlinearity::kSilu; }
+  bool fuses(Nonlinearity f, const Matmul& other) const override;
   Units gated(const Operand& x, Nonlinearity f, const Matmul& next) const override;
   UnitGradients gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
-                               const Tensor& kept) const override;
+                               const Operand& kept) const override;
 
  protected:
   MatmulInput prepare(const Activation& x) const override;

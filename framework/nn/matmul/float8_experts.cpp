@@ -11,9 +11,9 @@ using kernels::Layouts;
 
 /// [experts, outputs, inputs], or each expert's transpose. That of the whole stack has them side by side.
 Operand by_expert(const Matmul& matmul, const Tensor& ends, Layouts layout) {
-  const auto [values, range] = matmul.weight(layout == Layouts::kTransposed);
+  const Operand stack = matmul.weight(layout == Layouts::kTransposed);
   const int64_t axis = layout == Layouts::kPlain ? 0 : 1;
-  return {values.unflatten(axis, {ends.size(0), -1}).movedim(axis, 0), range};
+  return {stack.values.unflatten(axis, {ends.size(0), -1}).movedim(axis, 0), stack.range};
 }
 
 /// dW_e = dy^T x over each expert's rows. One of dy and x is `wide`, which is sorted by expert and transposed already.

@@ -32,7 +32,8 @@ void Float8Scales::Scale::adopt_measure() const {
 const Float8Scales::Scale& Float8Scales::add(std::string name, Part part, Weight* weight) {
   const auto known = weight != nullptr ? std::ranges::find(scales_, weight, &Scale::weight_) : scales_.end();
   if (known != scales_.end()) return *known;
-  if (weight != nullptr && weight->is_frozen() && part != Part::kHead) weight->offload_value();  // A head may be tied.
+  const bool leaves_gpu = weight != nullptr && (weight->is_frozen() || weight->parameters()[0].is_offloaded);
+  if (leaves_gpu && part != Part::kHead) weight->offload_value();  // A head may be tied.
   return scales_.emplace_back(std::move(name), part, weight);
 }
 

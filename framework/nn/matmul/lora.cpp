@@ -3,8 +3,10 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
+#include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/embedding/embedding.h"
 #include "rhea/kernels/gemm/dense/matmul.h"
+#include "rhea/kernels/gemm/gated/low_rank.h"
 #include "rhea/kernels/gemm/grouped/grouped_matmul.h"
 
 namespace rhea {
@@ -81,30 +83,32 @@ Tensor Adapter::a(int64_t groups) const { return a_.value().view({groups, -1, a_
 
 Tensor Adapter::scaled_b(int64_t groups) const {
   const auto rows_of = [&](const Weight& weight) { return weight.memory().flatten(0, -2).size(0) / groups; };
-  const Tensor diagonal = b_.value().new_zeros({groups, rows_of(base_), rows_of(a_)});
-  for (const auto& [block, b] : blocks(diagonal, b_.value())) block.copy_(b);
-  return diagonal.mul_(scale_);
+  const Shape shape{groups, rows_of(base_), rows_of(a_)};
+  const Tensor& all = b_.value();
+  if (all.numel() == c10::multiply_integers(shape)) return (scale_ == 1 ? all : all * scale_).view(shape);  // One pair.
+  Tensor diagonal = all.new_zeros(shape);
+  for (auto& [block, b] : blocks(diagonal, all)) at::mul_out(block, b, scale_);
+  return diagonal;
 }
 
-// Under TP, x may arrive only in time for deferred work, so u is made there. FSDP may have let go of A by then.
-void Adapter::add_gradients(const Tensor& x, const Tensor& grad_y, const Tensor& grad_u, int64_t groups,
-                            const std::function<Tensor(const Tensor&, const Tensor&)>& project, const Outer& outer) {
-  a_.defer_gradient({grad_u, x}, [groups, outer](const Tensors& kept, const Weight::GradientTarget& target) {
+void Adapter::add_gradients(const Operand& x, const Operand& grad_y, int64_t groups, const Outer& outer) {
+  const auto write_a = [groups, outer](const Tensors& kept, const Weight::GradientTarget& target) {
     outer(target.buffer.view({groups, kept[0].size(1), kept[1].size(1)}), kept[0], kept[1], target.accumulate);
-  });
-  const auto write_b = [this, groups, project, outer](const Tensors& kept, const Weight::GradientTarget& target) {
-    const Tensor u = project(kept[1], kept[2]);
-    const Tensor diagonal = u.new_empty({groups, kept[0].size(1), u.size(1)}, at::kFloat);
-    outer(diagonal, kept[0], u, /*accumulate=*/false);
-    for (const auto& [block, grad] : blocks(diagonal.mul_(scale_), target.buffer))
-      target.accumulate ? grad.add_(block) : grad.copy_(block);
   };
-  b_.defer_gradient({grad_y, x, a(groups).clone()}, write_b);
+  const auto write_b = [this, groups, outer](const Tensors& kept, const Weight::GradientTarget& target) {
+    const Tensor diagonal = kept[0].new_empty({groups, kept[0].size(1), kept[1].size(1)}, at::kFloat);
+    outer(diagonal, kept[0], kept[1], /*accumulate=*/false);
+    for (auto& [block, grad] : blocks(diagonal, target.buffer))
+      target.accumulate ? grad.add_(block, scale_) : at::mul_out(grad, block, scale_);
+  };
+  a_.defer_gradient({grad_y.projected, x.values}, write_a);
+  b_.defer_gradient({grad_y.values, x.projected}, write_b);
 }
 
 namespace {
 
-/// Its own operands are in the compute dtype, as the adapters need them. The matmul inside may quantize them.
+/// An operand that goes on to the matmul inside is in that one's form, and has u or du as `projected`. A transposed one
+/// serves only the adapters' gradients, and is a view in the compute dtype.
 class LoraMatmul final : public Matmul {
  public:
   LoraMatmul(Weight& weight, std::unique_ptr<Matmul> inner)
@@ -113,30 +117,76 @@ class LoraMatmul final : public Matmul {
   }
 
   bool needs_input() const override { return true; }
-  bool fuses(Nonlinearity /*f*/) const override { return false; }
+  Activation input_from(const InputKernel& kernel) const override { return inner().input_from(kernel); }
 
+  Operands gradient(const Tensor& grad) const override {
+    const Operand plain = inner().gradient(grad).plain;
+    const Tensor grad_u = kernels::matmul(grad, adapter_.scaled_b(1)[0]);
+    return {{plain.values, plain.range, grad_u}, {grad.t(), {}, grad_u}};
+  }
+
+  // The thin product comes first. It then only writes the result, and the large one reads that behind its arithmetic.
   Tensor forward(const Operand& x, const OptionalTensor& bias) const override {
-    const Matmul& inner = inner_->for_pass();
-    Tensor y = inner.forward(inner.input(x.values).plain, bias);
-    kernels::matmul_into(y, project(x.values, adapter_.a(1)), adapter_.scaled_b(1)[0].t(), /*accumulate=*/true);
+    Tensor y = kernels::matmul(x.projected, adapter_.scaled_b(1)[0].t(), bias);
+    inner().multiply_into(y, x, inner().weight(/*transposed=*/false), {.accumulate = true, .is_forward = true});
     return y;
   }
 
   Tensor backward(const Operands& grad, Operand transposed_x) const override {
+    add_weight_gradient(grad, transposed_x);
+    return input_gradient(grad.plain);
+  }
+
+  void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const override {
     const auto outer = [](const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate) {
       kernels::matmul_into(out[0], p.t(), q, accumulate);
     };
-    const Tensor& grad_y = grad.plain.values;
-    const Tensor grad_u = kernels::matmul(grad_y, adapter_.scaled_b(1)[0]);
-    adapter_.add_gradients(transposed_x.values.t(), grad_y, grad_u, 1, project, outer);
-    const Matmul& inner = inner_->for_pass();
-    Tensor grad_x = inner.backward(inner.gradient(grad_y), {});
-    kernels::matmul_into(grad_x, grad_u, adapter_.a(1)[0], /*accumulate=*/true);
-    return grad_x;
+    adapter_.add_gradients(transpose(transposed_x), transpose(grad.transposed), 1, outer);
+  }
+
+  Units gated(const Operand& x, Nonlinearity f, const Matmul& next) const override {
+    kernels::GatedProduct units;
+    if (kernels::fuses_low_rank(x, stored().memory().size(0) / 2, f)) {
+      units = kernels::gated_matmul(x, inner().weight(/*transposed=*/false), {x.projected, adapter_.scaled_b(1)[0]}, f);
+    } else {
+      units.gate_up = forward(x, {});
+      units.hidden = kernels::activate(units.gate_up, {.function = f});
+    }
+    return {units.gate_up, next.input(units.hidden).plain, units.hidden};
+  }
+
+  UnitGradients gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
+                               const Operand& kept) const override {
+    const int64_t width = gate_up.size(1) / 2;
+    Tensor hidden = kept.values;
+    Tensor grad_gate_up;
+    if (kernels::fuses_low_rank(grad.plain, width, f)) {
+      const OptionalTensor to_fill = hidden.defined() ? OptionalTensor() : gate_up.new_empty({gate_up.size(0), width});
+      grad_gate_up = kernels::gated_matmul_backward(grad.plain, inner().weight(/*transposed=*/true),
+                                                    {grad.plain.projected, adapter_.a(1)[0].t()}, gate_up, f, to_fill);
+      hidden = to_fill.value_or(hidden);
+    } else {
+      grad_gate_up = kernels::activate_backward(input_gradient(grad.plain), gate_up, {.function = f}).x;
+      if (!hidden.defined()) hidden = kernels::activate(gate_up, {.function = f});
+    }
+    return {first.gradient(grad_gate_up), {hidden.t(), {}, kept.projected}};
   }
 
  private:
-  static Tensor project(const Tensor& x, const Tensor& a) { return kernels::matmul(x, a[0].t()); }
+  const Matmul& inner() const { return inner_->for_pass(); }
+
+  MatmulInput prepare(const Activation& x) const override {
+    const Tensor values = x.values();
+    const Tensor u = kernels::matmul(values.detach(), adapter_.a(1)[0].t());
+    const Operand plain = inner().input(x).plain;
+    return {{plain.values, plain.range, u}, values, [u](const Tensor& saved) { return Operand{saved.t(), {}, u}; }};
+  }
+
+  Tensor input_gradient(const Operand& grad) const {
+    Tensor grad_x = kernels::matmul(grad.projected, adapter_.a(1)[0]);
+    inner().multiply_into(grad_x, grad, inner().weight(/*transposed=*/true), {.accumulate = true});
+    return grad_x;
+  }
 
   std::unique_ptr<Matmul> inner_;
   Adapter& adapter_;
@@ -184,14 +234,12 @@ class LoraExperts final : public ExpertMatmuls {
     Tensor grad_x = kernels::expert_matmul(grad_y, by_expert(weight, ends), ends);
     Adapter* adapter = weight.adapter();
     if (adapter == nullptr) return grad_x;
-    const auto project = [ends](const Tensor& rows, const Tensor& a) {
-      return kernels::grouped_matmul(rows, a.mT(), ends);
-    };
     const auto outer = [ends](const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate) {
       kernels::grouped_outer_into(out, p, q, ends, accumulate);
     };
     const Tensor grad_u = kernels::grouped_matmul(grad_y, adapter->scaled_b(ends.size(0)), ends);
-    adapter->add_gradients(x, grad_y, grad_u, ends.size(0), project, outer);
+    const Tensor u = kernels::grouped_matmul(x, adapter->a(ends.size(0)).mT(), ends);
+    adapter->add_gradients({x, {}, u}, {grad_y, {}, grad_u}, ends.size(0), outer);
     return grad_x.add_(kernels::grouped_matmul(grad_u, adapter->a(ends.size(0)), ends));
   }
 };

@@ -35,9 +35,8 @@ class Adapter {
   /// Writes p^T q for each group into [groups, p's width, q's width], or adds it there.
   using Outer = std::function<void(const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate)>;
 
-  /// Adds dA and dB. `project` gives u from x and a(). They may run later in the step.
-  void add_gradients(const Tensor& x, const Tensor& grad_y, const Tensor& grad_u, int64_t groups,
-                     const std::function<Tensor(const Tensor& x, const Tensor& a)>& project, const Outer& outer);
+  /// Adds dA and dB, from x with u and from dy with du. That may run later in the step.
+  void add_gradients(const Operand& x, const Operand& grad_y, int64_t groups, const Outer& outer);
 
   /// Whether a Linear multiplies by the base, which peft needs.
   bool is_in_linear = false;

@@ -41,7 +41,10 @@ void Matmul::add_weight_gradient(const Operands& grad, const Operand& transposed
                          const Tensors& values, const Weight::GradientTarget& target) {
     multiply_into(target.buffer, {values[0], grad_range}, {values[1], x_range}, {.accumulate = target.accumulate});
   };
-  weight_.defer_gradient({grad.transposed.values, transposed_x.values}, write);
+  const auto add = [](const Tensors& values, const Tensor& sum, int64_t seed) {
+    return kernels::add_matmul_stochastically(sum, values[0], values[1].t(), seed);
+  };
+  weight_.defer_gradient({grad.transposed.values, transposed_x.values}, write, add);
 }
 
 MatmulInput Matmul::input(const Activation& x) const {
@@ -59,7 +62,7 @@ MatmulInput Matmul::prepare(const Activation& x) const {
 
 Operands Matmul::gradient(const Tensor& grad) const { return {{grad}, {grad.t()}}; }
 Operand Matmul::weight(bool transposed) const { return {transposed ? weight_.value().t() : weight_.value()}; }
-Operand Matmul::transpose(const Operand& x) const { return {x.values.t()}; }
+Operand Matmul::transpose(const Operand& x) const { return {x.values.t(), {}, x.projected}; }
 
 void Matmul::multiply_into(const Tensor& out, const Operand& a, const Operand& b, const Sum& sum) const {
   kernels::matmul_into(out, a.values, b.values.t(), sum.accumulate, sum.bias);
@@ -71,15 +74,15 @@ Tensor Matmul::aligned_output(int64_t tokens) const {
   return weight_.memory().new_empty({tokens, round_up(outputs, kRowAlignment)}).narrow(1, 0, outputs);
 }
 
-Matmul::Units Matmul::gated(const Operand& x, Nonlinearity f, const Matmul& /*next*/) const {
+Matmul::Units Matmul::gated(const Operand& x, Nonlinearity f, const Matmul& next) const {
   const auto [gate_up, hidden] = kernels::gated_matmul(x.values.contiguous(), weight_.value(), f);
-  return {gate_up, {hidden}, hidden};
+  return {gate_up, next.input(hidden).plain, hidden};
 }
 
 Matmul::UnitGradients Matmul::gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first,
-                                             const Tensor& gate_up, const Tensor& kept) const {
-  const Tensor hidden = kept.defined() ? kept : gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
-  const OptionalTensor to_fill = kept.defined() ? OptionalTensor() : hidden;
+                                             const Tensor& gate_up, const Operand& kept) const {
+  const Tensor hidden = kept.values.defined() ? kept.values : gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
+  const OptionalTensor to_fill = kept.values.defined() ? OptionalTensor() : hidden;
   return {first.gradient(kernels::gated_matmul_backward(grad.plain.values, weight_.value(), gate_up, f, to_fill)),
           {hidden.t()}};
 }

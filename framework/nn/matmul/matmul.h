@@ -84,7 +84,7 @@ class Matmul {
   virtual Tensor backward(const Operands& grad, Operand transposed_x) const;
 
   /// It may run later in the step, so neither operand may be changed afterwards.
-  void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
+  virtual void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
 
   // Their operands.
 
@@ -117,7 +117,8 @@ class Matmul {
 
   // A gated MLP's hidden units, f(gate) * up, as the epilogue of the matmul before them in each direction.
 
-  virtual bool fuses(Nonlinearity /*f*/) const { return true; }
+  /// `other` is the MLP's other matmul. Both must agree.
+  virtual bool fuses(Nonlinearity /*f*/, const Matmul& /*other*/) const { return true; }
 
   struct Units {
     Tensor gate_up;  ///< y.
@@ -131,9 +132,10 @@ class Matmul {
     Operand transposed_hidden;
   };
 
-  /// For the second matmul: its dx, taken on through the hidden units.
+  /// For the second matmul: its dx, taken on through the hidden units. `kept` is what the forward pass has left of
+  /// them.
   virtual UnitGradients gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
-                                       const Tensor& kept) const;
+                                       const Operand& kept) const;
 
  protected:
   Weight& stored() const { return weight_; }

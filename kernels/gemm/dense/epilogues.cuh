@@ -1,6 +1,7 @@
-// The epilogues that only store a product. One that `Transposes` stores the product's transpose.
+// The epilogues that only store a product, or add it to a sum. One that `Transposes` stores the product's transpose.
 #pragma once
 
+#include "rhea/kernels/compact/formats.h"
 #include "rhea/kernels/gemm/gemm.cuh"
 
 namespace rhea::kernels::hopper {
@@ -22,6 +23,49 @@ struct Rounded : Rounding<T> {
   __device__ static void run(int phase, const ProductMaps& maps, const Outboxes& out, Strips& strips, int3 tile,
                              int3 /*next*/) {
     send_strip<Transposes>(out, phase, maps.out, {tile.x + phase * kBox, tile.y, tile.z}, strips[phase]);
+  }
+};
+
+struct SumMaps : ProductMaps {
+  Rounder round;
+};
+
+/// Adds a weight's gradient to a bf16 sum, as add_stochastically() does. Two boxes of the sum arrive, change and leave
+/// at a time.
+struct AddedStochastically : Rounded<__nv_bfloat16, false, false> {
+  static constexpr int kPhases = 8;
+
+  __device__ static void add(const Strip& terms, uint32_t box, Rounder round) {
+    using Pair = Pack<__nv_bfloat16, 2>;
+#pragma unroll
+    for (int p = 0; p < kBox / kPiece; ++p) {
+      Piece sums;
+      read_piece(sums, box, Outboxes::row(), p * kPiece);
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        const auto bits = [&](int i) { return round(Pair{sums[w]}[i] + Pair{terms[p][w]}[i], 16); };
+        sums[w] = bits(0) >> 16 | bits(1);
+      }
+      write_piece(sums, box, Outboxes::row(), p * kPiece);
+    }
+  }
+
+  __device__ static void run(int phase, const SumMaps& maps, const Outboxes& out, Strips& strips, int3 tile,
+                             int3 /*next*/) {
+    const int half = phase / 4;
+    const int part = phase % 4;
+    const auto at = [&](int box) { return int3{tile.x + (2 * half + box) * kBox, tile.y, 0}; };
+    if (part == 0 && out.leads()) {
+      wait_for_stores<0>();
+      out.ready().expect(2 * kBoxBytes);
+      for (int box = 0; box < 2; ++box) copy_box(out.box(box), maps.out, at(box), out.ready());
+    }
+    __syncwarp();
+    if (part == 2) out.ready().wait(half);
+    if (part >= 2) add(strips[2 * half + part - 2], out.box(part - 2), maps.round);
+    if (part < 3) return;
+    publish_to_copies(out.warpgroup);
+    for (int box = 0; box < 2 && out.leads(); ++box) store_box(maps.out, at(box), out.box(box));
   }
 };
 

@@ -1,4 +1,5 @@
-// Plain products, for use beside collectives. cuBLASLt's kernels give each multiprocessor a fixed share of the tiles.
+// Plain products, for what cuBLASLt's kernels cannot do: round a sum stochastically, or run well beside collectives,
+// since they give each multiprocessor a fixed share of the tiles.
 #include "rhea/kernels/gemm/dense/epilogues.cuh"
 #include "rhea/kernels/gemm/dense/launch.h"
 
@@ -24,6 +25,7 @@ void launch_matmul(const MatmulArgs& a, Stream stream) {
       matrix_map(a.out, a.m, a.n, a.out_stride, a.is_fp32), a.accumulate};
   const Dense shape{{a.m, a.k, a.n}, a.next_tile};
   if (a.is_fp32) return launch_gemm<Wide<Bf16>>(maps, shape, stream);
+  if (a.accumulate) return launch_gemm<AddedStochastically>(SumMaps{maps, Rounder(a.seed)}, shape, stream);
   if (is_transposed) return launch_gemm<Rounded<Bf16, false, false>>(maps, shape, stream);
   if (a.form == Form::kForward) return launch_gemm<Rounded<Bf16, true, true>>(maps, shape, stream);
   launch_gemm<Rounded<Bf16, true, false>>(maps, shape, stream);

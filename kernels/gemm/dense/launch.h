@@ -18,7 +18,8 @@ struct MatmulArgs {
   int m, n, k;
   int64_t out_stride, a_stride, b_stride;  ///< In elements: whichever of the tensor's strides is not 1.
   Form form;
-  bool is_fp32, accumulate;  ///< Only a weight's gradient may be in fp32, and only fp32 is added to.
+  bool is_fp32, accumulate;  ///< Either only for a weight's gradient. A bf16 sum is rounded stochastically.
+  float seed;                ///< Of that rounding.
   int* next_tile;            ///< If set, a zero from which the tiles are dealt out as multiprocessors become free.
 };
 

@@ -1,7 +1,7 @@
 #include "rhea/kernels/gemm/dense/matmul.h"
 
 #include "rhea/kernels/common/op.h"
-#include "rhea/kernels/gemm/dense/cublas_lt.h"
+#include "rhea/kernels/gemm/dense/own_product.h"
 
 namespace rhea::kernels {
 namespace {
@@ -44,6 +44,19 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
 
 void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate, const OptionalTensor& bias) {
   call<product>("rhea::matmul_into", out, a, b, bias, accumulate);
+}
+
+bool add_matmul_stochastically(const Tensor& sum, const Tensor& a, const Tensor& b, int64_t seed) {
+  constexpr int64_t kFewest = 3 << 20;  // 48 tiles.
+  if (sum.numel() < kFewest || a.size(1) == 0 || a.stride(1) == 1 || !suits_cublas_lt(sum, a, b, {}) ||
+      !suits_own_product({sum, a, b})) {
+    return false;
+  }
+  const ArgCheck check("add_matmul_stochastically");
+  check("b", b).like(a).shape({a.size(1), b.size(1)});
+  check("sum", sum).like(a).shape({a.size(0), b.size(1)});
+  run_own_product({.out = sum, .a = a, .b = b, .accumulate = true}, seed);
+  return true;
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias) {

@@ -13,7 +13,7 @@ bool suits_own_product(const LtProduct& p) {
   return has_hopper_kernels(p.a) && p.a.scalar_type() == at::kBFloat16 && !p.bias && has_form;
 }
 
-void run_own_product(const LtProduct& p) {
+void run_own_product(const LtProduct& p, int64_t seed) {
   using Form = MatmulArgs::Form;
   const auto outer_stride = [](const Tensor& x) { return x.stride(x.stride(1) == 1 ? 0 : 1); };
   const Tensor counter = tile_counter(p.a);
@@ -31,6 +31,7 @@ void run_own_product(const LtProduct& p) {
                                                      : Form::kForward,
                         .is_fp32 = p.out.scalar_type() == at::kFloat,
                         .accumulate = p.accumulate,
+                        .seed = static_cast<float>(seed),
                         .next_tile = address<int>(counter)};
   RHEA_LAUNCH_ON_HOPPER(p.out, launch_matmul, args);
 }

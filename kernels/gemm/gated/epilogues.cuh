@@ -1,6 +1,7 @@
 // The epilogues that apply gated units U, and their derivative. If they are `Weighted`, each row's units have a factor.
 #pragma once
 
+#include "rhea/kernels/gemm/gated/launch.h"
 #include "rhea/kernels/gemm/gemm.cuh"
 
 namespace rhea::kernels::hopper {
@@ -16,6 +17,17 @@ struct GatedMaps {
 /// The gates (0) or the ups (1) of a 16-bit matrix of [rows, 2 * width].
 inline CUtensorMap map_of_half(void* matrix, int which, int rows, int width) {
   return tensor_map(static_cast<uint16_t*>(matrix) + which * width, 1, rows, width, /*gap=*/width);
+}
+
+/// All maps but those of the two operands.
+inline GatedMaps maps_of_results(const GatedMatmulArgs& a) {
+  GatedMaps maps{.gate = map_of_half(a.gate_up, 0, a.rows, a.width),
+                 .up = map_of_half(a.gate_up, 1, a.rows, a.width),
+                 .remakes_hidden = a.hidden != nullptr};
+  if (maps.remakes_hidden) maps.hidden = tensor_map(a.hidden, 1, a.rows, a.width);
+  maps.out[0] = a.backward ? map_of_half(a.out, 0, a.rows, a.width) : tensor_map(a.out, 1, a.rows, a.width);
+  if (a.backward) maps.out[1] = map_of_half(a.out, 1, a.rows, a.width);
+  return maps;
 }
 
 /// A lane holds values of this row, in its even words, and of the one eight below.

@@ -12,12 +12,9 @@ namespace {
 /// Returns false, having done nothing, for tensors that the fused kernel does not take.
 bool run_fused(const Tensor& x, const Tensor& weight, const Tensor& gate_up, const Tensor& out, Nonlinearity f,
                bool backward, const OptionalTensor& hidden = {}) {
-  constexpr int64_t kSmallest = 128;  // Below half a tile, most of the kernel's work would be padding.
   const int64_t width = gate_up.size(1) / 2;
-  if (f != Nonlinearity::kSilu && f != Nonlinearity::kGeluTanh) return false;
-  if (!has_hopper_kernels(x) || x.element_size() != 2 || width % 8 != 0 ||
-      std::min({x.size(0), x.size(1), width}) < kSmallest ||
-      !std::ranges::all_of(Tensors{x, weight, gate_up, hidden.value_or(out)}, is_aligned)) {
+  if (x.element_size() != 2 || !suits_gated_kernel(x, width, f) ||
+      !std::ranges::all_of(Tensors{weight, gate_up, hidden.value_or(out)}, is_aligned)) {
     return false;
   }
   const Tensor counter = tile_counter(x);
@@ -70,6 +67,12 @@ TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<backward>(library,
                    "gated_matmul_backward(Tensor grad, Tensor down, Tensor gate_up, int function=0, Tensor(a!)? "
                    "hidden=None) -> Tensor");
+}
+
+bool suits_gated_kernel(const Tensor& x, int64_t width, Nonlinearity f) {
+  constexpr int64_t kSmallest = 128;  // Below half a tile, most of the kernel's work would be padding.
+  return (f == Nonlinearity::kSilu || f == Nonlinearity::kGeluTanh) && has_hopper_kernels(x) && is_aligned(x) &&
+         width % 8 == 0 && std::min({x.size(0), x.size(1), width}) >= kSmallest;
 }
 
 GatedProduct gated_matmul(const Tensor& x, const Tensor& weight, Nonlinearity f) {

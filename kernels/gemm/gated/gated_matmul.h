@@ -13,6 +13,9 @@ struct GatedProduct {
   Tensor hidden;   ///< f(gate) * up.
 };
 
+/// Whether x's device and sizes allow the single kernel, for `width` units.
+bool suits_gated_kernel(const Tensor& x, int64_t width, Nonlinearity f);
+
 /// x: [rows, dim]; weight: [2 * width, dim], the gates first.
 GatedProduct gated_matmul(const Tensor& x, const Tensor& weight, Nonlinearity f = Nonlinearity::kSilu);
 
