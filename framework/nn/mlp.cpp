@@ -54,9 +54,8 @@ Tensor Mlp::with_fused_units(const Activation& x) {
   const auto backward = [&up, &down, f = form_.activation, transposed = input.transposed](const Tensors& grads,
                                                                                           const Tensors& saved) {
     const Operands grad_y = down.gradient(grads[0]);
-    Matmul::UnitGradients units = down.gated_backward(grad_y, f, up, saved[1], {saved[2], {}, saved[3]});
-    down.add_weight_gradient(grad_y, std::exchange(units.transposed_hidden, {}));
-    return Tensors{up.backward(units.gate_up, transposed(saved[0]))};
+    const Operands grad_gate_up = down.gated_backward(grad_y, f, up, saved[1], {saved[2], {}, saved[3]});
+    return Tensors{up.backward(grad_gate_up, transposed(saved[0]))};
   };
   return differentiable({x.carrier()}, forward, backward)[0];
 }

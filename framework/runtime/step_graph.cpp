@@ -1,5 +1,7 @@
 #include "rhea/framework/runtime/step_graph.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <ATen/ATen.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -151,6 +153,15 @@ Tensor pinned_like(const Tensor& tensor) {
 
 Tensor copy_to_device(const Tensor& host, at::Device device) {
   return device.is_cuda() ? pinned_like(host).copy_(host).to(device, /*non_blocking=*/true) : host;
+}
+
+void run_unwatched(const std::function<void()>& work) {
+#if RHEA_WITH_CUDA
+  c10::cuda::WarningState& state = c10::cuda::warning_state();
+  const auto restore = c10::make_scope_exit([&, before = state.get_sync_debug_mode()] { state.set_sync_debug_mode(before); });
+  state.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_DISABLED);
+#endif
+  work();
 }
 
 Tensor copy_to_host(const Tensor& tensor) {

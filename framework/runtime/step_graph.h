@@ -74,6 +74,9 @@ class DeviceStruct {
   Tensor fields_;
 };
 
+/// Runs work that belongs to the first step alone, such as a trial or a compilation. It may wait for the device.
+void run_unwatched(const std::function<void()>& work);
+
 // Small copies between the host and the device, for what the ranks must settle in the first step: that step is the
 // graph's warm-up, and neither function counts as a wait that would forbid the capture. So later steps must not call
 // them.

@@ -250,6 +250,7 @@ void Adopted::bind(py::module_& module) {
         "compiles_blocks"_a = context.layers.compiles_blocks, "cp"_a = context.dims.cp.size(),
         "dp"_a = context.dims.batch.size(), "ep"_a = context.dims.ep.size(), "pp"_a = context.dims.pp.size());
   };
+  module.def("run_unwatched", [](const py::object& function) { run_unwatched(function); });
   bind_layers(module);
   py::class_<Adopted> adopted(module, "Adopted");
   bind_building(adopted);
@@ -262,7 +263,7 @@ void Adopted::bind(py::module_& module) {
              const at::NoGradGuard no_grad;
              const HandoverCheck::Scope unwatched(nullptr, nullptr);
              const auto evaluating = set_for_now(PassState::current().is_training, false);
-             function();
+             run_unwatched(function);
              model.used_.clear();
            })
       .def("run_block", &Adopted::run_block)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from rhea.native import native
 from rhea.running import native_result, running
 
 MOST_OPS = 400
@@ -40,18 +41,6 @@ def _say_uncompiled(what: str, reason: object) -> None:
     warnings.warn(f"{what} runs uncompiled, and so more slowly: {first_line}", stacklevel=1)
 
 
-@contextlib.contextmanager
-def _outside_the_step() -> Iterator[None]:
-    """Compiling and tuning wait for the device, and must neither cost the step its graph nor move its generator."""
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with contextlib.ExitStack() as stack:
-        if devices:
-            stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-            torch.cuda.set_sync_debug_mode(0)
-        stack.enter_context(torch.random.fork_rng(devices))
-        yield
-
-
 def _copy_of(x: Any) -> Any:
     """With the same strides, and a history of its own."""
     if not isinstance(x, Tensor):
@@ -77,18 +66,27 @@ class _Piece(nn.Module):
             _say_uncompiled(f"a part of the block {self.name}", f"it has {count} ops")
             return self.graph.forward  # type: ignore[no-any-return]
         options = {"config_patches": INDUCTOR | {"deterministic": torch.are_deterministic_algorithms_enabled()}}
-        try:
-            with _outside_the_step():
-                compiled: Callable[..., Any] = torch._inductor.standalone_compile(
+        compiled = []
+
+        def compile_and_try() -> None:
+            compiled.append(
+                torch._inductor.standalone_compile(
                     self.graph, list(inputs), dynamic_shapes="from_example_inputs", options=options
                 )
-                results = torch.utils._pytree.tree_leaves(compiled(*map(_copy_of, inputs)))
-                ends = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
-                torch.autograd.backward(ends, [torch.zeros_like(y) for y in ends])
+            )
+            results = torch.utils._pytree.tree_leaves(compiled[0](*map(_copy_of, inputs)))
+            ends = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
+            torch.autograd.backward(ends, [torch.zeros_like(y) for y in ends])
+
+        devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+        try:
+            with torch.random.fork_rng(devices), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"torch\._inductor")  # Its advice is not for rhea's users.
+                native.run_unwatched(compile_and_try)  # Tuning waits for the device.
         except Exception as error:  # Each stage of the compiler has errors of its own.
             _say_uncompiled(f"a part of the block {self.name}", error)
             return self.graph.forward  # type: ignore[no-any-return]
-        return compiled
+        return compiled[0]  # type: ignore[no-any-return]
 
 
 def _gather_siblings(graph: fx.Graph) -> None:
@@ -121,7 +119,7 @@ class BlockCompiler:
                 if self.has_run:
                     return result
                 _say_uncompiled(f"the block {name}", "torch.compile is turned off")
-            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            except Exception as error:  # One that is the block's own comes again below.
                 if self.has_run:
                     raise
                 _say_uncompiled(f"the block {name}", error)

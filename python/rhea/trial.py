@@ -1,7 +1,6 @@
 """Runs a module on a few tokens before its first pass, so that rhea never trains another model than the one written."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,7 +10,6 @@ from torch.utils import _pytree as pytree
 
 from rhea.native import InputError, native
 from rhea.parts import is_same_function, ramp
-from rhea.plugins import HOST_WAIT
 from rhea.running import Sequences, handle_of, running
 from rhea.weights import ROOT
 
@@ -123,20 +121,19 @@ class Trial:
     def check_logits(self) -> None:
         """Learns what the module does to its logits, and holds rhea's to the module's own."""
         adoption, head = self.adoption, self.adoption.weights.head
-        with _unwatched():
-            adoption.logit_scale, cap = self.fit_logits(is_training=False)
-            with self.shaken():
-                in_training = self.fit_logits(is_training=True)
-            if (adoption.logit_scale, cap) != in_training:
-                raise InputError(
-                    f"the module scales the result of {self.head} by a trained parameter, or treats it otherwise in "
-                    "evaluation than in training. A factor can go before the head instead."
-                )
-            head.set_cap(cap)
-            hidden = self.output(self.sequences, self.inputs)
-            ours = head.logits((hidden if self.is_own_input else hidden[:2, :MOST_TOKENS]).flatten(0, 1).contiguous())
-            errors = _errors(ours, self.own_logits(adoption.own_head, is_training=False).reshape(len(ours), -1))
-            error = errors.quantile(0.9 if self.is_exact else 0.6).item()  # Rounding may change a token's expert.
+        adoption.logit_scale, cap = self.fit_logits(is_training=False)
+        with self.shaken():
+            in_training = self.fit_logits(is_training=True)
+        if (adoption.logit_scale, cap) != in_training:
+            raise InputError(
+                f"the module scales the result of {self.head} by a trained parameter, or treats it otherwise in "
+                "evaluation than in training. A factor can go before the head instead."
+            )
+        head.set_cap(cap)
+        hidden = self.output(self.sequences, self.inputs)
+        ours = head.logits((hidden if self.is_own_input else hidden[:2, :MOST_TOKENS]).flatten(0, 1).contiguous())
+        errors = _errors(ours, self.own_logits(adoption.own_head, is_training=False).reshape(len(ours), -1))
+        error = errors.quantile(0.9 if self.is_exact else 0.6).item()  # Rounding may change a token's expert.
         if error > (1e-3 if self.is_exact else 0.1):
             raise InputError(
                 f"rhea's logits differ from those of the module's own forward() by {error:.1%}. That must end in "
@@ -176,7 +173,7 @@ class Trial:
         adoption, saved = self.adoption, self.adoption.weights.saved
         after = []
         for inputs in (self.inputs, self.with_other_start(self.shape[1])) if saved else (self.inputs,):
-            with _unwatched(), self.leaving_no_trace(), self.shaken():
+            with self.leaving_no_trace(), self.shaken():
                 run = adoption.hidden if self.ends_in_head else adoption.run
                 run(self.part, self.sequences, [x.clone() for x in inputs], True)
                 after.append([buffer.clone() for *_, buffer in saved])
@@ -195,8 +192,7 @@ class Trial:
         cut = self.shape[1] // 2
         tokens = self.inputs[0]
         other_end = torch.cat([tokens[:, :cut], self.with_other_start(self.shape[1])[0][:, cut:]], 1)
-        with _unwatched():
-            return cut == 0 or self.is_same(*(self.output(self.sequences, [x])[:, :cut] for x in (tokens, other_end)))
+        return cut == 0 or self.is_same(*(self.output(self.sequences, [x])[:, :cut] for x in (tokens, other_end)))
 
     def is_same(self, first: Tensor, second: Tensor) -> bool:
         """For [batch, length, width]. Rounding may change an expert of a few tokens, where there are many."""
@@ -210,7 +206,7 @@ class Trial:
         sequences = Sequences.of(native.Batch(self.sequences.tokens, is_first.contiguous()))
         others = self.with_other_start(cut)
         running.has_asked = self.name in ("before_blocks()", "after_blocks()")
-        with _unwatched(), self.shaken():
+        with self.shaken():
             second = slice(cut, cut + MOST_TOKENS // 2)
             is_apart = self.is_same(*(self.output(sequences, x)[:2, second] for x in (self.inputs, others)))
         if not running.has_asked or not is_apart:
@@ -238,7 +234,7 @@ class Trial:
             output = self.output(sequences, [sequences.tokens])
             return [*results, output]
 
-        with _unwatched(), self.shaken():
+        with self.shaken():
             whole, part = results_at(places), results_at(some)
             is_local = len(whole) == len(part) and all(
                 self.is_same(x[:, some], y) for x, y in zip(whole, part, strict=True)
@@ -267,11 +263,3 @@ def _size_of(x: Tensor) -> Tensor:
 
 def _errors(rows: Tensor, expected: Tensor) -> Tensor:
     return ((rows.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).nan_to_num()
-
-
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    """A trial waits for the device, and is no part of a step."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", HOST_WAIT)
-        yield

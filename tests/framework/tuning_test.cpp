@@ -158,6 +158,7 @@ TEST_P(FineTuning, AdaptersGetTheGradientsOfTheMergedModel) {
   const Strings large{"model.dim=128", "model.head_dim=32", "model.ffn_dim=144", "training.seq_len=64"};
   const Strings bf16{"training.mixed_precision_param=bfloat16"};
   const Strings cheap{"activation_checkpoint.mode=selective", "activation_checkpoint.selective_ac_option=op"};
+  check(large, bf16 + Strings{"lora.rank=8", "lora.alpha=" + str(8 * kScale)}, 3e-2);
   for (const Strings& more : {Strings{}, cheap, Strings{"lora.pattern=w2"}, Strings{"lora.pattern=w1"}}) {
     check(large, bf16 + more, 3e-2);
     check(large, bf16 + more + Strings{"training.float8=true"}, 0.2);

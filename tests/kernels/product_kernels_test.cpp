@@ -2,11 +2,11 @@
 #include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/compact/compact.h"
-#include "rhea/kernels/float8/float8.h"
 #include "rhea/kernels/gemm/batched/batched_matmul.h"
 #include "rhea/kernels/gemm/dense/matmul.h"
 #include "rhea/kernels/gemm/dense/own_product.h"
-#include "rhea/kernels/gemm/gated/low_rank.h"
+#include "rhea/kernels/gemm/float8/float8_matmul.h"
+#include "rhea/kernels/gemm/low_rank/low_rank.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
 
@@ -52,7 +52,7 @@ TEST_P(ProductKernels, GatedMatmulAndItsDerivative) {
   }
 }
 
-TEST_P(ProductKernels, GatedMatmulsWithALowRankTerm) {
+TEST_P(ProductKernels, MatmulsWithALowRankTerm) {
   using enum Nonlinearity;
   // rows, dim, width and rank. The ranks need padding, one step, and two.
   for (const Shape& s : std::vector<Shape>{{128, 128, 128, 3}, {304, 144, 208, 32}, {2608, 1104, 2064, 80}}) {
@@ -66,7 +66,6 @@ TEST_P(ProductKernels, GatedMatmulsWithALowRankTerm) {
         return Operand{(x / unit).to(at::kFloat8_e4m3fn).contiguous(), at::tensor({unit, 0.F, 0.F, 0.F}).to(device())};
       };
       const Operand x = operand(matrix(s[0], s[1], 1), 0x1p-4);
-      if (!kernels::fuses_low_rank(x, s[2], f)) GTEST_SKIP() << "needs a Hopper GPU";
       const auto product = [&](const Operand& weight, const kernels::LowRank& term) {
         const auto wide = [](const Operand& a) {
           return a.values.to(at::kDouble) * (a.range.defined() ? a.range[0].item<double>() : 1);
@@ -76,7 +75,9 @@ TEST_P(ProductKernels, GatedMatmulsWithALowRankTerm) {
       const double small = 1 / std::sqrt(s[1]), thin = 1 / std::sqrt(s[3]);
       const Operand weight = operand(matrix(2 * s[2], s[1], small), 0x1p-9);
       const kernels::LowRank term{matrix(s[0], s[3], 1), matrix(2 * s[2], s[3], thin)};
-      const auto [gate_up, hidden] = kernels::gated_matmul(x, weight, term, f);
+      const auto units = kernels::gated_matmul_plus(x, weight, term, f);
+      if (!units) GTEST_SKIP() << "needs a Hopper GPU";
+      const auto [gate_up, hidden] = *units;
       EXPECT_TRUE(is_close(gate_up, product(weight, term), tolerance(at::kBFloat16)));
       EXPECT_TRUE(at::equal(hidden, kernels::activate(gate_up, {.function = f})));
 
@@ -85,17 +86,36 @@ TEST_P(ProductKernels, GatedMatmulsWithALowRankTerm) {
       const Tensor saved = leaf(gate_up.cpu());
       gated(saved, f).backward(product(down, of_down));
       const Tensor remade = at::full_like(hidden, NAN);
-      const Tensor grad = kernels::gated_matmul_backward(x, down, of_down, gate_up, f, remade);
+      const Tensor grad = kernels::gated_matmul_backward_plus(x, down, of_down, gate_up, f, remade).value();
       EXPECT_TRUE(is_close(grad, saved.grad(), tolerance(at::kBFloat16)));
       EXPECT_TRUE(is_close(remade, hidden, tolerance(at::kBFloat16)));
       const kernels::BesideCollectives dealing_tiles_out(true);
-      EXPECT_TRUE(at::equal(kernels::gated_matmul_backward(x, down, of_down, gate_up, f, {}), grad));
+      EXPECT_TRUE(at::equal(kernels::gated_matmul_backward_plus(x, down, of_down, gate_up, f, {}).value(), grad));
+
+      if (s[0] * s[2] < kernels::kFewestOwnResults) continue;
+      EXPECT_TRUE(at::equal(kernels::matmul_plus(x, weight, term).value(), gate_up));
+      EXPECT_TRUE(is_close(kernels::matmul_plus(x, down, of_down).value(), product(down, of_down), tolerance(at::kBFloat16)));
     }
   }
 }
 
+TEST_P(ProductKernels, BothGradientsOfALowRankTerm) {
+  // rows, columns and rank. The last two ranks have no kernel of their own.
+  for (const Shape& s : std::vector<Shape>{{1, 8, 8}, {131, 1096, 16}, {300, 520, 32}, {on_gpu() ? 4101 : 9, 9000, 16}, {40, 24, 3}, {40, 24, 64}}) {
+    SCOPED_TRACE(str(at::IntArrayRef(s)));
+    const auto columns = [&](int64_t count) { return random({s[0], count + 16}, at::kBFloat16).to(device()).narrow(1, 8, count); };
+    const Tensor grad = columns(s[1]);
+    const kernels::LowRank term{columns(s[2]), random({s[1], s[2]}, at::kBFloat16).to(device())};
+    const kernels::LowRank found{columns(s[2]), at::full_like(term.right, NAN, at::kFloat)};
+    kernels::low_rank_gradients_into(found, grad, term, 0.5);
+    const Tensor half = grad.to(at::kDouble) / 2;
+    EXPECT_TRUE(is_close(found.left, half.mm(term.right.to(at::kDouble)), tolerance(at::kBFloat16)));
+    EXPECT_TRUE(is_close(found.right, half.t().mm(term.left.to(at::kDouble)), tolerance(at::kFloat)));
+  }
+}
+
 TEST_P(ProductKernels, AWeightsGradientIsAddedStochasticallyAsByTwoKernels) {
-  for (const Shape& s : std::vector<Shape>{{1544, 40, 2056}, {5000, 1096, 3400}}) {
+  for (const Shape& s : std::vector<Shape>{{1552, 144, 2064}, {5008, 1104, 3408}}) {
     const auto matrix = [&](int64_t rows, int64_t columns) {
       return at::randn({rows, columns}, at::device(device()).dtype(at::kBFloat16));
     };
@@ -104,6 +124,14 @@ TEST_P(ProductKernels, AWeightsGradientIsAddedStochasticallyAsByTwoKernels) {
     if (!kernels::add_matmul_stochastically(sum, a, b, 7)) GTEST_SKIP() << "needs a Hopper GPU";
     kernels::run_own_product({term, a, b});
     kernels::add_stochastically(expected, term, 7);
+    EXPECT_TRUE(at::equal(sum, expected)) << at::IntArrayRef(s);
+
+    // Sums of small integers are exact in FP8 too.
+    const Tensor left = a.sign().contiguous(), right = b.t().sign().contiguous();
+    const Tensor range = at::tensor({0.5F, 0.F, 0.F, 0.F}).to(device());
+    const auto codes = [&](const Tensor& x) { return Operand{(2 * x).to(at::kFloat8_e4m3fn), range}; };
+    ASSERT_TRUE(kernels::add_float8_matmul_stochastically(sum, codes(left), codes(right), 8));
+    kernels::add_stochastically(expected, left.to(at::kFloat).mm(right.to(at::kFloat).t()), 8);
     EXPECT_TRUE(at::equal(sum, expected)) << at::IntArrayRef(s);
   }
 }

@@ -246,9 +246,11 @@ def test_a_module_may_need_its_full_length(tmp_path):
     assert rhea.load_checkpoint(tmp_path).shapes["model/turns"] == (DIM, 2)
 
 
-def test_a_module_that_reads_values_trains_uncaptured(tmp_path):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_module_that_reads_values_trains_uncaptured(tmp_path, compiles):
     build = functools.partial(Plain, Skipping)
-    with warnings.catch_warnings(record=True) as caught, trainer_of(build, tmp_path) as trainer:
+    overrides = {"compile.blocks": compiles}
+    with warnings.catch_warnings(record=True) as caught, trainer_of(build, tmp_path, overrides) as trainer:
         warnings.simplefilter("always")
         assert_follows(trainer, plain_loop(build), 3)
         assert not trainer.is_captured

@@ -128,6 +128,10 @@ void Float8Matmul::multiply_into(const Tensor& out, const Operand& a, const Oper
   kernels::float8_matmul_into(out, a, b, {.bias = sum.bias, .accumulate = sum.accumulate, .fast = sum.is_forward});
 }
 
+bool Float8Matmul::add_stochastically(const Tensor& sum, const Operand& a, const Operand& b, int64_t seed) const {
+  return kernels::add_float8_matmul_stochastically(sum, a, b, seed);
+}
+
 Tensor Float8Matmul::aligned_output(int64_t tokens) const {
   return stored().memory().new_empty({tokens, stored().memory().size(0)});
 }
@@ -145,13 +149,14 @@ Matmul::Units Float8Matmul::gated(const Operand& x, Nonlinearity /*f*/, const Ma
   return {gate_up, hidden};
 }
 
-Matmul::UnitGradients Float8Matmul::gated_backward(const Operands& grad, Nonlinearity /*f*/, const Matmul& first,
+Operands Float8Matmul::gated_backward(const Operands& grad, Nonlinearity /*f*/, const Matmul& first,
                                                    const Tensor& gate_up, const Operand& /*kept*/) const {
   const auto [grad_gate_up, transposed_hidden] = first.gradient_quantizer()([&](const OptionalTensor& range) {
     return kernels::float8_units_backward(grad.plain, weight(/*transposed=*/true), gate_up, range.value(), input_.row())
         .codes;
   });
-  return {grad_gate_up, transposed_hidden};
+  add_weight_gradient(grad, transposed_hidden);
+  return grad_gate_up;
 }
 
 }  // namespace rhea

@@ -33,11 +33,12 @@ class Float8Matmul : public Matmul {
 
   bool fuses(Nonlinearity f, const Matmul& other) const override;
   Units gated(const Operand& x, Nonlinearity f, const Matmul& next) const override;
-  UnitGradients gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
+  Operands gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
                                const Operand& kept) const override;
 
  protected:
   MatmulInput prepare(const Activation& x) const override;
+  bool add_stochastically(const Tensor& sum, const Operand& a, const Operand& b, int64_t seed) const override;
 
  private:
   MatmulInput input_of(const Tensor& x, const Tensor& quantized) const;

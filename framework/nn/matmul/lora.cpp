@@ -6,8 +6,8 @@
 #include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/embedding/embedding.h"
 #include "rhea/kernels/gemm/dense/matmul.h"
-#include "rhea/kernels/gemm/gated/low_rank.h"
 #include "rhea/kernels/gemm/grouped/grouped_matmul.h"
+#include "rhea/kernels/gemm/low_rank/low_rank.h"
 
 namespace rhea {
 
@@ -91,24 +91,50 @@ Tensor Adapter::scaled_b(int64_t groups) const {
   return diagonal;
 }
 
-void Adapter::add_gradients(const Operand& x, const Operand& grad_y, int64_t groups, const Outer& outer) {
-  const auto write_a = [groups, outer](const Tensors& kept, const Weight::GradientTarget& target) {
-    outer(target.buffer.view({groups, kept[0].size(1), kept[1].size(1)}), kept[0], kept[1], target.accumulate);
+Tensor Adapter::backward_of_b(const Tensor& grad_y, const Tensor& u) {
+  const Tensor& b = b_.value();
+  Tensor grad_u = at::empty_like(u);
+  const Tensor grad_b = at::empty_like(b, at::kFloat);
+  for (int64_t pair = 0, row = 0; const auto [first, count] : rows_) {
+    const auto own = [&, count = count](const Tensor& left, const Tensor& right) {
+      return kernels::LowRank{left.narrow(1, pair * rank_, rank_), right.narrow(0, row, count)};
+    };
+    kernels::low_rank_gradients_into(own(grad_u, grad_b), grad_y.narrow(1, first, count), own(u, b), scale_);
+    ++pair;
+    row += count;
+  }
+  b_.add_gradient(grad_b);
+  return grad_u;
+}
+
+void Adapter::backward_of_a(const Tensor& grad_u, const Tensor& x) {
+  a_.defer_gradient({grad_u, x}, [](const Tensors& kept, const Weight::GradientTarget& target) {
+    kernels::matmul_into(target.buffer, kept[0].t(), kept[1], target.accumulate);
+  });
+}
+
+Tensor Adapter::backward_of_experts(const Tensor& grad_y, const Tensor& x, const Tensor& ends) {
+  const int64_t groups = ends.size(0);
+  Tensor grad_u = kernels::grouped_matmul(grad_y, scaled_b(groups), ends);
+  const auto write_a = [groups, ends](const Tensors& kept, const Weight::GradientTarget& target) {
+    const Tensor out = target.buffer.view({groups, kept[0].size(1), kept[1].size(1)});
+    kernels::grouped_outer_into(out, kept[0], kept[1], ends, target.accumulate);
   };
-  const auto write_b = [this, groups, outer](const Tensors& kept, const Weight::GradientTarget& target) {
+  const auto write_b = [this, groups, ends](const Tensors& kept, const Weight::GradientTarget& target) {
     const Tensor diagonal = kept[0].new_empty({groups, kept[0].size(1), kept[1].size(1)}, at::kFloat);
-    outer(diagonal, kept[0], kept[1], /*accumulate=*/false);
+    kernels::grouped_outer_into(diagonal, kept[0], kept[1], ends, /*accumulate=*/false);
     for (auto& [block, grad] : blocks(diagonal, target.buffer))
       target.accumulate ? grad.add_(block, scale_) : at::mul_out(grad, block, scale_);
   };
-  a_.defer_gradient({grad_y.projected, x.values}, write_a);
-  b_.defer_gradient({grad_y.values, x.projected}, write_b);
+  a_.defer_gradient({grad_u, x}, write_a);
+  b_.defer_gradient({grad_y, kernels::grouped_matmul(x, a(groups).mT(), ends)}, write_b);
+  return grad_u;
 }
 
 namespace {
 
-/// An operand that goes on to the matmul inside is in that one's form, and has u or du as `projected`. A transposed one
-/// serves only the adapters' gradients, and is a view in the compute dtype.
+/// An operand that goes on to the matmul inside is in that one's form. A transposed one serves only the adapters'
+/// gradients, and is a view in the compute dtype. Either form of x has u as `projected`.
 class LoraMatmul final : public Matmul {
  public:
   LoraMatmul(Weight& weight, std::unique_ptr<Matmul> inner)
@@ -118,58 +144,42 @@ class LoraMatmul final : public Matmul {
 
   bool needs_input() const override { return true; }
   Activation input_from(const InputKernel& kernel) const override { return inner().input_from(kernel); }
+  Operands gradient(const Tensor& grad) const override { return {inner().gradient(grad).plain, {grad.t()}}; }
 
-  Operands gradient(const Tensor& grad) const override {
-    const Operand plain = inner().gradient(grad).plain;
-    const Tensor grad_u = kernels::matmul(grad, adapter_.scaled_b(1)[0]);
-    return {{plain.values, plain.range, grad_u}, {grad.t(), {}, grad_u}};
-  }
-
-  // The thin product comes first. It then only writes the result, and the large one reads that behind its arithmetic.
   Tensor forward(const Operand& x, const OptionalTensor& bias) const override {
-    Tensor y = kernels::matmul(x.projected, adapter_.scaled_b(1)[0].t(), bias);
-    inner().multiply_into(y, x, inner().weight(/*transposed=*/false), {.accumulate = true, .is_forward = true});
-    return y;
+    return plus(x, inner().weight(/*transposed=*/false), forward_term(x), {.bias = bias, .is_forward = true});
   }
 
   Tensor backward(const Operands& grad, Operand transposed_x) const override {
-    add_weight_gradient(grad, transposed_x);
-    return input_gradient(grad.plain);
-  }
-
-  void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const override {
-    const auto outer = [](const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate) {
-      kernels::matmul_into(out[0], p.t(), q, accumulate);
-    };
-    adapter_.add_gradients(transpose(transposed_x), transpose(grad.transposed), 1, outer);
+    const kernels::LowRank term = backward_term(grad, transposed_x.projected);
+    adapter_.backward_of_a(term.left, transposed_x.values.t());
+    return plus(grad.plain, inner().weight(/*transposed=*/true), term, {});
   }
 
   Units gated(const Operand& x, Nonlinearity f, const Matmul& next) const override {
-    kernels::GatedProduct units;
-    if (kernels::fuses_low_rank(x, stored().memory().size(0) / 2, f)) {
-      units = kernels::gated_matmul(x, inner().weight(/*transposed=*/false), {x.projected, adapter_.scaled_b(1)[0]}, f);
-    } else {
-      units.gate_up = forward(x, {});
-      units.hidden = kernels::activate(units.gate_up, {.function = f});
+    const Operand matrix = inner().weight(/*transposed=*/false);
+    const kernels::LowRank term = forward_term(x);
+    std::optional<kernels::GatedProduct> units = kernels::gated_matmul_plus(x, matrix, term, f);
+    if (!units) {
+      const Tensor gate_up = plus(x, matrix, term, {.is_forward = true});
+      units = {gate_up, kernels::activate(gate_up, {.function = f})};
     }
-    return {units.gate_up, next.input(units.hidden).plain, units.hidden};
+    return {units->gate_up, next.input(units->hidden).plain, units->hidden};
   }
 
-  UnitGradients gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
-                               const Operand& kept) const override {
-    const int64_t width = gate_up.size(1) / 2;
-    Tensor hidden = kept.values;
-    Tensor grad_gate_up;
-    if (kernels::fuses_low_rank(grad.plain, width, f)) {
-      const OptionalTensor to_fill = hidden.defined() ? OptionalTensor() : gate_up.new_empty({gate_up.size(0), width});
-      grad_gate_up = kernels::gated_matmul_backward(grad.plain, inner().weight(/*transposed=*/true),
-                                                    {grad.plain.projected, adapter_.a(1)[0].t()}, gate_up, f, to_fill);
-      hidden = to_fill.value_or(hidden);
-    } else {
-      grad_gate_up = kernels::activate_backward(input_gradient(grad.plain), gate_up, {.function = f}).x;
-      if (!hidden.defined()) hidden = kernels::activate(gate_up, {.function = f});
+  Operands gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
+                          const Operand& kept) const override {
+    const Operand matrix = inner().weight(/*transposed=*/true);
+    const kernels::LowRank term = backward_term(grad, kept.projected);
+    OptionalTensor remade;
+    if (!kept.values.defined()) remade = gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
+    OptionalTensor result = kernels::gated_matmul_backward_plus(grad.plain, matrix, term, gate_up, f, remade);
+    if (!result) {
+      result = kernels::activate_backward(plus(grad.plain, matrix, term, {}), gate_up, {.function = f}).x;
+      if (remade) remade = kernels::activate(gate_up, {.function = f});
     }
-    return {first.gradient(grad_gate_up), {hidden.t(), {}, kept.projected}};
+    adapter_.backward_of_a(term.left, remade.value_or(kept.values));
+    return first.gradient(*result);
   }
 
  private:
@@ -182,10 +192,20 @@ class LoraMatmul final : public Matmul {
     return {{plain.values, plain.range, u}, values, [u](const Tensor& saved) { return Operand{saved.t(), {}, u}; }};
   }
 
-  Tensor input_gradient(const Operand& grad) const {
-    Tensor grad_x = kernels::matmul(grad.projected, adapter_.a(1)[0]);
-    inner().multiply_into(grad_x, grad, inner().weight(/*transposed=*/true), {.accumulate = true});
-    return grad_x;
+  kernels::LowRank forward_term(const Operand& x) const { return {x.projected, adapter_.scaled_b(1)[0]}; }
+
+  /// It also adds dB.
+  kernels::LowRank backward_term(const Operands& grad, const Tensor& u) const {
+    return {adapter_.backward_of_b(grad.transposed.values.t(), u), adapter_.a(1)[0].t()};
+  }
+
+  /// a b^T + term. The single kernel sums quantized operands with fewer bits, which only the forward pass may.
+  Tensor plus(const Operand& a, const Operand& b, const kernels::LowRank& term, const Sum& sum) const {
+    const bool may_fuse = !sum.bias && (sum.is_forward || !a.range.defined());
+    if (OptionalTensor fused = may_fuse ? kernels::matmul_plus(a, b, term) : std::nullopt) return *fused;
+    Tensor y = kernels::matmul(term.left, term.right.t(), sum.bias);
+    inner().multiply_into(y, a, b, {.accumulate = true, .is_forward = sum.is_forward});
+    return y;
   }
 
   std::unique_ptr<Matmul> inner_;
@@ -234,12 +254,7 @@ class LoraExperts final : public ExpertMatmuls {
     Tensor grad_x = kernels::expert_matmul(grad_y, by_expert(weight, ends), ends);
     Adapter* adapter = weight.adapter();
     if (adapter == nullptr) return grad_x;
-    const auto outer = [ends](const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate) {
-      kernels::grouped_outer_into(out, p, q, ends, accumulate);
-    };
-    const Tensor grad_u = kernels::grouped_matmul(grad_y, adapter->scaled_b(ends.size(0)), ends);
-    const Tensor u = kernels::grouped_matmul(x, adapter->a(ends.size(0)).mT(), ends);
-    adapter->add_gradients({x, {}, u}, {grad_y, {}, grad_u}, ends.size(0), outer);
+    const Tensor grad_u = adapter->backward_of_experts(grad_y, x, ends);
     return grad_x.add_(kernels::grouped_matmul(grad_u, adapter->a(ends.size(0)), ends));
   }
 };

@@ -32,11 +32,16 @@ class Adapter {
   Tensor a(int64_t groups) const;
   Tensor scaled_b(int64_t groups) const;
 
-  /// Writes p^T q for each group into [groups, p's width, q's width], or adds it there.
-  using Outer = std::function<void(const Tensor& out, const Tensor& p, const Tensor& q, bool accumulate)>;
+  // For a Linear's base.
 
-  /// Adds dA and dB, from x with u and from dy with du. That may run later in the step.
-  void add_gradients(const Operand& x, const Operand& grad_y, int64_t groups, const Outer& outer);
+  /// Adds dB, and returns du.
+  Tensor backward_of_b(const Tensor& grad_y, const Tensor& u);
+
+  /// Adds dA, which may run later in the step.
+  void backward_of_a(const Tensor& grad_u, const Tensor& x);
+
+  /// Both for experts, whose rows `ends` cuts. Returns du.
+  Tensor backward_of_experts(const Tensor& grad_y, const Tensor& x, const Tensor& ends);
 
   /// Whether a Linear multiplies by the base, which peft needs.
   bool is_in_linear = false;

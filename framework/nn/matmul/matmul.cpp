@@ -37,12 +37,12 @@ Tensor Matmul::backward(const Operands& grad, Operand transposed_x) const {
 
 void Matmul::add_weight_gradient(const Operands& grad, const Operand& transposed_x) const {
   if (weight_.is_frozen()) return;
-  const auto write = [this, grad_range = grad.transposed.range, x_range = transposed_x.range](
-                         const Tensors& values, const Weight::GradientTarget& target) {
+  const Tensor grad_range = grad.transposed.range, x_range = transposed_x.range;
+  const auto write = [=, this](const Tensors& values, const Weight::GradientTarget& target) {
     multiply_into(target.buffer, {values[0], grad_range}, {values[1], x_range}, {.accumulate = target.accumulate});
   };
-  const auto add = [](const Tensors& values, const Tensor& sum, int64_t seed) {
-    return kernels::add_matmul_stochastically(sum, values[0], values[1].t(), seed);
+  const auto add = [=, this](const Tensors& values, const Tensor& sum, int64_t seed) {
+    return add_stochastically(sum, {values[0], grad_range}, {values[1], x_range}, seed);
   };
   weight_.defer_gradient({grad.transposed.values, transposed_x.values}, write, add);
 }
@@ -62,10 +62,14 @@ MatmulInput Matmul::prepare(const Activation& x) const {
 
 Operands Matmul::gradient(const Tensor& grad) const { return {{grad}, {grad.t()}}; }
 Operand Matmul::weight(bool transposed) const { return {transposed ? weight_.value().t() : weight_.value()}; }
-Operand Matmul::transpose(const Operand& x) const { return {x.values.t(), {}, x.projected}; }
+Operand Matmul::transpose(const Operand& x) const { return {x.values.t()}; }
 
 void Matmul::multiply_into(const Tensor& out, const Operand& a, const Operand& b, const Sum& sum) const {
   kernels::matmul_into(out, a.values, b.values.t(), sum.accumulate, sum.bias);
+}
+
+bool Matmul::add_stochastically(const Tensor& sum, const Operand& a, const Operand& b, int64_t seed) const {
+  return kernels::add_matmul_stochastically(sum, a.values, b.values.t(), seed);
 }
 
 Tensor Matmul::aligned_output(int64_t tokens) const {
@@ -79,12 +83,13 @@ Matmul::Units Matmul::gated(const Operand& x, Nonlinearity f, const Matmul& next
   return {gate_up, next.input(hidden).plain, hidden};
 }
 
-Matmul::UnitGradients Matmul::gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first,
+Operands Matmul::gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first,
                                              const Tensor& gate_up, const Operand& kept) const {
   const Tensor hidden = kept.values.defined() ? kept.values : gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
   const OptionalTensor to_fill = kept.values.defined() ? OptionalTensor() : hidden;
-  return {first.gradient(kernels::gated_matmul_backward(grad.plain.values, weight_.value(), gate_up, f, to_fill)),
-          {hidden.t()}};
+  const Tensor grad_gate_up = kernels::gated_matmul_backward(grad.plain.values, weight_.value(), gate_up, f, to_fill);
+  add_weight_gradient(grad, {hidden.t()});
+  return first.gradient(grad_gate_up);
 }
 
 }  // namespace rhea

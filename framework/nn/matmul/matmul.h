@@ -84,7 +84,7 @@ class Matmul {
   virtual Tensor backward(const Operands& grad, Operand transposed_x) const;
 
   /// It may run later in the step, so neither operand may be changed afterwards.
-  virtual void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
+  void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
 
   // Their operands.
 
@@ -127,19 +127,17 @@ class Matmul {
   };
   virtual Units gated(const Operand& x, Nonlinearity f, const Matmul& next) const;
 
-  struct UnitGradients {
-    Operands gate_up;  ///< As the gradient of `first`.
-    Operand transposed_hidden;
-  };
-
-  /// For the second matmul: its dx, taken on through the hidden units. `kept` is what the forward pass has left of
-  /// them.
-  virtual UnitGradients gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
-                                       const Operand& kept) const;
+  /// For the second matmul: adds its dW, and takes its dx on through the hidden units, to the gradient of `first`.
+  /// `kept` is what the forward pass has left of those units.
+  virtual Operands gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
+                                  const Operand& kept) const;
 
  protected:
   Weight& stored() const { return weight_; }
   virtual MatmulInput prepare(const Activation& x) const;
+
+  /// See Weight::defer_gradient().
+  virtual bool add_stochastically(const Tensor& sum, const Operand& a, const Operand& b, int64_t seed) const;
 
  private:
   Tensor multiply(const Operand& a, const Operand& b, const Sum& sum) const;

@@ -27,7 +27,7 @@ struct Rounded : Rounding<T> {
 };
 
 struct SumMaps : ProductMaps {
-  Rounder round;
+  Rounder round = Rounder(kToNearest);
 };
 
 /// Adds a weight's gradient to a bf16 sum, as add_stochastically() does. Two boxes of the sum arrive, change and leave

@@ -47,8 +47,7 @@ void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accum
 }
 
 bool add_matmul_stochastically(const Tensor& sum, const Tensor& a, const Tensor& b, int64_t seed) {
-  constexpr int64_t kFewest = 3 << 20;  // 48 tiles.
-  if (sum.numel() < kFewest || a.size(1) == 0 || a.stride(1) == 1 || !suits_cublas_lt(sum, a, b, {}) ||
+  if (sum.numel() < kFewestOwnResults || a.size(1) == 0 || a.stride(1) == 1 || !suits_cublas_lt(sum, a, b, {}) ||
       !suits_own_product({sum, a, b})) {
     return false;
   }

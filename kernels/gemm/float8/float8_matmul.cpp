@@ -2,6 +2,7 @@
 
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/gemm/dense/own_product.h"
 #include "rhea/kernels/gemm/experts/launch.h"
 #include "rhea/kernels/gemm/float8/launch.h"
 #include "rhea/kernels/gemm/grouped/grouped_matmul.h"
@@ -135,6 +136,17 @@ Float8UnitGradients float8_units_backward(const Operand& grad, const Operand& tr
       gate_up, grad, transposed_down, routing);
   return {{{{plain, grad_range}, {transposed, grad_range}}, {hidden, hidden_range}},
           {{}, shares.defined() ? shares.sum(0) : Tensor()}};
+}
+
+bool add_float8_matmul_stochastically(const Tensor& sum, const Operand& a, const Operand& b, int64_t seed) {
+  constexpr int64_t kDeepest = 8192;  // The error of fast sums grows with the depth.
+  if (sum.numel() < kFewestOwnResults || a.values.size(1) > kDeepest || !has_epilogue(a, sum.size(1), {}) ||
+      a.values.scalar_type() != at::kFloat8_e4m3fn || !is_aligned(sum)) {
+    return false;
+  }
+  ArgCheck("add_float8_matmul_stochastically")("sum", sum).shape({a.values.size(0), b.values.size(0)});
+  run({.form = Form::kAdded, .width = static_cast<int>(sum.size(1)), .seed = static_cast<float>(seed)}, sum, a, b, {});
+  return true;
 }
 
 Tensor float8_expert_matmul(const Operand& x, const Operand& matrices, const Tensor& ends, at::ScalarType dtype) {

@@ -35,6 +35,9 @@ Float8UnitGradients float8_units_backward(const Operand& grad, const Operand& tr
                                           const Tensor& grad_range, const Tensor& hidden_range,
                                           const Routing& routing = {});
 
+/// As add_matmul_stochastically(), for a @ b^T.
+bool add_float8_matmul_stochastically(const Tensor& sum, const Operand& a, const Operand& b, int64_t seed);
+
 /// x[rows of e] @ matrices[e]^T. matrices: [experts, width, depth], contiguous along the last axis.
 Tensor float8_expert_matmul(const Operand& x, const Operand& matrices, const Tensor& ends, at::ScalarType dtype);
 

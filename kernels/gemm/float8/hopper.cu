@@ -66,9 +66,17 @@ void launch_plain(const Args& a, Stream stream) {
   a.is_fp32 ? launch_gemm<OfCodes<Wide<Bf16>>>(maps, by_depth, stream) : launch_gemm<Narrow>(maps, by_depth, stream);
 }
 
+void launch_added(const Args& a, Stream stream) {
+  auto maps = operand_maps<WithUnits<SumMaps>>(a);
+  maps.out = tensor_map(a.out, 1, a.rows, a.width);
+  maps.round = Rounder(a.seed);
+  launch_gemm<OfCodes<AddedStochastically>>(maps, Dense{{a.rows, a.depth / 2, a.width}, a.next_tile}, stream);
+}
+
 }  // namespace
 
 void launch_float8_matmul(const Args& a, Stream stream) {
+  if (a.form == Form::kAdded) return launch_added(a, stream);
   if (a.form == Form::kUnits)
     return launch_units<QuantizingForward>(a, operand_maps<QuantizingMaps>(a, /*per_group=*/2), stream);
   a.form == Form::kUnitsBackward ? launch_units_backward(a, stream) : launch_plain(a, stream);

@@ -19,18 +19,7 @@ struct GatedMatmulArgs {
   int* next_tile = nullptr;  ///< If set, a zero from which the tiles are dealt out as multiprocessors become free.
 };
 
-struct Float8Range;
-
-/// In bf16, with left @ right^T added to the product. With ranges, x and the weight are E4M3 instead, and the backward
-/// pass's weight is [width, dim].
-struct LowRankArgs : GatedMatmulArgs {
-  const void *left, *right;  ///< [rows, rank], and [2 * width, rank] or in the backward pass [width, rank].
-  int rank;                  ///< A multiple of 8.
-  const Float8Range *x_range, *weight_range;
-};
-
-// Only for a Hopper GPU, in a build for one.
+/// Only for a Hopper GPU, in a build for one.
 void launch_gated_matmul(const GatedMatmulArgs& args, Stream stream);
-void launch_low_rank_gated_matmul(const LowRankArgs& args, Stream stream);
 
 }  // namespace rhea::kernels
