@@ -107,7 +107,8 @@ void World::join(const CommOptions& options, at::Device device, Logger& logger) 
   // The trainer's watchdog speaks first; the back ends' own limit only catches what it cannot interrupt.
   constexpr double kGrace = 10;
   connections.timeout = as_timeout(std::max(options.init_timeout_seconds, options.train_timeout_seconds) + kGrace);
-  connections.farewell_timeout = as_timeout(options.train_timeout_seconds);
+  // A shutdown takes seconds after a large graph, and aborting one that is still at work corrupts NCCL's memory.
+  connections.farewell_timeout = as_timeout(std::max(options.train_timeout_seconds, kGrace));
   if (!connections.whole_store) connections.whole_store = open_store(launch_, as_timeout(options.init_timeout_seconds));
 
   // After a failure, the ranks may have come to different points. So each join starts with keys that none has used.
