@@ -20,6 +20,7 @@ training:
   steps: 4
   gradient_dtype: bfloat16
   enable_cpu_offload: true
+  memory_limit_gib: 76
 
 optimizer:
   master_bits: 24

@@ -14,12 +14,12 @@ model:
 
 training:
   dataset: random
-  local_batch_size: 8
+  local_batch_size: 4
   global_batch_size: 512
   seq_len: 1024
   steps: 4
   gradient_dtype: bfloat16
-  enable_cpu_offload: true
+  memory_limit_gib: 76
 
 optimizer:
   master_bits: 24
