@@ -37,6 +37,11 @@ bool has_copies(const Layout& layout, const ParallelDims& dims) {
   return layout.shards() < dims.model.size() || layout.placement().ranks.size() > 1;
 }
 
+/// A weight that is only fetched from the host has a gatherer too, but its gradient is whole already.
+bool reduces_gradient(const Weight::Gatherer* gatherer, const Weight::Shards& shards) {
+  return gatherer != nullptr && shards.mesh.size() > 1;
+}
+
 Tensor zeros_for_optimizer(at::IntArrayRef shape, const at::TensorOptions& options, bool is_offloaded) {
   return is_offloaded ? offloaded_zeros(shape, options) : at::zeros(shape, options);
 }
@@ -257,14 +262,15 @@ Weight::GradientTarget Weight::claim_shard_gradient() {
 
 Weight::GradientTarget Weight::claim_gradient() {
   if (drops_gradient()) return {shards_.grad.new_empty(value_.sizes()), false};
-  if (gatherer_ == nullptr) return claim_shard_gradient();
+  if (!reduces_gradient(gatherer_, shards_)) return claim_shard_gradient();
   require_open_gradient();
   return gatherer_->claim_gradient();
 }
 
 /// Whether the next gradient is to be rounded into the shards. One that is gathered gets there by its reduction.
 bool Weight::adds_in_bf16() const {
-  return sums_in_bf16_ && gatherer_ == nullptr && has_gradient() && shards_.grad.scalar_type() == at::kBFloat16;
+  return sums_in_bf16_ && !reduces_gradient(gatherer_, shards_) && has_gradient() &&
+         shards_.grad.scalar_type() == at::kBFloat16;
 }
 
 void Weight::add_to_shards(const Tensor& term) {

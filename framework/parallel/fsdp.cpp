@@ -233,7 +233,9 @@ double Bucket::gathered_bytes() const {
 double Bucket::whole_gradient_bytes() const {
   double bytes = 0;
   for (const Whole& whole : wholes_) {
-    if (!whole.weight.is_frozen()) bytes += static_cast<double>(whole.weight.shards().whole.numel()) * sizeof(float);
+    const Weight::Shards& shards = whole.weight.shards();
+    if (!whole.weight.is_frozen() && shards.mesh.size() > 1)
+      bytes += static_cast<double>(shards.whole.numel()) * sizeof(float);
   }
   return bytes;
 }

@@ -57,21 +57,23 @@ class Trial:
         A weight that starts at zero or one hides what it will do later, so any constant one gets other values.
         """
         weights = self.adoption.weights
-        copies: list[tuple[str, int, Tensor, Tensor]] = []
+        copies: dict[str, tuple[int, Tensor, Tensor]] = {}  # One for all reads, as a loop over experts makes many.
 
         def require_unchanged(of_homes: Callable[[int], bool]) -> None:
-            for name, home, copy, size in copies:
-                if of_homes(home) and (copy._version or not _size_of(copy).isclose(size, 0, 0, equal_nan=True)):
+            for name in [name for name in copies if of_homes(copies[name][0])]:
+                _, copy, size = copies.pop(name)
+                if copy._version or not _size_of(copy).isclose(size, 0, 0, equal_nan=True):
                     raise InputError(f"the module changes its parameter {name} in forward(), which rhea cannot keep")
-            copies[:] = [entry for entry in copies if not of_homes(entry[1])]
 
         def copy_of(name: str, home: int, value: Tensor) -> Tensor:
             require_unchanged(lambda other: home != ROOT and other not in (ROOT, home))  # Earlier blocks have ended.
+            if name in copies:
+                return copies[name][1]
             copy = value.detach().clone()
             if copy.numel() > 0 and torch.equal(*copy.aminmax()):
                 waves = torch.arange(1, copy.numel() + 1, device=self.device).sin().view(copy.shape)
                 copy = copy.add(waves.to(copy.dtype), alpha=0.25 if copy.dim() < 2 else copy.shape[-1] ** -0.5)
-            copies.append((name, home, copy, _size_of(copy)))
+            copies[name] = (home, copy, _size_of(copy))
             return copy
 
         weights.on_read = copy_of

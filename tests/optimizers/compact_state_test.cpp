@@ -70,7 +70,8 @@ void expect_the_same_run(TestRun& run, TestRun& plain) {
 ON_EACH_DEVICE(CompactState);
 
 TEST_P(CompactState, UnderFloat8OffloadLeavesOnlyTheCodesOnTheDevice) {
-  for (const Strings& more : {Strings{}, kCompact, Strings{"optimizer.name=muon"}}) {
+  for (const Strings& more :
+       {Strings{}, kCompact + Strings{"training.global_batch_size=12"}, Strings{"optimizer.name=muon"}}) {
     const Strings job = kInBf16 + kValidatedFloat8 + more;
     TestRun plain(tiny_config(device_name(), job));
     TestRun run(tiny_config(device_name(), job + kOffload));
@@ -168,6 +169,10 @@ TEST_P(CompactState, OffloadedRunsEqualPlainOnesOnEveryMesh) {
       TestRun run(tiny_config(device_name(), job + more + offload), {.world = world});
       expect_the_same_run(run, plain);
     }
+    const Strings replicas = kInBf16 + kValidatedFloat8 + Degrees{4, 1, 1}.overrides(16, 2);
+    TestRun plain(tiny_config(device_name(), replicas), {.world = world});
+    TestRun run(tiny_config(device_name(), replicas + kOffload), {.world = world});
+    expect_the_same_run(run, plain);
   });
 }
 

@@ -246,6 +246,20 @@ def test_a_module_may_need_its_full_length(tmp_path):
     assert rhea.load_checkpoint(tmp_path).shapes["model/turns"] == (DIM, 2)
 
 
+def test_reading_a_parameter_again_takes_no_more_memory(tmp_path):
+    addresses = []
+
+    class Rereading(Mlp):
+        def forward(self, x):
+            reads = [self.up.weight for _ in range(3)]
+            addresses.append({read.data_ptr() for read in reads})
+            return super().forward(x)
+
+    with trainer_of(functools.partial(Plain, Rereading), tmp_path, {"compile.blocks": False}) as trainer:
+        trainer.step()
+    assert {len(distinct) for distinct in addresses} == {1}
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_module_that_reads_values_trains_uncaptured(tmp_path, compiles):
     build = functools.partial(Plain, Skipping)
