@@ -158,7 +158,8 @@ Tensor copy_to_device(const Tensor& host, at::Device device) {
 void run_unwatched(const std::function<void()>& work) {
 #if RHEA_WITH_CUDA
   c10::cuda::WarningState& state = c10::cuda::warning_state();
-  const auto restore = c10::make_scope_exit([&, before = state.get_sync_debug_mode()] { state.set_sync_debug_mode(before); });
+  const auto restore =
+      c10::make_scope_exit([&, before = state.get_sync_debug_mode()] { state.set_sync_debug_mode(before); });
   state.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_DISABLED);
 #endif
   work();

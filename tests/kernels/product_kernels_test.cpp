@@ -94,16 +94,20 @@ TEST_P(ProductKernels, MatmulsWithALowRankTerm) {
 
       if (s[0] * s[2] < kernels::kFewestOwnResults) continue;
       EXPECT_TRUE(at::equal(kernels::matmul_plus(x, weight, term).value(), gate_up));
-      EXPECT_TRUE(is_close(kernels::matmul_plus(x, down, of_down).value(), product(down, of_down), tolerance(at::kBFloat16)));
+      EXPECT_TRUE(
+          is_close(kernels::matmul_plus(x, down, of_down).value(), product(down, of_down), tolerance(at::kBFloat16)));
     }
   }
 }
 
 TEST_P(ProductKernels, BothGradientsOfALowRankTerm) {
   // rows, columns and rank. The last two ranks have no kernel of their own.
-  for (const Shape& s : std::vector<Shape>{{1, 8, 8}, {131, 1096, 16}, {300, 520, 32}, {on_gpu() ? 4101 : 9, 9000, 16}, {40, 24, 3}, {40, 24, 64}}) {
+  for (const Shape& s : std::vector<Shape>{
+           {1, 8, 8}, {131, 1096, 16}, {300, 520, 32}, {on_gpu() ? 4101 : 9, 9000, 16}, {40, 24, 3}, {40, 24, 64}}) {
     SCOPED_TRACE(str(at::IntArrayRef(s)));
-    const auto columns = [&](int64_t count) { return random({s[0], count + 16}, at::kBFloat16).to(device()).narrow(1, 8, count); };
+    const auto columns = [&](int64_t count) {
+      return random({s[0], count + 16}, at::kBFloat16).to(device()).narrow(1, 8, count);
+    };
     const Tensor grad = columns(s[1]);
     const kernels::LowRank term{columns(s[2]), random({s[1], s[2]}, at::kBFloat16).to(device())};
     const kernels::LowRank found{columns(s[2]), at::full_like(term.right, NAN, at::kFloat)};

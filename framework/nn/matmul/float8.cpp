@@ -150,7 +150,7 @@ Matmul::Units Float8Matmul::gated(const Operand& x, Nonlinearity /*f*/, const Ma
 }
 
 Operands Float8Matmul::gated_backward(const Operands& grad, Nonlinearity /*f*/, const Matmul& first,
-                                                   const Tensor& gate_up, const Operand& /*kept*/) const {
+                                      const Tensor& gate_up, const Operand& /*kept*/) const {
   const auto [grad_gate_up, transposed_hidden] = first.gradient_quantizer()([&](const OptionalTensor& range) {
     return kernels::float8_units_backward(grad.plain, weight(/*transposed=*/true), gate_up, range.value(), input_.row())
         .codes;

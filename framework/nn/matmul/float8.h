@@ -34,7 +34,7 @@ class Float8Matmul : public Matmul {
   bool fuses(Nonlinearity f, const Matmul& other) const override;
   Units gated(const Operand& x, Nonlinearity f, const Matmul& next) const override;
   Operands gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
-                               const Operand& kept) const override;
+                          const Operand& kept) const override;
 
  protected:
   MatmulInput prepare(const Activation& x) const override;

@@ -83,8 +83,8 @@ Matmul::Units Matmul::gated(const Operand& x, Nonlinearity f, const Matmul& next
   return {gate_up, next.input(hidden).plain, hidden};
 }
 
-Operands Matmul::gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first,
-                                             const Tensor& gate_up, const Operand& kept) const {
+Operands Matmul::gated_backward(const Operands& grad, Nonlinearity f, const Matmul& first, const Tensor& gate_up,
+                                const Operand& kept) const {
   const Tensor hidden = kept.values.defined() ? kept.values : gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
   const OptionalTensor to_fill = kept.values.defined() ? OptionalTensor() : hidden;
   const Tensor grad_gate_up = kernels::gated_matmul_backward(grad.plain.values, weight_.value(), gate_up, f, to_fill);

@@ -12,7 +12,7 @@ struct Float8MatmulArgs {
     kUnitsBackward,  ///< The product is the hidden units' gradient, and `codes` gets that of gate_up.
     kRows,           ///< out: bf16 [rows, width]. Only with groups.
     kOuter,          ///< The groups cut `depth`. b: [width, depth]; out: [groups, rows, width], in bf16 or fp32.
-    kAdded,  ///< The product is added to the bf16 `out`, which is rounded stochastically. Only without groups.
+    kAdded,          ///< The product is added to the bf16 `out`, which is rounded stochastically. Only without groups.
   };
 
   Form form;

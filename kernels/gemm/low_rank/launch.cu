@@ -55,7 +55,8 @@ struct Step {
       }
 #pragma unroll
       for (int r = 0; r < kEighths; ++r)
-        left[half][r] = load<2>(static_cast<const Bf16*>(a.left) + row * a.left_stride + 8 * r + 2 * pair, Plenty()).words[0];
+        left[half][r] =
+            load<2>(static_cast<const Bf16*>(a.left) + row * a.left_stride + 8 * r + 2 * pair, Plenty()).words[0];
     }
   }
 };
@@ -88,7 +89,8 @@ __global__ void __launch_bounds__(kThreads, kRank > 16 ? 1 : 2) shares_kernel(Ar
 #pragma unroll
     for (int j = 0; j < kBlocks; j += 2) {
       const uint32_t piece[4]{now.grad[0][j], now.grad[1][j], now.grad[0][j + 1], now.grad[1][j + 1]};
-      const uint32_t mirrored[4]{transposed(piece[0]), transposed(piece[2]), transposed(piece[1]), transposed(piece[3])};
+      const uint32_t mirrored[4]{transposed(piece[0]), transposed(piece[2]), transposed(piece[1]),
+                                 transposed(piece[3])};
 #pragma unroll
       for (int r = 0; r < kEighths; ++r) {
         multiply_add(grad_left[r], piece, right[r][j], right[r][j + 1]);

@@ -6,8 +6,8 @@ namespace rhea::kernels {
 
 struct Float8Range;
 
-/// In bf16, with left @ right^T added to the product. Without `gate_up`, `out` is just that product, of `width` columns.
-/// With ranges, x and the weight are E4M3 instead, and the backward pass's weight is [width, dim].
+/// In bf16, with left @ right^T added to the product. Without `gate_up`, `out` is just that product, of `width`
+/// columns. With ranges, x and the weight are E4M3 instead, and the backward pass's weight is [width, dim].
 struct LowRankArgs : GatedMatmulArgs {
   const void *left, *right;  ///< [rows, rank] and [the product's columns, rank].
   int rank;                  ///< A multiple of 8.

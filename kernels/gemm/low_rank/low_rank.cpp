@@ -40,8 +40,12 @@ void run_with_term(GatedMatmulArgs args, const Operand& x, const Operand& weight
   args.rows = static_cast<int>(rows);
   args.dim = static_cast<int>(dim);
   args.next_tile = address<int>(counter);
-  const LowRankArgs all{args, address(left), address(right), static_cast<int>(left.size(1)),
-                        address<Float8Range>(x.range), address<Float8Range>(weight.range)};
+  const LowRankArgs all{args,
+                        address(left),
+                        address(right),
+                        static_cast<int>(left.size(1)),
+                        address<Float8Range>(x.range),
+                        address<Float8Range>(weight.range)};
   RHEA_LAUNCH_ON_HOPPER(left, launch_low_rank_matmul, all);
 }
 
@@ -69,7 +73,10 @@ std::optional<GatedProduct> gated_matmul_plus(const Operand& x, const Operand& w
   const int64_t rows = x.values.size(0), width = weight.values.size(0) / 2;
   if (!suits_term(x, weight, width, f)) return std::nullopt;
   GatedProduct product{term.left.new_empty({rows, 2 * width}), term.left.new_empty({rows, width})};
-  run_with_term({.gate_up = address(product.gate_up), .out = address(product.hidden), .width = static_cast<int>(width), .function = f},
+  run_with_term({.gate_up = address(product.gate_up),
+                 .out = address(product.hidden),
+                 .width = static_cast<int>(width),
+                 .function = f},
                 x, weight, term);
   return product;
 }
@@ -82,8 +89,12 @@ OptionalTensor gated_matmul_backward_plus(const Operand& grad, const Operand& tr
   check("gate_up", gate_up).like(term.left).shape({rows, 2 * width}).contiguous();
   if (hidden) check("hidden", *hidden).like(gate_up).shape({rows, width}).contiguous();
   Tensor out = at::empty_like(gate_up);
-  run_with_term({.gate_up = address(gate_up), .out = address(out), .width = static_cast<int>(width), .backward = true,
-                 .function = f, .hidden = address(hidden)},
+  run_with_term({.gate_up = address(gate_up),
+                 .out = address(out),
+                 .width = static_cast<int>(width),
+                 .backward = true,
+                 .function = f,
+                 .hidden = address(hidden)},
                 grad, transposed_down, term);
   return out;
 }
@@ -102,7 +113,8 @@ void low_rank_gradients_into(const LowRank& gradients, const Tensor& grad, const
   }
   constexpr int64_t kBlocks = 264, kFewestRows = 128;  // Two blocks fill each of an H100's multiprocessors.
   const int64_t across = ceil_div(columns, kLowRankColumns);
-  const int64_t rows_per_block = std::max(round_up(ceil_div(rows, std::max<int64_t>(kBlocks / across, 1)), 16), kFewestRows);
+  const int64_t rows_per_block =
+      std::max(round_up(ceil_div(rows, std::max<int64_t>(kBlocks / across, 1)), 16), kFewestRows);
   const Tensor left_shares = gradients.right.new_empty({across, rows, rank});
   const Tensor right_shares = gradients.right.new_empty({ceil_div(rows, rows_per_block), columns, rank});
   const LowRankGradientArgs args{.grad = address(grad),
