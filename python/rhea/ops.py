@@ -136,6 +136,119 @@ def attention(
     return (out * torch.sigmoid(log_sum_exp - sinks[:, None]).mT[..., None]).to(out.dtype)
 
 
+def _starts(x: Tensor, ids: Tensor | None, layer: str) -> Tensor | None:
+    """For a recurrent layer's x of [batch, length, ...]: where each token's document starts."""
+    sequences = running.sequences
+    if sequences is not None and not sequences.is_whole:
+        raise InputError(f"{layer} needs whole sequences, and so no context parallelism")
+    ids = documents() if ids is None else ids
+    if ids is None:
+        return None
+    if ids.shape != x.shape[:2]:
+        raise InputError(f"{layer} got {list(x.shape)}, but the documents are {list(ids.shape)}")
+    ids = ids.contiguous()
+    return torch.searchsorted(ids, ids, out_int32=True)
+
+
+@torch.library.custom_op("rhea::recur", mutates_args=())
+def _recur(inputs: list[Tensor], starts: Tensor | None, normalize: bool) -> Tensor:
+    with _in_own_dtypes(inputs[0]):
+        return torch.ops.rhea.gated_delta_rule(*inputs, starts, normalize)
+
+
+@_recur.register_fake
+def _(inputs: list[Tensor], *others: object) -> Tensor:
+    return inputs[2].new_empty(inputs[2].shape)
+
+
+@torch.library.custom_op("rhea::recur_backward", mutates_args=())
+def _recur_backward(inputs: list[Tensor], starts: Tensor | None, normalize: bool, grad: Tensor) -> list[Tensor]:
+    with _in_own_dtypes(grad):
+        return list(torch.ops.rhea.gated_delta_rule_backward(*inputs, starts, normalize, grad))
+
+
+@_recur_backward.register_fake
+def _(inputs: list[Tensor], *others: object) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in inputs]
+
+
+def _keep_for_rule(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[0], inputs[1])
+    ctx.normalize = inputs[2]
+
+
+def _rule_derivative(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None, None]:
+    *inputs, starts = ctx.saved_tensors
+    return _recur_backward(inputs, starts, ctx.normalize, grad), None, None
+
+
+_recur.register_autograd(_rule_derivative, setup_context=_keep_for_rule)
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    normalize: bool = True,
+    documents: Tensor | None = None,
+) -> Tensor:
+    """S ← exp(g) S; S ← S + beta k (v - Sᵀk)ᵀ; o = Sᵀq / √(key size), from S = 0 in each document, on v's dtype.
+
+    q, k and v are [batch, length, heads, size], and consecutive value heads share a key head. g and beta are
+    [batch, length, value heads]. `normalize` first gives q and k the length 1. `documents` is as in attention().
+    """
+    fits = q.dim() == v.dim() == 4 and k.shape == q.shape and g.shape == beta.shape == v.shape[:3]
+    if not fits or q.shape[:2] != v.shape[:2] or 0 in q.shape[2:] or v.shape[2] % q.shape[2]:
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v, g, beta))
+        raise InputError(
+            "gated_delta_rule takes q and k of [batch, length, key heads, size], v with a multiple of those heads, "
+            f"and g and beta of [batch, length, value heads], but got {shapes}"
+        )
+    inputs = [q.to(v.dtype), k.to(v.dtype), v, g.float(), beta.float()]
+    return _recur(inputs, _starts(q, documents, "gated_delta_rule"), normalize)
+
+
+@torch.library.custom_op("rhea::convolve", mutates_args=())
+def _convolve(x: Tensor, weight: Tensor, starts: Tensor | None) -> Tensor:
+    return torch.ops.rhea.short_conv(x, weight, starts)
+
+
+@_convolve.register_fake
+def _(x: Tensor, *others: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("rhea::convolve_backward", mutates_args=())
+def _convolve_backward(x: Tensor, weight: Tensor, starts: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = torch.ops.rhea.short_conv_backward(x, weight, starts, grad)
+    return grad_x, grad_weight.to(weight.dtype)
+
+
+@_convolve_backward.register_fake
+def _(x: Tensor, weight: Tensor, *others: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weight.new_empty(weight.shape)
+
+
+_convolve.register_autograd(
+    lambda ctx, grad: (*_convolve_backward(*ctx.saved_tensors, grad), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def short_conv(x: Tensor, weight: Tensor, *, documents: Tensor | None = None) -> Tensor:
+    """SiLU of a causal convolution within each document, for each channel by itself, on x's dtype.
+
+    x is [batch, length, channels]. weight is [channels, taps], and its last tap meets the token itself.
+    """
+    if x.dim() != 3 or weight.dim() != 2 or weight.shape[0] != x.shape[2] or weight.shape[1] == 0:
+        shapes = f"{list(x.shape)} and {list(weight.shape)}"
+        raise InputError(f"short_conv takes [batch, length, channels] and [channels, taps], but got {shapes}")
+    return _convolve(x, weight.to(x.dtype), _starts(x, documents, "short_conv"))
+
+
 def _nonlinearity(name: str) -> Any:
     if name not in (known := native.Nonlinearity.__members__):
         raise InputError(f"there is no activation {name!r}. There are {', '.join(known)}.")
