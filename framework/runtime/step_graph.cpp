@@ -1,10 +1,9 @@
 #include "rhea/framework/runtime/step_graph.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <ATen/ATen.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 #if RHEA_WITH_CUDA
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGraph.h>

@@ -250,7 +250,11 @@ void Adopted::bind(py::module_& module) {
         "compiles_blocks"_a = context.layers.compiles_blocks, "cp"_a = context.dims.cp.size(),
         "dp"_a = context.dims.batch.size(), "ep"_a = context.dims.ep.size(), "pp"_a = context.dims.pp.size());
   };
-  module.def("run_unwatched", [](const py::object& function) { run_unwatched(function); });
+  module.def("run_unwatched", [](const py::object& function) {
+    py::object result;
+    run_unwatched([&] { result = function(); });
+    return result;
+  });
   bind_layers(module);
   py::class_<Adopted> adopted(module, "Adopted");
   bind_building(adopted);

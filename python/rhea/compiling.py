@@ -66,27 +66,25 @@ class _Piece(nn.Module):
             _say_uncompiled(f"a part of the block {self.name}", f"it has {count} ops")
             return self.graph.forward  # type: ignore[no-any-return]
         options = {"config_patches": INDUCTOR | {"deterministic": torch.are_deterministic_algorithms_enabled()}}
-        compiled = []
 
-        def compile_and_try() -> None:
-            compiled.append(
-                torch._inductor.standalone_compile(
-                    self.graph, list(inputs), dynamic_shapes="from_example_inputs", options=options
-                )
+        def compile_and_try() -> Any:
+            compiled = torch._inductor.standalone_compile(
+                self.graph, list(inputs), dynamic_shapes="from_example_inputs", options=options
             )
-            results = torch.utils._pytree.tree_leaves(compiled[0](*map(_copy_of, inputs)))
+            results = torch.utils._pytree.tree_leaves(compiled(*map(_copy_of, inputs)))
             ends = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
             torch.autograd.backward(ends, [torch.zeros_like(y) for y in ends])
+            return compiled
 
         devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
         try:
             with torch.random.fork_rng(devices), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module=r"torch\._inductor")  # Its advice is not for rhea's users.
-                native.run_unwatched(compile_and_try)  # Tuning waits for the device.
+                compiled: Callable[..., Any] = native.run_unwatched(compile_and_try)  # Tuning waits for the device.
         except Exception as error:  # Each stage of the compiler has errors of its own.
             _say_uncompiled(f"a part of the block {self.name}", error)
             return self.graph.forward  # type: ignore[no-any-return]
-        return compiled[0]  # type: ignore[no-any-return]
+        return compiled
 
 
 def _gather_siblings(graph: fx.Graph) -> None:

@@ -11,15 +11,6 @@ namespace {
 
 const Strings kMoe{"model.name=moe", "model.num_experts=4", "model.moe_inter_dim=24", "model.load_balance_coeff=0"};
 const Strings kLora{"lora.rank=3", "lora.alpha=5"};
-const Strings kValidatedFloat8{"model.dim=64",
-                               "model.head_dim=16",
-                               "model.ffn_dim=96",
-                               "training.seq_len=16",
-                               "training.mixed_precision_param=bfloat16",
-                               "training.float8=true",
-                               "validation.enable=true",
-                               "validation.dataset=random",
-                               "validation.steps=1"};
 constexpr double kScale = 5.0 / 3;
 
 Strings freezing(const std::string& pattern) { return {str("training.freeze=['", pattern, "']")}; }

@@ -12,9 +12,7 @@ const Strings kInBf16{"training.mixed_precision_param=bfloat16", "debug.determin
 const Strings kOffload{"training.enable_cpu_offload=true"};
 const Strings kOffloadInputs{"activation_checkpoint.mode=full", "activation_checkpoint.offload_inputs=true"};
 const Strings kCompact{"optimizer.master_bits=24", "optimizer.state_dtype=int8", "training.gradient_dtype=bfloat16"};
-const Strings kValidatedFloat8{"model.dim=64",        "model.head_dim=16",    "model.ffn_dim=96",
-                               "training.seq_len=16", "training.float8=true", "validation.enable=true",
-                               "validation.freq=2",   "validation.steps=1",   "validation.dataset=random"};
+const Strings kFloat8 = kValidatedFloat8 + Strings{"validation.freq=2"};
 const Strings kExperts{"model.name=moe", "model.num_experts=4", "model.moe_inter_dim=24"};
 
 /// Between them they move the weights in every way: a direction, new weights, set_weights(), and from outside the rule.
@@ -72,7 +70,7 @@ ON_EACH_DEVICE(CompactState);
 TEST_P(CompactState, UnderFloat8OffloadLeavesOnlyTheCodesOnTheDevice) {
   for (const Strings& more :
        {Strings{}, kCompact + Strings{"training.global_batch_size=12"}, Strings{"optimizer.name=muon"}}) {
-    const Strings job = kInBf16 + kValidatedFloat8 + more;
+    const Strings job = kInBf16 + kFloat8 + more;
     TestRun plain(tiny_config(device_name(), job));
     TestRun run(tiny_config(device_name(), job + kOffload));
     expect_the_same_run(run, plain);
@@ -164,12 +162,12 @@ TEST_P(CompactState, OffloadedRunsEqualPlainOnesOnEveryMesh) {
 
     // Under FP8 the bf16 matrices leave the device too, and validation fetches them.
     const Strings job = kInBf16 + Degrees{1, 4, 1}.overrides(8, 2) + Strings{"activation_checkpoint.mode=full"};
-    for (const Strings& more : {Strings{}, kValidatedFloat8}) {
+    for (const Strings& more : {Strings{}, kFloat8}) {
       TestRun plain(tiny_config(device_name(), job + more), {.world = world});
       TestRun run(tiny_config(device_name(), job + more + offload), {.world = world});
       expect_the_same_run(run, plain);
     }
-    const Strings replicas = kInBf16 + kValidatedFloat8 + Degrees{4, 1, 1}.overrides(16, 2);
+    const Strings replicas = kInBf16 + kFloat8 + Degrees{4, 1, 1}.overrides(16, 2);
     TestRun plain(tiny_config(device_name(), replicas), {.world = world});
     TestRun run(tiny_config(device_name(), replicas + kOffload), {.world = world});
     expect_the_same_run(run, plain);

@@ -45,9 +45,9 @@ TEST(Plan, ShardingDividesTheStateAndMovesEachByteAsOftenAsItShould) {
   const Plan four =
       plan_of(4, {"model.flavor=1b", "parallelism.fsdp_reshard_after_forward=never", "training.local_batch_size=16"});
   const auto parameters = static_cast<double>(one.parameters);
-  // Beside that, vectors have a bf16 copy.
-  EXPECT_NEAR(one.persistent_bytes() / parameters, 16, 1e-4);
-  EXPECT_NEAR(four.persistent_bytes() / parameters, 4, 1e-4);
+  const double bytes = 16 + 2.0 * 33 * 2048 / parameters;  // Only the 33 norms' gains have a bf16 copy.
+  EXPECT_NEAR(one.persistent_bytes() / parameters, bytes, 1e-6);
+  EXPECT_NEAR(four.persistent_bytes() / parameters, bytes / 4, 1e-6);
   EXPECT_TRUE(one.traffic.empty());
   std::map<std::string, Plan::Traffic> traffic;
   for (const auto& entry : four.traffic) traffic[entry.collective] = entry;
