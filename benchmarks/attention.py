@@ -12,19 +12,21 @@ from optimizer_step import replay_milliseconds, rhea_times
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-# Batch, length, heads, key/value heads, head size.
+# Batch, length, heads, key/value heads, head size, value size.
 SHAPES = {
-    "160m": (32, 1024, 12, 12, 64),
-    "1b": (8, 2048, 32, 8, 64),
-    "8b": (1, 8192, 32, 8, 128),
-    "moe": (8, 2048, 8, 4, 128),
+    "160m": (32, 1024, 12, 12, 64, 64),
+    "1b": (8, 2048, 32, 8, 64, 64),
+    "8b": (1, 8192, 32, 8, 128, 128),
+    "moe": (8, 2048, 8, 4, 128, 128),
+    "wide": (1, 8192, 16, 4, 256, 256),
+    "latent": (1, 8192, 16, 16, 192, 128),
 }
 MEAN_LENGTH, WINDOW = 500, 1024
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def document_numbers(batch: int, length: int) -> Tensor:
-    """Draws as std::minstd_rand does in attention.cpp."""
+    """Draws as std::minstd_rand does in main.cpp."""
     state, is_first = 1, []
     for _ in range(batch * length):
         state = state * 48_271 % (2**31 - 1)
@@ -44,17 +46,17 @@ def rules_of(name: str) -> dict[str, Rule]:
 
 
 def time_flex(name: str, rule: Rule) -> float:
-    batch, length, heads, kv_heads, size = SHAPES[name]
+    batch, length, heads, kv_heads, size, value_size = SHAPES[name]
     mask = create_block_mask(rule, batch, None, length, length)
     torch.compiler.reset()
     attend = torch.compile(flex_attention, dynamic=False)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         grad, *inputs = (
-            torch.randn(batch, length, count, size, device="cuda", dtype=torch.bfloat16)
+            torch.randn(batch, length, count, channels, device="cuda", dtype=torch.bfloat16)
             .transpose(1, 2)
             .requires_grad_()
-            for count in (heads, heads, kv_heads, kv_heads)
+            for count, channels in ((heads, value_size), (heads, size), (kv_heads, size), (kv_heads, value_size))
         )
 
     def passes() -> None:

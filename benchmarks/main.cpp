@@ -2,6 +2,7 @@
 
 #include <iostream>
 #include <map>
+#include <random>
 
 #include "benchmarks.h"
 #include "rhea/framework/runtime/device.h"
@@ -18,6 +19,13 @@ double milliseconds_for(int calls, const std::function<void()>& function) {
   for (int call = 0; call < calls; ++call) function();
   wait();
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count() / calls;
+}
+
+at::Tensor first_tokens(int64_t batch, int64_t length, unsigned mean_length) {
+  std::minstd_rand chance;  // NOLINT(bugprone-random-generator-seed): the peers draw the same documents.
+  const at::Tensor is_first = at::empty({batch, length}, at::kBool);
+  std::generate_n(is_first.data_ptr<bool>(), is_first.numel(), [&] { return chance() % mean_length == 0; });
+  return is_first.to(kGpu);
 }
 
 void report(const std::string& name, const std::function<void()>& function, Toggle graph) {
@@ -40,10 +48,12 @@ int main(int argc, char** argv) {
   const std::string part = argc == 2 ? argv[1] : "";
   try {
     const std::map<std::string, void (*)()> parts{
-        {"attention", rhea::time_attention},   {"experts", rhea::time_experts}, {"fusion", rhea::time_fusion},
-        {"optimizers", rhea::time_optimizers}, {"soap", rhea::time_soap},       {"store", rhea::time_store}};
+        {"attention", rhea::time_attention}, {"experts", rhea::time_experts},
+        {"fusion", rhea::time_fusion},       {"optimizers", rhea::time_optimizers},
+        {"recurrent", rhea::time_recurrent}, {"soap", rhea::time_soap},
+        {"store", rhea::time_store}};
     if (!parts.contains(part))
-      throw std::invalid_argument("usage: rhea_bench attention|experts|fusion|optimizers|soap|store");
+      throw std::invalid_argument("usage: rhea_bench attention|experts|fusion|optimizers|recurrent|soap|store");
     if (part != "store") rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
     parts.at(part)();
     return 0;

@@ -7,6 +7,7 @@
 #include "job.h"
 #include "rhea/framework/base/json.h"
 #include "rhea/framework/checkpoint/reader.h"
+#include "rhea/framework/inference/trained_model.h"
 #include "rhea/framework/plan/plan.h"
 
 namespace rhea::cli {
@@ -87,6 +88,7 @@ class Checker {
     fs::create_directories(scratch_ / "resumed/checkpoint");
     fs::copy(step_of("eager", kHalfway), step_of("resumed", kHalfway));
     judge("resumed as unbroken", "eager", "resumed", 1, {}, 0);
+    judge_documents(fp32);
 
     if (passed_) fs::remove_all(scratch_);
     if (!passed_) std::cout << "The runs and their logs are in " << scratch_.string() << '\n';
@@ -214,6 +216,33 @@ class Checker {
       // A model may be written for whole sequences, unless its own config shares them.
       if (run == "context_parallel" && options_.parallelism.context == 1) return skip(title, problem);
     }
+    report(title, problem);
+  }
+
+  /// On the weights of the first run, since some start at zero. A model need not know documents if its data has none.
+  void judge_documents(const Strings& fp32) {
+    constexpr double kRounding = 1e-5;
+    const std::string title = "a document after one as after another";
+    std::string problem;
+    try {
+      const double leak =
+          TrainedModel(Options(Config::from_arguments(arguments("alone", fp32)))).leak_between_documents();
+      if (!(leak <= kRounding))
+        problem = str("its hidden states differ by ", leak, " of their size, so a layer ignores Batch::documents");
+    } catch (const std::exception& error) {
+      problem = error.what();
+    }
+    if (!problem.empty() && !has_documents()) return skip(title, "this data has no documents. With them: " + problem);
+    report(title, problem);
+  }
+
+  bool has_documents() const {
+    const TrainingOptions& training = options_.training;
+    return training.documents.separator ||
+           open_data(training.data, training.seq_len, outline_->head().vocab_size(), /*seed=*/0)->marks_documents();
+  }
+
+  void report(const std::string& title, const std::string& problem) {
     passed_ = passed_ && problem.empty();
     std::cout << (problem.empty() ? "ok       " + title : str("FAILED   ", title, ": ", problem)) << '\n';
   }

@@ -10,6 +10,7 @@
 #include "rhea/framework/inference/trained_model.h"
 #include "rhea/framework/job/callback.h"
 #include "rhea/framework/nn/attention.h"
+#include "rhea/framework/nn/gated_delta_net.h"
 #include "rhea/framework/nn/mixture_of_experts.h"
 #include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/model.h"

@@ -65,7 +65,12 @@ class HfConverter {
     std::function<Tensor(const Tensor&)> to_theirs, to_ours;
     bool stays_fp32 = false;  ///< In an export to 16 bits.
     Strings copies;           ///< Further names under which an export stores it.
+
+    /// If it holds several of our tensors: how many rows of each come in turn, over and over until its end. Part i is
+    /// then the counterpart part_name(name, i).
+    Shape part_rows;
   };
+  static std::string part_name(const std::string& name, size_t part) { return str(name, "#", part); }
   virtual Storage storage(const std::string& /*their_name*/, const Json& /*config*/) const { return {}; }
 };
 

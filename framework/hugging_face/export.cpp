@@ -36,10 +36,16 @@ struct Part {
   std::function<Tensor(const Tensor&)> rearrange;  // May be empty.
 };
 
+/// One tensor of theirs. See HfConverter::Storage::part_rows.
+struct Joined {
+  std::vector<Part> parts;
+  Shape part_rows;
+};
+
 /// One safetensors file.
 struct Volume {
   TensorTypes types;
-  std::vector<Part> parts;
+  std::vector<Joined> tensors;
   int64_t bytes = 0;
 };
 
@@ -90,6 +96,14 @@ class ExportedWeights {
     return part.rearrange ? part.rearrange(mean) : mean;
   }
 
+  Tensor read(const Joined& tensor) {
+    if (tensor.part_rows.empty()) return read(tensor.parts[0]);
+    Tensors parts;
+    for (size_t i = 0; i < tensor.parts.size(); ++i)
+      parts.push_back(read(tensor.parts[i]).unflatten(0, {-1, tensor.part_rows[i]}));
+    return at::cat(parts, 1).flatten(0, 1);
+  }
+
   std::unique_ptr<BaseReader> base;  ///< Null without LoRA.
 
  private:
@@ -130,12 +144,23 @@ Tensor narrowed(const Tensor& values, at::ScalarType dtype, const std::string& n
 std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& converter, const Json& config,
                                  const ExportOptions& options) {
   std::vector<Volume> volumes(1);
-  const auto add = [&](const std::string& name, const TensorType& type, const Part& part) {
+  const auto add = [&](const std::string& name, const TensorType& type, const Joined& tensor) {
     if (volumes.back().bytes > 0 && volumes.back().bytes + type.bytes() > options.most_bytes_per_file)
       volumes.emplace_back();
     volumes.back().types.emplace_back(name, type);
-    volumes.back().parts.push_back(part);
+    volumes.back().tensors.push_back(tensor);
     volumes.back().bytes += type.bytes();
+  };
+  // A tensor of several parts waits here for the last of them.
+  std::map<std::string, std::map<size_t, Part>> waiting;
+  const auto add_part = [&](const std::string& name, TensorType type, const Part& part) {
+    const std::string whole = name.substr(0, name.rfind('#'));
+    Joined tensor{{}, converter.storage(whole, config).part_rows};
+    waiting[whole][std::stoul(name.substr(whole.size() + 1))] = part;
+    if (waiting[whole].size() < tensor.part_rows.size()) return;
+    type.shape[0] = 0;
+    for (const auto& entry : waiting[whole]) type.shape[0] += tensor.parts.emplace_back(entry.second).box.sizes[0];
+    add(whole, type, tensor);
   };
   for (const auto& [source, whole_type] : weights.types()) {
     const Part whole{source, Box::whole(whole_type.shape)};
@@ -155,8 +180,12 @@ std::vector<Volume> plan_volumes(ExportedWeights& weights, const HfConverter& co
                                       : storage.stays_fp32        ? at::kFloat
                                                                   : options.dtype,
                                       shape);
-      add(name, type, part);
-      for (const std::string& copy : storage.copies) add(copy, type, part);
+      if (name.find('#') != std::string::npos) {
+        add_part(name, type, part);
+        continue;
+      }
+      add(name, type, {{part}});
+      for (const std::string& copy : storage.copies) add(copy, type, {{part}});
     }
   }
   return volumes;
@@ -171,7 +200,8 @@ void write_weights(ExportedWeights& weights, const std::vector<Volume>& volumes,
     const std::string file = str("model", volumes.size() > 1 ? number : "", ".safetensors");
     write_safetensors(folder / file, volume.types, [&](size_t t) {
       const TensorType& type = volume.types[t].second;
-      return narrowed(weights.read(volume.parts[t]), dtype_of(type), volume.parts[t].source).view(type.shape);
+      return narrowed(weights.read(volume.tensors[t]), dtype_of(type), volume.tensors[t].parts[0].source)
+          .view(type.shape);
     });
     for (const auto& entry : volume.types) index["weight_map"][entry.first] = file;
     index["metadata"]["total_size"] = total += volume.bytes;

@@ -199,7 +199,8 @@ void write_peft(const fs::path& folder, const Module& model, const Value& option
   for (const Pair& pair : pairs_of(model, *hf_converter_for(model_name))) {
     const std::string theirs = pair.theirs.value_or("");
     if (theirs.empty()) {
-      throw InputError(pair.base->name, " is not the weight of an nn.Linear in transformers, so its adapter has no ",
+      throw InputError(pair.base->name,
+                       " is not the whole weight of an nn.Linear in transformers, so its adapter has no ",
                        "place in peft's folder. Export without --adapter, which merges it.");
     }
     const auto [a, b] = adapter_names(theirs);

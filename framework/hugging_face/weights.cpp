@@ -36,6 +36,32 @@ std::set<fs::path> weight_files(const fs::path& folder, const Json& config) {
   });
 }
 
+/// Some files have a recurrent layer's convolution in three tensors, which transformers joins as it loads them.
+void join_convolutions(std::map<std::string, HfWeights::Source>& stored) {
+  constexpr std::string_view kFirst = "q_conv1d.weight";
+  for (auto entry = stored.begin(); entry != stored.end();) {
+    const std::string name = entry->first;
+    const std::string layer = name.ends_with(kFirst) ? name.substr(0, name.size() - kFirst.size()) : "";
+    std::vector<HfWeights::Source> parts;
+    for (const char* kind : {"q", "k", "v"}) {
+      const auto found = layer.empty() ? stored.end() : stored.find(str(layer, kind, "_conv1d.weight"));
+      if (found != stored.end() && found->second.shape.size() == 3) parts.push_back(found->second);
+    }
+    if (parts.size() == 3) {
+      HfWeights::Source whole = parts[0];
+      whole.shape[0] += parts[1].shape[0] + parts[2].shape[0];
+      whole.read = [parts](const Box& box) {
+        Tensors values;
+        for (const HfWeights::Source& part : parts) values.push_back(part.read(Box::whole(part.shape)));
+        return box.of(at::cat(values));
+      };
+      for (const char* kind : {"q", "k", "v"}) stored.erase(str(layer, kind, "_conv1d.weight"));
+      stored[layer + "conv1d.weight"] = whole;
+    }
+    entry = stored.upper_bound(name);
+  }
+}
+
 }  // namespace
 
 bool HfWeights::are_in(const fs::path& folder, const Json& config) {
@@ -57,6 +83,7 @@ HfWeights::HfWeights(const fs::path& folder, const HfConverter& converter)
     }
   }
   naming_source(folder, [&] { widen_quantized(stored, config_); });
+  join_convolutions(stored);
   for (auto& [name, source] : stored) {
     if (!name.ends_with("rotary_emb.inv_freq")) add(name, std::move(source));
   }
@@ -65,6 +92,7 @@ HfWeights::HfWeights(const fs::path& folder, const HfConverter& converter)
 // Stacked experts are shown one by one, unless the converter knows the stack. gate_up_proj is
 // [experts, 2 x hidden, dim] with the gate's rows first, and down_proj [experts, dim, hidden].
 void HfWeights::add(const std::string& name, Source source) {
+  if (const Shape rows = storage_of(name).part_rows; !rows.empty()) return add_parts(name, source, rows);
   const bool is_gate_up = name.ends_with(".experts.gate_up_proj");
   if (source.shape.size() != 3 || (!is_gate_up && !name.ends_with(".experts.down_proj")) || storage_of(name).to_ours) {
     if (const auto usual = converter_.usual_name(name)) sources_[*usual] = std::move(source);
@@ -80,6 +108,26 @@ void HfWeights::add(const std::string& name, Source source) {
       add(str(name.substr(0, name.rfind('.') + 1), expert, ".", matrices[i], "_proj.weight"),
           {source.label, source.dtype, {rows, source.shape[2]}, read});
     }
+  }
+}
+
+void HfWeights::add_parts(const std::string& name, const Source& whole, const Shape& part_rows) {
+  const int64_t period = c10::sum_integers(part_rows);
+  if (whole.shape.empty() || period <= 0 || whole.shape[0] % period != 0) {
+    throw InputError(whole.label, " is ", at::IntArrayRef(whole.shape), ", but config.json gives it a multiple of ",
+                     period, " rows");
+  }
+  for (int64_t i = 0, first = 0; i < std::ssize(part_rows); first += part_rows[i++]) {
+    Source part = whole;
+    part.shape[0] = whole.shape[0] / period * part_rows[i];
+    part.read = [read = whole.read, period, first, rows = part_rows[i]](Box box) {
+      const Tensor ours = at::arange(box.offsets[0], box.offsets[0] + box.sizes[0]);
+      const Tensor theirs = ours.div(rows, "floor") * period + first + ours % rows;
+      box.offsets[0] = theirs[0].item<int64_t>();
+      box.sizes[0] = theirs[-1].item<int64_t>() + 1 - box.offsets[0];
+      return read(box).index_select(0, theirs - box.offsets[0]);
+    };
+    add(HfConverter::part_name(name, i), part);
   }
 }
 

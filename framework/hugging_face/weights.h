@@ -41,6 +41,7 @@ class HfWeights {
  private:
   std::string stored_name(const std::string& name) const;
   void add(const std::string& name, Source source);
+  void add_parts(const std::string& name, const Source& whole, const Shape& part_rows);
 
   fs::path folder_;
   const HfConverter& converter_;

@@ -8,7 +8,7 @@
 #include "rhea/framework/hugging_face/lora_base.h"
 #include "rhea/framework/hugging_face/peft.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
-#include "rhea/framework/nn/attention/cache.h"
+#include "rhea/framework/nn/sampling_cache.h"
 #include "rhea/kernels/attention/backend.h"
 
 namespace rhea {
@@ -110,7 +110,7 @@ struct TrainedModel::Loaded {
   explicit Loaded(const Options& options);
 
   /// With a cache, those of the ids that it does not hold yet.
-  Tensor hidden_states(std::span<const int64_t> ids, KeyValueCache* cache = nullptr) const;
+  Tensor hidden_states(std::span<const int64_t> ids, SamplingCache* cache = nullptr) const;
   std::string try_cache() const;
 
   std::shared_ptr<CompileBackend> compiler;
@@ -138,7 +138,7 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
   if (model_registry().is_users(weights.model.name) || weights.model.name == kAnyFamily) cache_obstacle = try_cache();
 }
 
-Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids, KeyValueCache* cache) const {
+Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids, SamplingCache* cache) const {
   const int64_t count = std::ssize(ids);
   if (count == 0 || count > context.max_length)
     throw InputError("the prompt has ", count, " tokens, and the model takes 1 to ", context.max_length);
@@ -165,7 +165,7 @@ std::string TrainedModel::Loaded::try_cache() const {
   Shape ids;
   for (int64_t i = 1; i <= std::min(kIds, context.max_length); ++i) ids.push_back(i * 37 % model->head().vocab_size());
   try {
-    KeyValueCache cache(kIds);
+    SamplingCache cache(kIds);
     Tensors rows;
     for (size_t count = 1; count <= ids.size(); ++count)
       rows.push_back(hidden_states(std::span(ids).first(count), &cache));
@@ -190,6 +190,22 @@ Shape TrainedModel::end_ids() const {
 
 const std::string& TrainedModel::cache_obstacle() const { return loaded_->cache_obstacle; }
 
+double TrainedModel::leak_between_documents() const {
+  const int64_t length = std::min<int64_t>(loaded_->context.max_length, 48), cut = (length - 1) / 2;
+  const Tensor places = at::arange(length, loaded_->context.options().dtype(at::kLong)).unsqueeze(0);
+  const at::NoGradGuard no_grad;
+  const CompileScope compiling(loaded_->compiler);
+  const auto after = [&](int64_t other_start) {
+    PassState evaluation{.is_training = false};
+    const PassState::Scope running(evaluation);
+    const Tensor tokens = (places * 37 + 1 + (places < cut) * other_start) % vocab_size();
+    return loaded_->model->forward({.tokens = tokens, .documents = DocumentBounds(places == cut)})
+        .slice(0, cut, length);
+  };
+  const Tensor first = after(0), second = after(1);
+  return ((first - second).norm(2, 1).max() / first.norm(2, 1).max().clamp_min(1e-30)).item<double>();
+}
+
 Tensor TrainedModel::logits(std::span<const int64_t> ids) const {
   return loaded_->model->head().logits(loaded_->hidden_states(ids)).cpu();
 }
@@ -199,7 +215,7 @@ void TrainedModel::generate(Shape ids, const SamplingOptions& sampling, int64_t 
   const at::Generator generator = at::detail::createCPUGenerator(loaded_->sampling_seed);
   limit = std::min(limit, vocab_size());
   const int64_t max_length = loaded_->context.max_length;
-  KeyValueCache cache(std::min(std::ssize(ids) + std::min(sampling.max_new_tokens, max_length), max_length));
+  SamplingCache cache(std::min(std::ssize(ids) + std::min(sampling.max_new_tokens, max_length), max_length));
   for (int64_t i = 0; i < sampling.max_new_tokens; ++i) {
     // Once the first ids drop out of sight, all others change their positions.
     const bool is_cached = std::ssize(ids) <= max_length && cache_obstacle().empty();

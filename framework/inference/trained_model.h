@@ -58,6 +58,9 @@ class TrainedModel {
   /// Why generate() must run the whole sequence for each token. It is empty if the model works with a key/value cache.
   const std::string& cache_obstacle() const;
 
+  /// How much a document's hidden states change, at most and relative to their size, when another precedes it in a row.
+  double leak_between_documents() const;
+
   /// fp32 [ids, vocabulary], on the host. Throws InputError for an unknown id, or more ids than training.seq_len.
   Tensor logits(std::span<const int64_t> ids) const;
 

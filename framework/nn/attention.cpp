@@ -4,8 +4,26 @@
 
 #include "rhea/framework/base/error.h"
 #include "rhea/framework/runtime/autograd.h"
+#include "rhea/kernels/head_gate/head_gate.h"
 
 namespace rhea {
+namespace {
+
+/// heads * sigmoid(gate), both of [batch, length, heads, size].
+Tensor sigmoid_gated(const Tensor& heads, const Tensor& gate) {
+  const auto forward = [&] {
+    const auto apply = [x = heads.variable_data(), z = gate.variable_data()] { return kernels::gate_heads(x, z); };
+    const Tensor gated = apply();
+    offer_to_recompute(gated, apply);
+    return Forward{{gated}, {heads, gate}};
+  };
+  return differentiable({heads, gate}, forward, [](const Tensors& grads, const Tensors& saved) {
+    const Tensor grad_gate = at::empty_like(saved[1]);
+    return Tensors{kernels::gate_heads_backward(grad_gate, grads[0], saved[0], saved[1]).x, grad_gate};
+  })[0];
+}
+
+}  // namespace
 
 ScoreWatch::ScoreWatch(const Scope& scope, int64_t groups, std::vector<Rows> rows)
     : Module(scope),
@@ -23,7 +41,7 @@ void ScoreWatch::see(const Tensor& max_score) const {
 
 Attention::Attention(const Scope& scope, const AttentionShape& shape, Tensor rope_table, Init input_init,
                      Init output_init)
-    : Module(scope),
+    : TokenMixer(scope),
       shape_(shape),
       rope_table_(std::move(rope_table)),
       qkv_(add<Linear>("wqkv", shape.dim,
@@ -44,6 +62,10 @@ Attention::Attention(const Scope& scope, const AttentionShape& shape, Tensor rop
     qk_norm_ = &add_weight({{"q_norm.weight", {shape.head_size}, Role::kVector, init},
                             {"k_norm.weight", {shape.head_size}, Role::kVector, init}});
   }
+  if (shape.output_gate) {
+    gate_ = &add<Linear>("wg", shape.dim, shape.heads * shape.head_size, input_init, Linear::Split::kColumns,
+                         shape.qkv_bias);
+  }
   if (shape.sinks) sinks_ = &add_weight({{"sinks", {shape.heads}, Role::kVector, Init::constant(0), 0}});
   if (context().watches_scores) watch_scores();
 }
@@ -63,11 +85,13 @@ void Attention::watch_scores() {
   scores_ = &add<ScoreWatch>("scores", shape_.kv_heads, std::move(rows));
 }
 
-Tensor Attention::operator()(const Activation& x, const Batch& batch) {
-  return attend_and_watch(rotated_heads(x, batch), batch);
+Tensor Attention::mix(const Activation& x, const Batch& batch) {
+  const OptionalTensor gate = gate_ != nullptr ? OptionalTensor(by_head((*gate_)(x), batch)) : std::nullopt;
+  return attend_and_watch(rotated_heads(x, batch), batch, gate);
 }
 
 Tensor Attention::attend(const Heads& heads, const Batch& batch) {
+  if (gate_ != nullptr) throw Error(path(), " has an output gate, which attend() would leave out");
   if (scores_ != nullptr) {
     throw InputError("optimizer.qk_clip does not work in ", path(),
                      ", because the model changes the heads between their projections and the scores");
@@ -75,7 +99,7 @@ Tensor Attention::attend(const Heads& heads, const Batch& batch) {
   return attend_and_watch(heads, batch);
 }
 
-Tensor Attention::attend_and_watch(const Heads& heads, const Batch& batch) {
+Tensor Attention::attend_and_watch(const Heads& heads, const Batch& batch, const OptionalTensor& gate) {
   AttentionSpec spec = AttentionSpec::of(batch);
   spec.window = shape_.window;
   spec.scale = shape_.scale;
@@ -83,12 +107,14 @@ Tensor Attention::attend_and_watch(const Heads& heads, const Batch& batch) {
   if (sinks_ != nullptr) spec.sinks = sinks_->tensor();
   spec.wants_max_score = scores_ != nullptr;
   Tensor max_score;
-  const Activation out = output_.input_from([&](const OptionalTensor& range) {
+  const auto attend = [&](const OptionalTensor& range) {
     spec.out_range = range;
     const Attended attended = attention(heads.q, heads.k, heads.v, spec);
     max_score = attended.max_score;
-    return std::pair(attended.out.view({batch.size() * batch.local_length(), -1}), attended.codes);
-  });
+    const Tensor out = gate ? sigmoid_gated(attended.out, *gate) : attended.out;
+    return std::pair(out.view({batch.size() * batch.local_length(), -1}), attended.codes);
+  };
+  const Activation out = gate ? attend(std::nullopt).first : output_.input_from(attend);
   if (scores_ != nullptr) scores_->see(max_score);
   return output_(out);
 }

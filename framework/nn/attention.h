@@ -1,8 +1,8 @@
 #pragma once
 
 #include "rhea/framework/nn/attention/function.h"
-#include "rhea/framework/nn/linear.h"
 #include "rhea/framework/nn/norm.h"
+#include "rhea/framework/nn/token_mixer.h"
 #include "rhea/kernels/rope/rope.h"
 
 namespace rhea {
@@ -48,14 +48,13 @@ struct AttentionShape {
   bool sinks = false;  ///< A learned sink for each head.
   RopePairs pairs = RopePairs::kHalves;
   NormGain qk_gain = NormGain::kWeight;
+  bool output_gate = false;  ///< The heads' results are multiplied by the sigmoid of one more projection, `wg`.
 };
 
 /// Causal self-attention with rotary positions and grouped key/value heads. TP ranks share the heads.
-class Attention : public Module {
+class Attention : public TokenMixer {
  public:
   Attention(const Scope& scope, const AttentionShape& shape, Tensor rope_table, Init input_init, Init output_init);
-
-  Tensor operator()(const Activation& x, const Batch& batch);
 
   /// Each is [batch, local length, this rank's heads, size].
   struct Heads {
@@ -63,7 +62,7 @@ class Attention : public Module {
   };
 
   /// For a model that does something in between: operator() is attend(rotated_heads(x)). plain_heads() leaves out the
-  /// QK norm and the rotation.
+  /// QK norm and the rotation. An output gate needs x, so attend() refuses one.
   Heads rotated_heads(const Activation& x, const Batch& batch);
   Heads plain_heads(const Activation& x, const Batch& batch);
   Tensor attend(const Heads& heads, const Batch& batch);
@@ -72,8 +71,11 @@ class Attention : public Module {
   const AttentionShape& shape() const { return shape_; }
 
  private:
+  Abilities abilities() const override { return {.shares_sequences = true, .keeps_state = true}; }
+  Tensor mix(const Activation& x, const Batch& batch) override;
+
   void watch_scores();
-  Tensor attend_and_watch(const Heads& heads, const Batch& batch);
+  Tensor attend_and_watch(const Heads& heads, const Batch& batch, const OptionalTensor& gate = {});
   Tensor by_head(const Tensor& qkv, const Batch& batch) const;
   Tensors split_heads(const Tensor& heads) const;
   OptionalTensor norm_weight() const;
@@ -81,6 +83,7 @@ class Attention : public Module {
   AttentionShape shape_;
   Tensor rope_table_, unit_gains_;
   Linear &qkv_, &output_;
+  Linear* gate_ = nullptr;
   Weight *qk_norm_ = nullptr, *sinks_ = nullptr;
   const ScoreWatch* scores_ = nullptr;
 };

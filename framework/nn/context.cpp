@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/attention/cache.h"
+#include "rhea/framework/nn/sampling_cache.h"
 #include "rhea/framework/runtime/autograd.h"
 
 namespace rhea {

@@ -12,7 +12,7 @@
 
 namespace rhea {
 
-class KeyValueCache;
+class SamplingCache;
 
 /// Sequences of one length. Activations have one row for each token: [size() * local_length(), dim], or this rank's
 /// share of those rows under tensor parallelism. The fields here always cover whole sequences.
@@ -31,8 +31,8 @@ struct Batch {
 
   Mesh cp;  ///< The ranks that share these sequences. See own_tokens().
 
-  /// In sampling: what attention has kept of the sequences' first tokens. The layers then work only on the others.
-  KeyValueCache* cache = nullptr;
+  /// In sampling: what the layers have kept of the sequences' first tokens. They then work only on the others.
+  SamplingCache* cache = nullptr;
 
   Tensor grad_scale;  ///< In training: the gradient of each token's loss, for layers that add a loss of their own.
 
@@ -63,7 +63,6 @@ struct Batch {
 Tensor own_tokens(const Tensor& sequences, const Mesh& cp);
 
 class BlockRunner;
-class KeyValueCache;
 class Linear;
 
 /// A queue of weight gradients that are computed later.
@@ -131,7 +130,7 @@ struct PassState {
   Tensor token_weight;      ///< In a step: 1 / the number of its tokens that have a label, on all ranks.
 
   BlockRunner* block_runner = nullptr;    ///< Attaches sharding and recomputation at block boundaries.
-  KeyValueCache* cache = nullptr;         ///< Set in sampling, as is Batch::cache.
+  SamplingCache* cache = nullptr;         ///< Set in sampling, as is Batch::cache.
   DeferredGradients* deferred = nullptr;  ///< Set while the backward pass leaves the weights' gradients for later.
   Recomputer* recomputer = nullptr;       ///< Set while a block runs whose cheap activations are to be dropped.
 

@@ -1,6 +1,6 @@
 #include "rhea/framework/nn/embedding.h"
 
-#include "rhea/framework/nn/attention/cache.h"
+#include "rhea/framework/nn/sampling_cache.h"
 #include "rhea/framework/nn/sequence_parallel.h"
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/embedding/embedding.h"
@@ -13,7 +13,7 @@ Embedding::Embedding(const Scope& scope, int64_t vocab_size, int64_t dim, Init i
       weight_(add_weight({{"weight", {vocab_size, dim}, Role::kEmbedding, init, split == Split::kRows ? 0 : 1}})) {}
 
 Tensor Embedding::operator()(const Tensor& ids) {
-  const KeyValueCache* cache = PassState::current().cache;
+  const SamplingCache* cache = PassState::current().cache;
   return look_up(cache != nullptr ? cache->new_tokens(ids) : own_tokens(ids, context().dims.cp));
 }
 

@@ -24,7 +24,7 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
   const std::optional<int64_t> output_axis = split == Split::kColumns ? std::optional<int64_t>(0) : std::nullopt;
   std::vector<ParameterSpec> matrices;
   std::vector<ParameterSpec> biases;
-  for (const auto& [name, outputs, init] : projections) {
+  for (const auto& [name, outputs, init, is_precise] : projections) {
     matrices.push_back(
         {name + ".weight", {outputs, inputs}, Role::kMatrix, init, split == Split::kRows ? 1 : output_axis});
     biases.push_back({name + ".bias", {outputs}, Role::kVector, Init::constant(0), output_axis});
@@ -33,7 +33,8 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
   weight_ = &add_weight(matrices);
   if (bias) bias_ = &add_weight(biases);
   flops_ *= weight_->flops_per_element();
-  matmul_ = matmul_of(context(), *weight_);
+  const bool is_precise = std::ranges::any_of(projections, &Projection::is_precise);
+  matmul_ = matmul_of(is_precise ? *plain_recipe() : *context().recipe, *weight_);
 }
 
 Tensor Linear::operator()(const Activation& x) {

@@ -12,6 +12,7 @@ struct Projection {
   std::string name;
   int64_t outputs;
   Init init;
+  bool is_precise = false;  ///< Its Linear stays in the compute dtype whatever the recipe, as suits a few gates.
 };
 
 /// x @ W^T + b, for one or several projections of one input. The result has their outputs side by side.

@@ -20,19 +20,19 @@ MixtureOfExperts::MixtureOfExperts(const Scope& scope, int64_t dim, const Mixtur
       experts_(add<RoutedExperts>("experts", options.router.top_k, options.router.num_experts, dim,
                                   options.moe_inter_dim, input_init, output_init, options.activation,
                                   options.expert_biases)) {
-  if (options.num_shared_experts > 0) {
-    shared_ = &add<GatedMlp>(
-        "shared_experts", dim,
-        GatedMlp::Form{options.num_shared_experts * options.moe_inter_dim, options.expert_biases, options.activation},
-        input_init, output_init);
+  const bool is_gated = options.gated_shared_dim > 0;
+  if (const int64_t hidden = is_gated ? options.gated_shared_dim : options.num_shared_experts * options.moe_inter_dim) {
+    shared_ = &add<GatedMlp>("shared_experts", dim, GatedMlp::Form{hidden, options.expert_biases, options.activation},
+                             input_init, output_init);
   }
+  if (is_gated) shared_gate_ = &add<Linear>("shared_gate", dim, 1, input_init);
 }
 
 Tensor MixtureOfExperts::operator()(const Tensor& x, const Batch& batch) {
   if (shared_ == nullptr) return experts_.route(x, router_(x, batch));
   Tensor shared;
   const Tensor y = experts_.route(x, router_(x, batch), [&] { shared = (*shared_)(x); });
-  return y + shared;
+  return shared_gate_ != nullptr ? y.addcmul(shared, (*shared_gate_)(x).sigmoid()) : y + shared;
 }
 
 Tensor MixtureOfExperts::end_step(const Tensor& skip) const {

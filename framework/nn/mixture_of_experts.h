@@ -12,6 +12,9 @@ struct MixtureOptions {
   Nonlinearity activation = Nonlinearity::kSilu;  ///< These two are the model's to set, and have no key here.
   bool expert_biases = false;
 
+  /// So is this: if above 0, the hidden units of one shared expert, whose result is multiplied by sigmoid(x . w).
+  int64_t gated_shared_dim = 0;
+
   void describe(Schema& s);
 };
 
@@ -37,6 +40,7 @@ class MixtureOfExperts : public Module, public StepHook {
   Router& router_;
   RoutedExperts& experts_;
   GatedMlp* shared_ = nullptr;
+  Linear* shared_gate_ = nullptr;
 };
 
 }  // namespace rhea

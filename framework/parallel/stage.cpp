@@ -268,7 +268,7 @@ std::unique_ptr<Pass> Stage::forward(const Batch& batch, const Boundary& inputs,
   if (cp > 1 && blocks_.end > blocks_.first && !pass->state.has_crossed_ranks) {
     throw InputError("parallelism.context_parallel_degree ", cp,
                      " gives a rank only a part of each sequence, and no block has looked at the other parts. The "
-                     "model should use the Attention layer, or attention() with AttentionSpec::of(batch).");
+                     "model should use Attention or GatedDeltaNet, or attention() with AttentionSpec::of(batch).");
   }
   if (!is_last_) return pass;
 

@@ -1,4 +1,4 @@
-// rhea's own kernels for Hopper: everything but dense masks, for heads of up to 128 channels.
+// rhea's own kernels for Hopper: everything but dense masks, for heads of up to 256 channels.
 #include "rhea/kernels/attention/backend.h"
 #include "rhea/kernels/attention/launch.h"
 #include "rhea/kernels/common/op.h"
@@ -7,14 +7,8 @@ namespace rhea::kernels {
 namespace {
 
 bool hopper_fits(const AttentionProblem& p) {
-  constexpr int64_t kLargestHead = 128;
   return is_16_bit_on_gpu(p) && has_hopper_kernels(p.q) && !p.mask &&
-         std::max(p.q.size(3), p.v.size(3)) <= kLargestHead;
-}
-
-HeadsView view_of(const Tensor& x) {
-  const auto size = [&](int axis) { return static_cast<int>(x.size(axis)); };
-  return {address(x), size(0), size(1), size(2), size(3), x.stride(0), x.stride(1), x.stride(2)};
+         std::max(p.q.size(3), p.v.size(3)) <= kLargestAttentionHead;
 }
 
 AttentionArgs args_of(const AttentionProblem& p, const Tensor& out, const Tensor& log_sum_exp) {
@@ -66,7 +60,7 @@ AttentionBackend::Backward hopper_backward(const AttentionProblem& p, const Atte
   const int64_t rows = batch * p.q.size(2) * round_up(p.queries(), kAttentionTile);
   const auto in_parts = [&](const Tensor& x) { return x.new_empty({batch, p.keys(), x.size(2) * parts, x.size(3)}); };
   const AttentionGradients grads{p.q.new_empty(p.q.sizes()), in_parts(p.k), in_parts(p.v)};
-  const Tensor sums = p.q.new_empty({rows, padded_head_size(forward)}, at::kFloat);
+  const Tensor sums = p.q.new_empty({rows, has_wide_heads(forward) ? 0 : padded_head_size(forward)}, at::kFloat);
   const Tensor row_terms = sums.new_empty({rows, 2});
   const Tensor order = sums.new_empty({batch, ceil_div(p.keys(), kAttentionTile)}, at::kInt);
   const AttentionBackwardArgs args{.forward = forward,

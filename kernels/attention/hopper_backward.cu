@@ -5,77 +5,18 @@
 // A block owns 128 keys, keeps their two gradients in registers, and walks over the tiles of queries that see them. It
 // computes p and grad_scores transposed, with a row for each key. Its terms of grad_q are added to fp32 sums in global
 // memory, in no fixed order. One small kernel before it prepares the rows' terms, and one after it rounds those sums.
-#include "rhea/kernels/attention/tiles.cuh"
+#include "rhea/kernels/attention/backward.cuh"
 
 namespace rhea::kernels {
 namespace {
 
 using namespace hopper;
 
-constexpr int kKeys = kAttentionTile;
-
 /// A tile of queries has this many values, so 64 or 128 rows. Its sums of grad_q are stored as the warps hold them:
 /// [8 warps, 8 blocks of columns, 32 lanes, 4].
 constexpr int kTileValues = 8192;
 constexpr int kWarpValues = kTileValues / kConsumerWarps;
 constexpr int kSmallThreads = 256;
-
-struct BackwardParams {
-  CUtensorMap q, k, v, grad_out, grad_k, grad_v;
-  Visibility visibility;
-  ScoreScales scales;
-  float scale;
-  int heads, kv_heads, parts;  // A part is a key head, with all or some of its query heads.
-  int query_tiles, key_tiles;
-  const float* row_terms;
-  float* grad_q_sums;
-  const int* order;
-};
-
-/// The queries that see any key of a tile.
-__device__ Run queries_of_tile(const Visibility& v, int batch, int key_tile) {
-  return {queries_that_see(v, batch, key_tile * kKeys).first,
-          queries_that_see(v, batch, (key_tile + 1) * kKeys - 1).end};
-}
-
-/// A block's keys, and its steps: each is a tile of one head's queries.
-template <int Rows>
-struct Walk {
-  int batch, key, part, heads, top_tile, tiles;
-  bool is_by_head;
-
-  __device__ explicit Walk(const BackwardParams& p)
-      : batch(static_cast<int>(blockIdx.x) / p.parts / p.key_tiles),
-        key(p.order[blockIdx.x / p.parts] * kKeys),
-        part(static_cast<int>(blockIdx.x) % p.parts),
-        heads(p.heads / p.parts) {
-    const Run run = queries_of_tile(p.visibility, batch, key / kKeys);
-    top_tile = (run.end - 1) / Rows;
-    tiles = run.end > run.first ? top_tile - run.first / Rows + 1 : 0;
-    // The blocks that run at one time should find each other's queries in the L2 cache. They start at the same tile and
-    // stay in step, unless a window ends their runs. Then they are closest if each finishes one head before the next.
-    is_by_head = run.end + p.visibility.first_query == key + kKeys - 1 + p.visibility.window;
-  }
-
-  __device__ int steps() const { return tiles * heads; }
-
-  struct Step {
-    int head, tile;
-  };
-
-  __device__ Step first() const { return {part * heads, top_tile}; }
-
-  __device__ Step after(Step step) const {
-    if (is_by_head)
-      return step.tile > top_tile - tiles + 1 ? Step{step.head, step.tile - 1} : Step{step.head + 1, top_tile};
-    return step.head + 1 < (part + 1) * heads ? Step{step.head + 1, step.tile} : Step{part * heads, step.tile - 1};
-  }
-
-  /// The tile's number in row_terms and grad_q_sums.
-  __device__ int index(const BackwardParams& p, Step step) const {
-    return (batch * p.heads + step.head) * p.query_tiles + step.tile;
-  }
-};
 
 /// Shared memory. Step n uses slot n % 2 for its inputs, and slot n % 3 for its grad_scores.
 template <int Size>
@@ -114,16 +55,16 @@ __device__ void produce(const BackwardParams& p) {
   if (walk.steps() == 0) return;
   const int kv_head = walk.part / (p.parts / p.kv_heads);
   Memory::keys_full().expect(2 * Memory::KeyTile::kBytes);
-  Memory::k().load(p.k, walk.batch, walk.key, kv_head, Memory::keys_full());
-  Memory::v().load(p.v, walk.batch, walk.key, kv_head, Memory::keys_full());
+  load_heads(Memory::k(), p.k, walk.batch, walk.key, kv_head, Memory::keys_full());
+  load_heads(Memory::v(), p.v, walk.batch, walk.key, kv_head, Memory::keys_full());
   auto step = walk.first();
 #pragma unroll 1
   for (int n = 0; n < walk.steps(); ++n, step = walk.after(step)) {
     const Barrier full = Memory::inputs_full(n);
     Memory::inputs_empty(n).wait((n / 2 % 2) ^ 1);
     full.expect(2 * Memory::QueryTile::kBytes + Memory::kTermBytes);
-    Memory::q(n).load(p.q, walk.batch, step.tile * Memory::kRows, step.head, full);
-    Memory::grad_out(n).load(p.grad_out, walk.batch, step.tile * Memory::kRows, step.head, full);
+    load_heads(Memory::q(n), p.q, walk.batch, step.tile * Memory::kRows, step.head, full);
+    load_heads(Memory::grad_out(n), p.grad_out, walk.batch, step.tile * Memory::kRows, step.head, full);
     copy_bytes(shared_address(Memory::terms(n)), p.row_terms + int64_t{walk.index(p, step)} * 2 * Memory::kRows,
                Memory::kTermBytes, full);
   }
@@ -135,11 +76,7 @@ __device__ void start_grad_q(float (&sums)[32], uint32_t n, int warpgroup) {
   using Memory = BackwardMemory<Size>;
   const auto grad_scores = Memory::grad_scores(n).from_column(Size == kBox ? kBox * warpgroup : 0);
   const auto k = Memory::k().from_column(Size == kBox ? 0 : kBox * warpgroup);
-  begin_products();
-#pragma unroll
-  for (int slice = 0; slice < kKeys / 16; ++slice)
-    start_narrow_product<T, false, false>(sums, grad_scores.rows(slice), k.rows(slice), slice > 0);
-  commit_products();
+  HopperOps::start_matmul<T>(sums, grad_scores.t(), k, /*accumulate=*/false);
 }
 
 /// Each warp adds its sums to the tile's in global memory.
@@ -153,8 +90,8 @@ __device__ void send_grad_q(float (&sums)[32], const BackwardParams& p, int tile
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 32; i += 4)
-    reinterpret_cast<float4*>(attention_memory + outbox)[i / 4 * kWarp + lane] = {sums[i], sums[i + 1], sums[i + 2],
-                                                                                  sums[i + 3]};
+    reinterpret_cast<float4*>(tile_memory + outbox)[i / 4 * kWarp + lane] = {sums[i], sums[i + 1], sums[i + 2],
+                                                                             sums[i + 3]};
   publish_writes();
   __syncwarp();
   if (lane == 0) {
@@ -162,26 +99,6 @@ __device__ void send_grad_q(float (&sums)[32], const BackwardParams& p, int tile
                kWarpValues * sizeof(float));
   }
   __syncwarp();
-}
-
-/// Calls `use(i, term)` for each of the thread's sums, with one of row_terms' two numbers for that sum's query.
-/// `InOrder` stops the compiler from hoisting all the loads, where that leaves too few registers for the products.
-template <int Count, bool InOrder, class Use>
-__device__ void with_terms(uint32_t terms, Use use) {
-  const float2* pairs = reinterpret_cast<const float2*>(attention_memory + terms) + threadIdx.x % 4;
-#pragma unroll
-  for (int i = 0; i < Count; i += 4) {
-    float2 pair;
-    if constexpr (InOrder) {
-      asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
-                   : "=f"(pair.x), "=f"(pair.y)
-                   : "l"(__cvta_generic_to_shared(pairs + i)));
-    } else {
-      pair = pairs[i];
-    }
-#pragma unroll
-    for (int j = i; j < i + 4; ++j) use(j, j % 2 == 0 ? pair.x : pair.y);
-  }
 }
 
 /// Turns the two products that are in flight, k q^T and v grad_out^T, into p and grad_scores.
@@ -217,9 +134,9 @@ __device__ void send_key_gradients(float (&grad_k)[Size / 2], float (&grad_v)[Si
   settle(grad_v);
 #pragma unroll
   for (int i = 0; i < Size / 2; ++i) grad_k[i] *= p.scale;
-  asm volatile("bar.sync 3, %0;" ::"n"(2 * kWarpgroup) : "memory");
-  Memory::v().from_row(row).template store<T>(grad_v, p.grad_v, walk.batch, walk.key + row, walk.part);
-  Memory::k().from_row(row).template store<T>(grad_k, p.grad_k, walk.batch, walk.key + row, walk.part);
+  sync_both_warpgroups();
+  store_heads<T>(grad_v, Memory::v().from_row(row), p.grad_v, walk.batch, walk.key + row, walk.part);
+  store_heads<T>(grad_k, Memory::k().from_row(row), p.grad_k, walk.batch, walk.key + row, walk.part);
 }
 
 template <class T, int Size, bool Capped>
@@ -228,11 +145,8 @@ __device__ void consume(const BackwardParams& p, int warpgroup) {
   constexpr int kRows = Memory::kRows;
   const Walk<kRows> walk(p);
   const int first_key = walk.key + kBox * warpgroup;
-  const auto run_of = [&](int key) {
-    // A row beyond the keys is masked whole. Its zeros would otherwise have a probability.
-    return key < p.visibility.keys ? queries_that_see(p.visibility, walk.batch, key) : Run{1 << 30, 0};
-  };
-  const Run runs[] = {run_of(first_key + upper_row()), run_of(first_key + upper_row() + 8)};
+  const Run runs[] = {run_of_key(p.visibility, walk.batch, first_key + upper_row()),
+                      run_of_key(p.visibility, walk.batch, first_key + upper_row() + 8)};
   const auto k = Memory::k().from_row(kBox * warpgroup);
   const auto v = Memory::v().from_row(kBox * warpgroup);
   float grad_k[Size / 2] = {};
@@ -258,11 +172,11 @@ __device__ void consume(const BackwardParams& p, int warpgroup) {
     // n - 3. Writing it behind the products is a little faster, but with 64 channels leaves too few registers for them.
     const auto slot = Memory::grad_scores(n).from_row(kBox * warpgroup);
     if constexpr (!IsFirst) wait_for_scores(n - 1);
-    if constexpr (Size == kBox) slot.write(grads);
+    if constexpr (Size == kBox) HopperOps::write(slot, grads);
     float grad_q[32];
     if constexpr (!IsFirst) start_grad_q<T, Size>(grad_q, n - 1, warpgroup);
     start_weighted_sums<T>(grad_v, probabilities, Memory::grad_out(n));
-    if constexpr (Size != kBox) slot.write(grads);
+    if constexpr (Size != kBox) HopperOps::write(slot, grads);
     publish_writes();
     __syncwarp();
     warp_arrives(Memory::scores_full(n));
@@ -319,11 +233,6 @@ __device__ void rank_key_tile(const AttentionBackwardArgs& a, int key_tiles, int
   if (threadIdx.x == 0) a.order[batch * key_tiles + static_cast<int>(earlier)] = own;
 }
 
-template <class T>
-__device__ T* head_at(const HeadsView& x, int batch, int token, int head) {
-  return static_cast<T*>(x.data) + batch * x.batch_stride + token * x.token_stride + head * x.head_stride;
-}
-
 /// The tile of queries of a block of the two small kernels. Neighbouring blocks take neighbouring heads.
 struct QueryTile {
   int batch, head, tile;
@@ -338,11 +247,11 @@ struct QueryTile {
 
 /// The first blocks order the tiles of keys. Each other one clears a tile's sums, and writes its row_terms: each row's
 /// log-sum-exp to base 2, and then each row's delta.
-template <class T, int Size>
+template <class T, int Size, int ValueSize, bool HasSums>
 __global__ void __launch_bounds__(kSmallThreads)
     prepare_kernel(const __grid_constant__ AttentionBackwardArgs a, int query_tiles, int key_tiles) {
   constexpr int kRows = kTileValues / Size;
-  constexpr int kLanes = Size / kPack;
+  constexpr int kLanes = ValueSize / kPack;
   const HeadsView& out = a.forward.out;
   const int block = static_cast<int>(blockIdx.x) - out.batch * key_tiles;
   if (block < 0) return rank_key_tile(a, key_tiles, static_cast<int>(blockIdx.x));
@@ -354,8 +263,8 @@ __global__ void __launch_bounds__(kSmallThreads)
   for (int i = 0; i < kRows * kLanes / kSmallThreads; ++i) {
     const int query = at.tile * kRows + row_of(i);
     if (query >= out.length || column >= out.size) continue;
-    const auto x = *reinterpret_cast<const Pack<T>*>(head_at<T>(out, at.batch, query, at.head) + column);
-    const auto grad = *reinterpret_cast<const Pack<T>*>(head_at<T>(a.grad_out, at.batch, query, at.head) + column);
+    const auto x = *reinterpret_cast<const Pack<T>*>(out.at<T>(at.batch, query, at.head) + column);
+    const auto grad = *reinterpret_cast<const Pack<T>*>(a.grad_out.at<T>(at.batch, query, at.head) + column);
 #pragma unroll
     for (int j = 0; j < kPack; ++j) deltas[i] += x[j] * grad[j];
   }
@@ -371,7 +280,7 @@ __global__ void __launch_bounds__(kSmallThreads)
     terms[kRows] = exists && a.grad_log_sum_exp != nullptr ? delta - a.grad_log_sum_exp[row] : delta;
   }
 #pragma unroll
-  for (int i = 0; i < kTileValues / 4; i += kSmallThreads)
+  for (int i = 0; HasSums && i < kTileValues / 4; i += kSmallThreads)
     reinterpret_cast<float4*>(a.grad_q_sums + at.index * kTileValues)[i + threadIdx.x] = {};
 }
 
@@ -400,7 +309,7 @@ __global__ void __launch_bounds__(kSmallThreads)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (query + 8 * half >= a.grad_q.length || column >= a.grad_q.size) continue;
-      *reinterpret_cast<Pack<T>*>(head_at<T>(a.grad_q, at.batch, query + 8 * half, at.head) + column) =
+      *reinterpret_cast<Pack<T>*>(a.grad_q.at<T>(at.batch, query + 8 * half, at.head) + column) =
           Pack<T>::rounded(rows[half]);
     }
   }
@@ -410,33 +319,19 @@ __global__ void __launch_bounds__(kSmallThreads)
 
 void launch_attention_backward(const AttentionBackwardArgs& args, Stream stream) {
   const AttentionArgs& f = args.forward;
-  dispatch_heads(f, [&]<class T, int Size>() {
-    constexpr int kRows = BackwardMemory<Size>::kRows;
-    const BackwardParams params{.q = heads_map(f.q, kRows),
-                                .k = heads_map(f.k, kKeys),
-                                .v = heads_map(f.v, kKeys),
-                                .grad_out = heads_map(args.grad_out, kRows),
-                                .grad_k = heads_map(args.grad_k, kBox),
-                                .grad_v = heads_map(args.grad_v, kBox),
-                                .visibility = f.visibility,
-                                .scales = ScoreScales(f),
-                                .scale = f.scale,
-                                .heads = f.q.heads,
-                                .kv_heads = f.k.heads,
-                                .parts = args.grad_k.heads,
-                                .query_tiles = static_cast<int>(ceil_div(f.q.length, kRows)),
-                                .key_tiles = static_cast<int>(ceil_div(f.k.length, kKeys)),
-                                .row_terms = args.row_terms,
-                                .grad_q_sums = args.grad_q_sums,
-                                .order = args.order};
-    const unsigned query_tiles = f.q.batch * f.q.heads * params.query_tiles;
-    const int key_tiles = f.q.batch * params.key_tiles;
-    launch(prepare_kernel<T, Size>, {key_tiles + query_tiles, kSmallThreads}, stream, args, params.query_tiles,
-           params.key_tiles);
+  dispatch_heads(f, [&]<class T, int Size, int ValueSize>() {
+    constexpr int kNarrow = std::min(Size, 128);
+    using Memory = BackwardMemory<kNarrow>;
+    const BackwardParams p = backward_params(args, Memory::kRows, kKeys, Memory::kRows);
+    const unsigned query_tiles = f.q.batch * f.q.heads * p.query_tiles;
+    const int key_tiles = f.q.batch * p.key_tiles;
+    launch(prepare_kernel<T, kNarrow, ValueSize, Size == kNarrow>, {key_tiles + query_tiles, kSmallThreads}, stream,
+           args, p.query_tiles, p.key_tiles);
+    if (has_wide_heads(f)) return launch_wide_backward(args, stream);
     launch_specialized(
-        f.softcap > 0 ? attention_backward_kernel<T, Size, true> : attention_backward_kernel<T, Size, false>,
-        key_tiles * params.parts, BackwardMemory<Size>::kBytes, stream, params);
-    launch(finish_kernel<T, Size>, {query_tiles, kSmallThreads}, stream, args, params.query_tiles);
+        f.softcap > 0 ? attention_backward_kernel<T, kNarrow, true> : attention_backward_kernel<T, kNarrow, false>,
+        key_tiles * p.parts, Memory::kBytes, stream, p);
+    launch(finish_kernel<T, kNarrow>, {query_tiles, kSmallThreads}, stream, args, p.query_tiles);
   });
 }
 

@@ -1,5 +1,5 @@
 // out = softmax(q k^T) v, for tiles of 128 queries. Each block takes the next tile from a counter, since documents make
-// the tiles' costs uneven. It then walks over the keys that the tile sees, 128 at a time and from the last one down.
+// the tiles' costs uneven. It then walks over the keys that the tile sees, from the last one down.
 #include "rhea/kernels/attention/tiles.cuh"
 #include "rhea/kernels/float8/quantizer.cuh"
 
@@ -12,9 +12,10 @@ constexpr int kRows = kAttentionTile;
 
 struct ForwardParams {
   CUtensorMap q, k, v, out;
+  HeadsView out_view;
   Visibility visibility;
   ScoreScales scales;
-  int heads, group, tiles, jobs, value_size;
+  int heads, group, tiles, jobs;
   float* log_sum_exp;
   AttentionExtras extras;
   int* next_job;
@@ -25,56 +26,42 @@ struct Job {
   int batch, head, query, top_key, steps;
 };
 
-/// Step n of a ring of tiles. The producer fills a slot, and the consumers empty it.
-template <int Size, int Slots, uint32_t Tiles, uint32_t Barriers>
-struct RingSlot {
-  uint32_t n;
-
-  __device__ Tile<kRows, Size> tile() const { return {shared_address(Tiles + n % Slots * Tile<kRows, Size>::kBytes)}; }
-  __device__ Barrier full() const { return {shared_address(Barriers + n % Slots * 16)}; }
-  __device__ Barrier empty() const { return {full().address + 8}; }
-  __device__ void wait_until_full() const { full().wait(n / Slots % 2); }
-  __device__ void wait_until_empty() const { empty().wait((n / Slots % 2) ^ 1); }
-
-  __device__ void load(const CUtensorMap& map, int batch, int token, int head) const {
-    full().expect(Tile<kRows, Size>::kBytes);
-    tile().load(map, batch, token, head, full());
-  }
-};
-
-/// Shared memory. A tile of results leaves through the slot of its queries.
-template <int Size>
+/// Shared memory. Up to 128 channels, queries have two slots, and a tile of results leaves through that of its queries.
+/// Wider ones have room for one, which must be refilled early, so their results leave straight from the registers.
+template <int Size, int ValueSize>
 struct ForwardMemory {
-  static constexpr int kStages = 256 / Size;
-  static constexpr uint32_t kTile = Tile<kRows, Size>::kBytes;
-  static constexpr uint32_t kBarriers = (2 + 2 * kStages) * kTile;
+  static constexpr int kKeys = Size > 192 ? 64 : 128;  // In a step.
+  static constexpr int kQuerySlots = Size > 128 ? 1 : 2;
+  static constexpr int kStages = Size == 64 ? 4 : 2;
+  static constexpr uint32_t kKeysStart = kQuerySlots * Tile<kRows, Size>::kBytes;
+  static constexpr uint32_t kValuesStart = kKeysStart + kStages * Tile<kKeys, Size>::kBytes;
+  static constexpr uint32_t kBarriers = kValuesStart + kStages * Tile<kKeys, ValueSize>::kBytes;
   static constexpr uint32_t kJobs = kBarriers + (2 + 2 * kStages) * 16;
   static constexpr uint32_t kBytes = kJobs + 2 * sizeof(Job);
 
-  using Queries = RingSlot<Size, 2, 0, kBarriers>;
-  using Keys = RingSlot<Size, kStages, 2 * kTile, kBarriers + 2 * 16>;
-  using Values = RingSlot<Size, kStages, (2 + kStages) * kTile, kBarriers + (2 + kStages) * 16>;
+  using Queries = RingSlot<Tile<kRows, Size>, kQuerySlots, 0, kBarriers>;
+  using Keys = RingSlot<Tile<kKeys, Size>, kStages, kKeysStart, kBarriers + 2 * 16>;
+  using Values = RingSlot<Tile<kKeys, ValueSize>, kStages, kValuesStart, kBarriers + (2 + kStages) * 16>;
 
-  __device__ static Job& job(Queries slot) { return reinterpret_cast<Job*>(attention_memory + kJobs)[slot.n % 2]; }
+  __device__ static Job& job(Queries slot) { return reinterpret_cast<Job*>(tile_memory + kJobs)[slot.n % 2]; }
 };
 
 /// Late queries see the most keys, so they come first. A job of no steps ends the kernel.
-__device__ Job take_job(const ForwardParams& p) {
+__device__ Job take_job(const ForwardParams& p, int keys_in_step) {
   const int index = atomicAdd(p.next_job, 1);
   if (index >= p.jobs) return {};
   const int batch = index / p.heads / p.tiles;
   const int query = (p.tiles - 1 - index / p.heads % p.tiles) * kRows;
   const int first = keys_seen_by(p.visibility, batch, query).first;
   const int end = keys_seen_by(p.visibility, batch, query + kRows - 1).end;
-  return {batch, index % p.heads, query, end - kRows, (end - first + kRows - 1) / kRows};
+  return {batch, index % p.heads, query, end - keys_in_step, (end - first + keys_in_step - 1) / keys_in_step};
 }
 
-template <int Size>
+template <class Memory>
 __device__ void produce(const ForwardParams& p) {
-  using Memory = ForwardMemory<Size>;
   uint32_t step = 0;
   for (typename Memory::Queries queries{0};; ++queries.n) {
-    const Job job = take_job(p);
+    const Job job = take_job(p, Memory::kKeys);
     queries.wait_until_empty();
     Memory::job(queries) = job;
     if (job.steps == 0) return queries.full().arrive();
@@ -85,29 +72,16 @@ __device__ void produce(const ForwardParams& p) {
     for (int i = 0; i <= job.steps; ++i) {
       if (const typename Memory::Keys keys{step + i}; i < job.steps) {
         keys.wait_until_empty();
-        keys.load(p.k, job.batch, job.top_key - i * kRows, kv_head);
+        keys.load(p.k, job.batch, job.top_key - i * Memory::kKeys, kv_head);
       }
       if (const typename Memory::Values values{step + i - 1}; i > 0) {
         values.wait_until_empty();
-        values.load(p.v, job.batch, job.top_key - (i - 1) * kRows, kv_head);
+        values.load(p.v, job.batch, job.top_key - (i - 1) * Memory::kKeys, kv_head);
       }
     }
     step += job.steps;
   }
 }
-
-/// The warpgroups take turns at the tensor cores, so that one's softmax runs beside the other's products.
-struct Turns {
-  static constexpr int kFirstBarrier = 3;  // After those of sync_warpgroup().
-  int warpgroup;
-
-  __device__ void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + warpgroup), "n"(2 * kWarpgroup) : "memory");
-  }
-  __device__ void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + 1 - warpgroup), "n"(2 * kWarpgroup) : "memory");
-  }
-};
 
 /// The online softmax of a thread's two rows. Four neighbouring lanes share a row.
 struct Softmax {
@@ -117,7 +91,8 @@ struct Softmax {
   float decay[2];     // What the last add() has scaled the earlier terms by.
 
   /// Replaces the dot products by exp(score - the largest score so far).
-  __device__ void add(float (&x)[kRows / 2], int first_key, const ScoreScales& scales) {
+  template <int Count>
+  __device__ void add(float (&x)[Count], int first_key, const ScoreScales& scales) {
     if (scales.inner > 0) {
 #pragma unroll
       for (float& score : x) score = fast_tanh(score * scales.inner);
@@ -125,7 +100,7 @@ struct Softmax {
     mask_outside(x, runs, first_key);
     float shift[2] = {largest[0], largest[1]};
 #pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) shift[i / 2 % 2] = fmaxf(shift[i / 2 % 2], x[i]);
+    for (int i = 0; i < Count; ++i) shift[i / 2 % 2] = fmaxf(shift[i / 2 % 2], x[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float now = reduce_lanes(shift[row], 4, Max{});
@@ -135,18 +110,12 @@ struct Softmax {
       sum[row] *= decay[row];
     }
 #pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) {
+    for (int i = 0; i < Count; ++i) {
       x[i] = fast_exp2(x[i] * scales.outer - shift[i / 2 % 2]);
       sum[i / 2 % 2] += x[i];
     }
   }
 };
-
-template <int Count>
-__device__ void scale_rows(float (&sums)[Count], const float (&factors)[2]) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) sums[i] *= factors[i / 2 % 2];
-}
 
 /// Writes the rows' statistics, and divides their outputs by their sums.
 template <int Count>
@@ -183,6 +152,8 @@ __device__ uint2 trade_pairs(uint32_t first_blocks, uint32_t last_blocks) {
 template <int Count>
 __device__ void write_codes(const ForwardParams& p, const Job& job, int query, const float (&out)[Count]) {
   Quantizer<> quantize(p.extras.range);
+  HeadsView all_codes = p.out_view;
+  all_codes.data = p.extras.codes;
 #pragma unroll
   for (int row = 0; row < 2; ++row, query += 8) {
     const bool is_query = query < p.visibility.queries;
@@ -190,21 +161,55 @@ __device__ void write_codes(const ForwardParams& p, const Job& job, int query, c
       const auto rounded = Pack<__nv_bfloat16, 2>::rounded({out[4 * block + 2 * row], out[4 * block + 2 * row + 1]});
       return quantize(is_query ? rounded[0] : 0, is_query ? rounded[1] : 0);
     };
-    uint8_t* head =
-        p.extras.codes + ((int64_t{job.batch} * p.visibility.queries + query) * p.heads + job.head) * p.value_size;
+    auto* head = all_codes.at<uint8_t>(job.batch, query, job.head);
 #pragma unroll
     for (int block = 0; block < Count / 4; block += 4) {
       const uint2 codes = trade_pairs(pair(block) | pair(block + 1) << 16, pair(block + 2) | pair(block + 3) << 16);
       const int column = 8 * (block + static_cast<int>(threadIdx.x % 4));
-      if (is_query && column < p.value_size) *reinterpret_cast<uint2*>(head + column) = codes;
+      if (is_query && column < all_codes.size) *reinterpret_cast<uint2*>(head + column) = codes;
     }
   }
   quantize.report();
 }
 
-template <class T, int Size, bool Quantizes>
+/// Four neighbouring lanes each have a pair of values of each of four blocks. Lane l gets all of block l.
+__device__ void trade_words(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool is_set = (threadIdx.x & bit) != 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if ((i & bit) != 0) continue;
+      const uint32_t got = __shfl_xor_sync(~0U, is_set ? words[i] : words[i + bit], bit);
+      words[i] = is_set ? got : words[i];
+      words[i + bit] = is_set ? words[i + bit] : got;
+    }
+  }
+}
+
+template <class T, int Count>
+__device__ void write_rows(const ForwardParams& p, const Job& job, int query, const float (&out)[Count]) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row, query += 8) {
+    T* head = p.out_view.at<T>(job.batch, query, job.head);
+#pragma unroll
+    for (int block = 0; block < Count / 4; block += 4) {
+      Floats<> pairs;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) pairs[i] = out[4 * (block + i / 2) + 2 * row + i % 2];
+      auto pack = Pack<T>::rounded(pairs);
+      trade_words(pack.words);
+      const int column = 8 * (block + static_cast<int>(threadIdx.x % 4));
+      if (query < p.visibility.queries && column < p.out_view.size) store(head + column, pack, Plenty{});
+    }
+  }
+}
+
+template <class T, int Size, int ValueSize, bool Quantizes>
 __device__ void consume(const ForwardParams& p, int warpgroup) {
-  using Memory = ForwardMemory<Size>;
+  using Memory = ForwardMemory<Size, ValueSize>;
+  constexpr int kKeys = Memory::kKeys;
+  constexpr bool kIsWide = Memory::kQuerySlots == 1;
   using Keys = typename Memory::Keys;
   using Values = typename Memory::Values;
   const Turns turns{warpgroup};
@@ -218,15 +223,15 @@ __device__ void consume(const ForwardParams& p, int warpgroup) {
     const int first_query = job.query + kBox * warpgroup;
     const int query = first_query + upper_row();
     Softmax softmax{{keys_seen_by(p.visibility, job.batch, query), keys_seen_by(p.visibility, job.batch, query + 8)}};
-    float scores[kRows / 2];
-    float out[Size / 2] = {};
-    Piece weights[kRows / 16];
+    float scores[kKeys / 2];
+    float out[ValueSize / 2] = {};
+    Piece weights[kKeys / 16];
 
     Keys{step}.wait_until_full();
     turns.wait();
     start_dot_products<T>(scores, q, Keys{step}.tile());
     turns.pass();
-    if (threadIdx.x % kWarpgroup == 0 && queries.n > 0) {  // The last job's results have left by now.
+    if (!kIsWide && threadIdx.x % kWarpgroup == 0 && queries.n > 0) {  // The last job's results have left by now.
       wait_for_stores<0>();
       typename Memory::Queries{queries.n - 1}.empty().arrive();
     }
@@ -251,13 +256,14 @@ __device__ void consume(const ForwardParams& p, int warpgroup) {
       wait_for_products<1>();
       settle(scores);
       warp_arrives(Keys{step + 1}.empty());
-      softmax.add(scores, job.top_key - i * kRows, p.scales);
+      softmax.add(scores, job.top_key - i * kKeys, p.scales);
       settle(scores);
       wait_for_products<0>();
       settle(out);
       warp_arrives(Values{step}.empty());
       round_to_pieces<T>(weights, scores);
     }
+    if constexpr (kIsWide) warp_arrives(queries.empty());
     scale_rows(out, softmax.decay);
     Values{step}.wait_until_full();
     settle(out);
@@ -266,49 +272,49 @@ __device__ void consume(const ForwardParams& p, int warpgroup) {
     settle(out);
     warp_arrives(Values{step}.empty());
     finish_rows(p, job, query, softmax, out);
-    q.template store<T>(out, p.out, job.batch, first_query, job.head);
+    if constexpr (kIsWide) write_rows<T>(p, job, query, out);
+    if constexpr (!kIsWide) store_heads<T>(out, q, p.out, job.batch, first_query, job.head);
     if constexpr (Quantizes) write_codes(p, job, query, out);
   }
 }
 
-template <class T, int Size, bool Quantizes>
+template <class T, int Size, int ValueSize, bool Quantizes>
 __global__ void __launch_bounds__(kBlockThreads, 1) attention_kernel(const __grid_constant__ ForwardParams p) {
-  using Memory = ForwardMemory<Size>;
-  const auto init = [](auto slot, int consumers) {
-    slot.full().init(1);
-    slot.empty().init(consumers);
-  };
-  if (threadIdx.x < 2) init(typename Memory::Queries{threadIdx.x}, 2);
+  using Memory = ForwardMemory<Size, ValueSize>;
+  if (threadIdx.x < Memory::kQuerySlots)
+    typename Memory::Queries{threadIdx.x}.init(Memory::kQuerySlots == 1 ? kConsumerWarps : 2);
   if (threadIdx.x < Memory::kStages) {
-    init(typename Memory::Keys{threadIdx.x}, kConsumerWarps);
-    init(typename Memory::Values{threadIdx.x}, kConsumerWarps);
+    typename Memory::Keys{threadIdx.x}.init(kConsumerWarps);
+    typename Memory::Values{threadIdx.x}.init(kConsumerWarps);
   }
-  specialize_warps([&] { produce<Size>(p); }, [&](int warpgroup) { consume<T, Size, Quantizes>(p, warpgroup); });
+  specialize_warps([&] { produce<Memory>(p); },
+                   [&](int warpgroup) { consume<T, Size, ValueSize, Quantizes>(p, warpgroup); });
 }
 
 }  // namespace
 
 void launch_attention(const AttentionArgs& args, const AttentionExtras& extras, int* next_tile, Stream stream) {
-  const auto tiles = static_cast<int>(ceil_div(args.q.length, kRows));
-  const ForwardParams params{.q = heads_map(args.q, kRows),
-                             .k = heads_map(args.k, kRows),
-                             .v = heads_map(args.v, kRows),
-                             .out = heads_map(args.out, kBox),
-                             .visibility = args.visibility,
-                             .scales = ScoreScales(args),
-                             .heads = args.q.heads,
-                             .group = args.q.heads / args.k.heads,
-                             .tiles = tiles,
-                             .jobs = args.q.batch * tiles * args.q.heads,
-                             .value_size = args.out.size,
-                             .log_sum_exp = args.log_sum_exp,
-                             .extras = extras,
-                             .next_job = next_tile};
-  const int blocks = std::min(params.jobs, device_attribute(cudaDevAttrMultiProcessorCount));
-  dispatch_heads(args, [&]<class T, int Size>() {
-    const auto kernel =
-        extras.codes != nullptr ? attention_kernel<__nv_bfloat16, Size, true> : attention_kernel<T, Size, false>;
-    launch_specialized(kernel, blocks, ForwardMemory<Size>::kBytes, stream, params);
+  dispatch_heads(args, [&]<class T, int Size, int ValueSize>() {
+    using Memory = ForwardMemory<Size, ValueSize>;
+    const auto tiles = static_cast<int>(ceil_div(args.q.length, kRows));
+    const ForwardParams params{.q = heads_map(args.q, kRows),
+                               .k = heads_map(args.k, Memory::kKeys),
+                               .v = heads_map(args.v, Memory::kKeys),
+                               .out = heads_map(args.out, kBox),
+                               .out_view = args.out,
+                               .visibility = args.visibility,
+                               .scales = ScoreScales(args),
+                               .heads = args.q.heads,
+                               .group = args.q.heads / args.k.heads,
+                               .tiles = tiles,
+                               .jobs = args.q.batch * tiles * args.q.heads,
+                               .log_sum_exp = args.log_sum_exp,
+                               .extras = extras,
+                               .next_job = next_tile};
+    const int blocks = std::min(params.jobs, device_attribute(cudaDevAttrMultiProcessorCount));
+    const auto kernel = extras.codes != nullptr ? attention_kernel<__nv_bfloat16, Size, ValueSize, true>
+                                                : attention_kernel<T, Size, ValueSize, false>;
+    launch_specialized(kernel, blocks, Memory::kBytes, stream, params);
   });
 }
 

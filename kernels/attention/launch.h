@@ -1,15 +1,9 @@
 #pragma once
 
+#include "rhea/kernels/common/heads.h"
 #include "rhea/kernels/float8/launch.h"
 
 namespace rhea::kernels {
-
-/// 16-bit [batch, length, heads, size], with strides in elements.
-struct HeadsView {
-  void* data;
-  int batch, length, heads, size;
-  int64_t batch_stride, token_stride, head_stride;
-};
 
 /// Query i stands at position first_query + i among the keys. It sees the keys of its document that are less than
 /// `window` away, and with `causal` none after it.
@@ -30,10 +24,16 @@ struct AttentionArgs {
 
 constexpr int kAttentionTile = 128;  // Queries in a tile of the forward pass, and keys in a tile of either pass.
 
-/// Heads have at most 128 channels, and are padded to 64 or 128.
+constexpr int kLargestAttentionHead = 256;
+
+/// The kernels pad queries and keys to 64, 128, 192 or 256 channels. Values get as many, but 128 beside 192.
 RHEA_HOST_DEVICE constexpr int padded_head_size(const AttentionArgs& a) {
-  return a.q.size <= 64 && a.v.size <= 64 ? 64 : 128;
+  if (a.q.size > 192 || a.v.size > 128) return 256;
+  return a.q.size > 128 ? 192 : a.q.size > 64 || a.v.size > 64 ? 128 : 64;
 }
+
+/// Wide heads' gradients do not all fit into a block's registers, so their backward pass is another kernel.
+constexpr bool has_wide_heads(const AttentionArgs& a) { return padded_head_size(a) > 128; }
 
 /// What the forward pass may also write. Null leaves it out.
 struct AttentionExtras {
@@ -53,7 +53,7 @@ struct AttentionBackwardArgs {
   const float* grad_log_sum_exp;  ///< May be null.
 
   // Scratch. `padded` is the number of queries, rounded up to kAttentionTile.
-  float* grad_q_sums;  ///< [batch, heads, padded, padded_head_size].
+  float* grad_q_sums;  ///< [batch, heads, padded, padded_head_size]. Wide heads need none.
   float* row_terms;    ///< [batch, heads, 2 * padded].
   int* order;          ///< [batch, key tiles].
 };

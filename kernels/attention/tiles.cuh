@@ -1,4 +1,4 @@
-// What the forward and the backward kernel share. Both follow FlashAttention-3 (Shah et al. 2024, arXiv:2407.08608):
+// What the forward and the backward kernels share. They follow FlashAttention-3 (Shah et al. 2024, arXiv:2407.08608):
 // one thread copies tiles into shared memory, and two warpgroups multiply 64 rows each.
 //
 // What is particular here is that a row's mask is a run of columns, whose bounds are read on the device. So a launch
@@ -6,16 +6,14 @@
 #pragma once
 
 #include <algorithm>
-#include <numbers>
 
 #include "rhea/kernels/attention/launch.h"
-#include "rhea/kernels/common/hopper.cuh"
+#include "rhea/kernels/common/hopper_tiles.cuh"
 
 namespace rhea::kernels::hopper {
 
 constexpr int kBlockThreads = 3 * kWarpgroup;
 constexpr int kConsumerWarps = 2 * kWarpgroup / kWarp;
-constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// The columns [first, end) of a row. Both bounds grow with the row.
 struct Run {
@@ -43,15 +41,6 @@ __device__ inline Run queries_that_see(const Visibility& v, int batch, int key) 
   return {max(run.first - v.first_query, 0), min(run.end - v.first_query, v.queries)};
 }
 
-/// Which of a consumer warpgroup's 64 rows holds the thread's sums i with i % 4 < 2. The others are 8 rows below.
-__device__ inline int upper_row() {
-  return static_cast<int>(threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4);
-}
-
-/// Sum i is in this column, and then kLaneColumns * (lane % 4) further.
-__device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
-constexpr int kLaneColumns = 2;
-
 /// Sets the scores outside each row's run to -inf. Most tiles lie within the runs, and cost one vote.
 template <int Count>
 __device__ void mask_outside(float (&scores)[Count], const Run (&runs)[2], int first_column) {
@@ -63,11 +52,6 @@ __device__ void mask_outside(float (&scores)[Count], const Run (&runs)[2], int f
   for (int i = 0; i < Count; ++i) {
     if (column_of(i) < firsts[i / 2 % 2] || column_of(i) >= ends[i / 2 % 2]) scores[i] = -INFINITY;
   }
-}
-
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 __device__ inline float fast_tanh(float x) {
@@ -83,78 +67,76 @@ struct ScoreScales {
       : inner(a.softcap > 0 ? a.scale / a.softcap : 0), outer(kLog2E * (a.softcap > 0 ? a.softcap : a.scale)) {}
 };
 
-/// Rounds sums to 16 bits. A product's results are then laid out as the next one needs its left operand.
-template <class T, int Count>
-__device__ void round_to_pieces(Piece (&pieces)[Count / 8], const float (&sums)[Count]) {
+template <int Rows, int Columns>
+__device__ void load_heads(Tile<Rows, Columns> tile, const CUtensorMap& map, int batch, int token, int head,
+                           Barrier done) {
 #pragma unroll
-  for (int i = 0; i < Count; i += 2) pieces[i / 8][i / 2 % 4] = Pack<T, 2>::rounded({{sums[i], sums[i + 1]}}).words[0];
+  for (int column = 0; column < Columns; column += kBox)
+    copy_box(tile.from_column(column).address, map, make_int4(column, head, token, batch), done);
 }
 
-/// Rows x Columns 16-bit values in shared memory, as boxes of Rows x 64.
-template <int Rows, int Columns>
-struct Tile {
-  static constexpr uint32_t kBoxStride = Rows * kBox * 2;
-  static constexpr uint32_t kBytes = Rows * Columns * 2;
+/// Step n of a ring of tiles. The producer fills a slot, and the consumers empty it.
+template <class Held, int Slots, uint32_t Tiles, uint32_t Barriers>
+struct RingSlot {
+  uint32_t n;
 
-  uint32_t address;
+  __device__ Held tile() const { return {shared_address(Tiles + n % Slots * Held::kBytes)}; }
+  __device__ Barrier full() const { return {shared_address(Barriers + n % Slots * 16)}; }
+  __device__ Barrier empty() const { return {full().address + 8}; }
+  __device__ void wait_until_full() const { full().wait(n / Slots % 2); }
+  __device__ void wait_until_empty() const { empty().wait((n / Slots % 2) ^ 1); }
 
-  __device__ Tile from_row(int row) const { return {address + row * kBox * 2}; }
-  __device__ Tile from_column(int column) const { return {address + column / kBox * kBoxStride}; }
-
-  /// Operands of a product that sums over 16 of the columns, or of the rows.
-  __device__ uint64_t columns(int slice) const {
-    return operand_descriptor<true>(address, 0) + (slice / 4 * kBoxStride + slice % 4 * 32) / 16;
-  }
-  __device__ uint64_t rows(int slice) const {
-    return operand_descriptor<false>(address, 0, kBoxStride) + slice * kBox * 2;
+  __device__ void init(int consumers) const {
+    full().init(1);
+    empty().init(consumers);
   }
 
-  __device__ void load(const CUtensorMap& map, int batch, int token, int head, Barrier done) const {
-#pragma unroll
-    for (int column = 0; column < Columns; column += kBox)
-      copy_box(from_column(column).address, map, make_int4(column, head, token, batch), done);
-  }
-
-  /// A warpgroup writes 64 rows.
-  __device__ void write(const Piece (&pieces)[Columns / 16]) const {
-    const auto row = static_cast<int>(threadIdx.x % kWarpgroup / kWarp * 16);
-#pragma unroll
-    for (int i = 0; i < Columns / 16; ++i) write_piece(pieces[i], from_column(16 * i).address, row, 16 * i % kBox);
-  }
-
-  /// A warpgroup sends its 64 rows of sums to global memory, through this tile.
-  template <class T>
-  __device__ void store(const float (&sums)[Columns / 2], const CUtensorMap& map, int batch, int token,
-                        int head) const {
-    Piece pieces[Columns / 16];
-    round_to_pieces<T>(pieces, sums);
-    write(pieces);
-    publish_to_copies(static_cast<int>(threadIdx.x / kWarpgroup) - 1);
-    if (threadIdx.x % kWarpgroup != 0) return;
-#pragma unroll
-    for (int column = 0; column < Columns; column += kBox)
-      store_box(map, make_int4(column, head, token, batch), from_column(column).address);
+  /// A narrower tile may take the slot.
+  template <class Loaded = Held>
+  __device__ void load(const CUtensorMap& map, int batch, int token, int head) const {
+    full().expect(Loaded::kBytes);
+    load_heads(Loaded{tile().address}, map, batch, token, head, full());
   }
 };
+
+/// A warpgroup sends its 64 rows of sums to global memory, through a tile.
+template <class T, int Count, class Through>
+__device__ void store_heads(const float (&sums)[Count], Through tile, const CUtensorMap& map, int batch, int token,
+                            int head) {
+  Piece pieces[Count / 8];
+  round_to_pieces<T>(pieces, sums);
+  HopperOps::write(tile, pieces);
+  publish_to_copies(static_cast<int>(threadIdx.x / kWarpgroup) - 1);
+  if (threadIdx.x % kWarpgroup != 0) return;
+#pragma unroll
+  for (int column = 0; column < 2 * Count; column += kBox)
+    store_box(map, make_int4(column, head, token, batch), tile.from_column(column).address);
+}
 
 /// Starts sums = a b^T, for 64 rows of a.
 template <class T, int Count, int RowsOfA, int Size>
 __device__ void start_dot_products(float (&sums)[Count], Tile<RowsOfA, Size> a, Tile<2 * Count, Size> b) {
-  begin_products();
-#pragma unroll
-  for (int slice = 0; slice < Size / 16; ++slice)
-    start_narrow_product<T, true, true>(sums, a.columns(slice), b.columns(slice), slice > 0);
-  commit_products();
+  HopperOps::start_matmul<T>(sums, a, b.t(), /*accumulate=*/false);
 }
 
 /// Starts sums += weights b.
 template <class T, int Rows, int Size>
 __device__ void start_weighted_sums(float (&sums)[Size / 2], const Piece (&weights)[Rows / 16], Tile<Rows, Size> b) {
-  begin_products();
-#pragma unroll
-  for (int slice = 0; slice < Rows / 16; ++slice) start_narrow_product<T>(sums, weights[slice], b.rows(slice));
-  commit_products();
+  HopperOps::start_matmul<T>(sums, weights, b, /*accumulate=*/true);
 }
+
+/// The warpgroups take turns at the tensor cores, so that one's softmax runs beside the other's products.
+struct Turns {
+  static constexpr int kFirstBarrier = 4;  // After those of sync_warpgroup() and sync_both_warpgroups().
+  int warpgroup;
+
+  __device__ void wait() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + warpgroup), "n"(2 * kWarpgroup) : "memory");
+  }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + 1 - warpgroup), "n"(2 * kWarpgroup) : "memory");
+  }
+};
 
 /// One lane tells a barrier that its warp is done.
 __device__ inline void warp_arrives(Barrier barrier) {
@@ -175,35 +157,28 @@ __device__ void specialize_warps(const Produce& produce, const Consume& consume)
   }
 }
 
-extern __shared__ __align__(1024) uint8_t attention_memory[];  // The swizzle's period.
-
-__device__ inline uint32_t shared_address(uint32_t offset) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(attention_memory)) + offset;
-}
-
-inline CUtensorMap heads_map(const HeadsView& x, uint32_t tokens_in_box) {
-  const auto axis = [](int size, int64_t stride, uint32_t box) {
-    return Axis{static_cast<uint64_t>(size), static_cast<uint64_t>(stride), box};
-  };
-  return tensor_map<4>(x.data, {axis(x.size, 1, kBox), axis(x.heads, x.head_stride, 1),
-                                axis(x.length, x.token_stride, tokens_in_box), axis(x.batch, x.batch_stride, 1)});
-}
-
-/// Calls the template lambda `function` with the element type and the padded head size.
+/// Calls the template lambda `function` with the element type, and the padded sizes of keys and of values.
 template <class Function>
 void dispatch_heads(const AttentionArgs& a, const Function& function) {
-  const auto with_size = [&]<class T>() {
-    return padded_head_size(a) == kBox ? function.template operator()<T, kBox>()
-                                       : function.template operator()<T, 2 * kBox>();
+  const auto with_sizes = [&]<class T>() {
+    switch (padded_head_size(a)) {
+      case 64:
+        return function.template operator()<T, 64, 64>();
+      case 128:
+        return function.template operator()<T, 128, 128>();
+      case 192:
+        return function.template operator()<T, 192, 128>();
+      default:
+        return function.template operator()<T, 256, 256>();
+    }
   };
-  return a.dtype == Dtype::kFloat16 ? with_size.template operator()<__half>()
-                                    : with_size.template operator()<__nv_bfloat16>();
+  return a.dtype == Dtype::kFloat16 ? with_sizes.template operator()<__half>()
+                                    : with_sizes.template operator()<__nv_bfloat16>();
 }
 
 template <class Params>
 void launch_specialized(void (*kernel)(Params), int blocks, int shared_bytes, Stream stream, const Params& params) {
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  launch(kernel, {static_cast<unsigned>(blocks), kBlockThreads, static_cast<size_t>(shared_bytes)}, stream, params);
+  launch_with_tiles(kernel, blocks, kBlockThreads, shared_bytes, stream, params);
 }
 
 }  // namespace rhea::kernels::hopper

@@ -86,6 +86,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
+  /// The same without arriving.
+  __device__ void expect_more(uint32_t bytes) const {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
   /// Arrives at this barrier's counterpart in one block of the cluster.
   __device__ void arrive_in(uint32_t block) const {
     asm volatile(
@@ -195,8 +200,8 @@ __device__ uint64_t operand_descriptor(uint32_t boxes, int slice, uint32_t box_b
 #define RHEA_FITTED_128 RHEA_FITTED_64, RHEA_SIXTEEN(32), RHEA_SIXTEEN(48)
 #define RHEA_FROM_SHARED_64 "%32, %33, add, 1, 1, %35, %36; }"
 #define RHEA_FROM_SHARED_128 "%64, %65, add, 1, 1, %67, %68; }"
-#define RHEA_FROM_REGISTERS_64 "{%32, %33, %35, %36}, %37, add, 1, 1, 1; }"
-#define RHEA_FROM_REGISTERS_128 "{%64, %65, %67, %68}, %69, add, 1, 1, 1; }"
+#define RHEA_FROM_REGISTERS_64 "{%32, %33, %35, %36}, %37, add, 1, 1, %38; }"
+#define RHEA_FROM_REGISTERS_128 "{%64, %65, %67, %68}, %69, add, 1, 1, %70; }"
 #define RHEA_ADD_64 "%34"
 #define RHEA_ADD_128 "%66"
 #define RHEA_FITTED_WGMMA(n, type, source, ...) \
@@ -247,10 +252,11 @@ __device__ void start_narrow_product(float (&d)[Count], uint64_t a, uint64_t b, 
                      "n"(BIsKMajor ? 0 : 1));
 }
 
-/// Adds such a product to `d`, with each warp's 16 x 16 part of `a` in registers. `b` is not K-major.
-template <class T, int Count>
-__device__ void start_narrow_product(float (&d)[Count], const Piece& a, uint64_t b) {
-  RHEA_FITTED_WGMMAS(RHEA_FROM_REGISTERS, "r"(a[0]), "r"(a[1]), "r"(1), "r"(a[2]), "r"(a[3]), "l"(b));
+/// The same, with each warp's 16 x 16 part of `a` in registers.
+template <class T, bool BIsKMajor, int Count>
+__device__ void start_narrow_product(float (&d)[Count], const Piece& a, uint64_t b, bool accumulate) {
+  RHEA_FITTED_WGMMAS(RHEA_FROM_REGISTERS, "r"(a[0]), "r"(a[1]), "r"(static_cast<int>(accumulate)), "r"(a[2]), "r"(a[3]),
+                     "l"(b), "n"(BIsKMajor ? 0 : 1));
 }
 
 /// Where in a swizzled box eight values start.
@@ -263,6 +269,15 @@ __device__ inline void read_piece(Piece& piece, uint32_t box, int row, int colum
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(piece[0]), "=r"(piece[1]), "=r"(piece[2]), "=r"(piece[3])
                : "r"(address_in_box(box, row + lane % 16, column + lane / 16 * 8))
+               : "memory");
+}
+
+/// Reads the transpose of the piece at (column, row).
+__device__ inline void read_mirrored_piece(Piece& piece, uint32_t box, int row, int column) {
+  const uint32_t lane = threadIdx.x % kWarp;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(piece[0]), "=r"(piece[2]), "=r"(piece[1]), "=r"(piece[3])
+               : "r"(address_in_box(box, column + lane % 16, row + lane / 16 * 8))
                : "memory");
 }
 
@@ -286,6 +301,9 @@ __device__ inline void write_mirrored_piece(const Piece& piece, uint32_t box, in
 __device__ inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
 }
+
+/// For the two warpgroups of a block that multiply.
+__device__ inline void sync_both_warpgroups() { asm volatile("bar.sync 3, %0;" ::"n"(2 * kWarpgroup) : "memory"); }
 
 /// Orders this thread's writes to shared memory before later tensor copies and products.
 __device__ inline void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -311,6 +329,13 @@ __device__ inline void store_box(const CUtensorMap& map, int4 at, uint32_t box) 
       "cp.async.bulk.commit_group;" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(box)
       : "memory");
+}
+
+/// The addresses and the count are multiples of 16.
+__device__ inline void store_bytes(void* to, uint32_t from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n cp.async.bulk.commit_group;" ::"l"(to),
+               "r"(from), "r"(bytes)
+               : "memory");
 }
 
 /// A store that adds a box to what the tensor holds.

@@ -10,10 +10,10 @@
 
 #include <ATen/ATen.h>
 
+#include "rhea/kernels/delta_rule/launch.h"
+
 namespace rhea::kernels {
 namespace {
-
-constexpr int64_t kDeltaChunk = 64;
 
 /// From [batch, length, heads, size] to fp64 [chunks, batch, heads, kDeltaChunk, size]. The last chunk ends in zeros.
 Tensor as_chunks(const Tensor& x) {
@@ -54,14 +54,15 @@ struct DeltaChunks {
   Tensor overlaps, inverse;    // A / beta, and (I + A)^-1.
   Tensor states, rest, u;      // Each chunk's S, R and U.
 
-  DeltaChunks(const DeltaRuleInputs& x, const DeltaRuleForm& form)
+  /// With a `state`, it starts from that and leaves the last one there.
+  DeltaChunks(const DeltaRuleInputs& x, const DeltaRuleForm& form, const OptionalTensor& state = {})
       : queries(x.q, form.normalizes), keys(x.k, form.normalizes), scale(1 / std::sqrt(x.q.size(3))) {
     const int64_t group = x.v.size(2) / x.k.size(2);
     q = as_chunks(queries.unit.repeat_interleave(group, 2) * scale);
     k = as_chunks(keys.unit.repeat_interleave(group, 2));
     beta = as_chunks(x.beta.unsqueeze(3));
     const Tensor places = at::arange(x.v.size(1), x.g.options().dtype(at::kInt));
-    const Tensor is_first = (form.starts ? places == *form.starts : places == 0).unsqueeze(-1);
+    const Tensor is_first = (form.starts ? places == *form.starts : places == (state ? -1 : 0)).unsqueeze(-1);
     const Tensor g = as_chunks(x.g.masked_fill(is_first, -INFINITY).unsqueeze(3));
 
     // Each entry is a sum of its own. A difference of running sums would lose a weak decay behind a strong one.
@@ -77,10 +78,12 @@ struct DeltaChunks {
     rest = as_chunks(x.v).clone();
     u = at::empty_like(rest);
     states = k.new_zeros({k.size(0), k.size(1), k.size(2), k.size(4), rest.size(4)});
+    if (state) states[0].copy_(*state);
     for (int64_t c = 0; c < k.size(0); ++c) {
       rest[c].sub_(a[c] * k[c].matmul(states[c]));
       u[c].copy_(inverse[c].matmul(beta[c] * rest[c]));
-      if (c + 1 < k.size(0)) states[c + 1].copy_(a_last[c] * states[c] + k[c].mT().matmul(e[c] * u[c]));
+      if (const OptionalTensor next = c + 1 < k.size(0) ? states[c + 1] : state)
+        next->copy_(a_last[c] * states[c] + k[c].mT().matmul(e[c] * u[c]));
     }
   }
 
@@ -89,8 +92,8 @@ struct DeltaChunks {
 
 }  // namespace
 
-Tensor delta_rule_in_chunks(const DeltaRuleInputs& x, const DeltaRuleForm& form) {
-  const DeltaChunks f(x, form);
+Tensor delta_rule_in_chunks(const DeltaRuleInputs& x, const DeltaRuleForm& form, const OptionalTensor& state) {
+  const DeltaChunks f(x, form, state);
   const Tensor out = f.a * f.q.matmul(f.states) + f.scores().matmul(f.u);
   return from_chunks(out, x.v.size(1)).to(x.v.dtype()).contiguous();
 }

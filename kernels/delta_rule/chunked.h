@@ -6,7 +6,7 @@
 
 namespace rhea::kernels {
 
-Tensor delta_rule_in_chunks(const DeltaRuleInputs& x, const DeltaRuleForm& form);
+Tensor delta_rule_in_chunks(const DeltaRuleInputs& x, const DeltaRuleForm& form, const OptionalTensor& state);
 DeltaRuleInputs delta_rule_backward_in_chunks(const DeltaRuleInputs& x, const DeltaRuleForm& form, const Tensor& grad);
 
 }  // namespace rhea::kernels

@@ -19,10 +19,37 @@ struct DeltaRuleForm {
   bool normalizes;        ///< Whether q and k are first divided by sqrt(their sum of squares + 1e-6).
 };
 
-/// o, shaped like v.
-Tensor gated_delta_rule(const DeltaRuleInputs& x, const DeltaRuleForm& form);
+/// On a GPU, 16-bit heads with keys of up to this size take fused kernels, whose matmuls are in bf16.
+constexpr int64_t kLargestFusedKeys = 128;
 
-/// The gradients of the inputs, from that of o. It works the states out again, so the forward pass keeps nothing.
-DeltaRuleInputs gated_delta_rule_backward(const DeltaRuleInputs& x, const DeltaRuleForm& form, const Tensor& grad);
+struct DeltaRuleOutputs {
+  Tensor out;   ///< o, shaped like v.
+  Tensor kept;  ///< For the backward pass: about 280 bytes for each token and value head, and none of the states.
+};
+
+/// For sampling, `state` is fp32 [batch, value heads, key size, value size]. The rule starts from it, and leaves its
+/// last state there. That does not go with documents.
+DeltaRuleOutputs gated_delta_rule(const DeltaRuleInputs& x, const DeltaRuleForm& form,
+                                  const OptionalTensor& state = {});
+
+struct DeltaRuleGradients {
+  Tensor qkv;  ///< [batch, length, channels]: all heads of q, then those of k, then those of v.
+  Tensor g, beta;
+};
+
+DeltaRuleGradients gated_delta_rule_backward(const DeltaRuleInputs& x, const DeltaRuleForm& form, const Tensor& kept,
+                                             const Tensor& grad);
+
+/// Views of q, k and v in a tensor that is laid out like DeltaRuleGradients::qkv.
+Tensors split_qkv(const Tensor& qkv, int64_t key_heads, int64_t key_size, int64_t value_size);
+
+/// While it lives, this thread's calls take the kernels for any GPU, also on Hopper. For tests and benchmarks.
+class WithoutHopperDeltaRule {
+ public:
+  WithoutHopperDeltaRule();
+  ~WithoutHopperDeltaRule();
+  WithoutHopperDeltaRule(const WithoutHopperDeltaRule&) = delete;
+  WithoutHopperDeltaRule& operator=(const WithoutHopperDeltaRule&) = delete;
+};
 
 }  // namespace rhea::kernels

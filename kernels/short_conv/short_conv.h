@@ -9,15 +9,11 @@
 
 namespace rhea::kernels {
 
-/// weight: [channels, taps], in x's dtype.
+/// weight: [channels, taps], in x's dtype. x may be some of the channels of a wider tensor.
 Tensor short_conv(const Tensor& x, const Tensor& weight, const OptionalTensor& starts);
 
-struct ShortConvGradients {
-  Tensor x;
-  Tensor weight;  ///< fp32.
-};
-
-ShortConvGradients short_conv_backward(const Tensor& x, const Tensor& weight, const OptionalTensor& starts,
-                                       const Tensor& grad);
+/// Writes x's gradient into `grad_x`, which may be such a part too. Returns the weight's, in fp32.
+Tensor short_conv_backward(const Tensor& grad_x, const Tensor& x, const Tensor& weight, const OptionalTensor& starts,
+                           const Tensor& grad);
 
 }  // namespace rhea::kernels

@@ -5,7 +5,7 @@ namespace rhea::llama {
 Transformer::Transformer(const Scope& scope, const Options& o, NormGain gain)
     : SequentialModel(scope),
       options_(o),
-      rope_(rope_table(context(), o.attention().head_size, o.rope)),
+      rope_(rope_table(context(), o.rotated_channels(), o.rope)),
       embedding_(add<Embedding>("tok_embeddings", o.vocab_size, o.dim, o.tie_embeddings ? kInit : Init::normal(1))),
       layers_(add<Blocks>("layers")),
       norm_(add<RmsNorm>("norm", o.dim, o.norm_eps, gain)),

@@ -2,6 +2,9 @@
 // Parameter names and initial deviations are torchtitan's.
 #pragma once
 
+#include <variant>
+
+#include "rhea/framework/nn/gated_delta_net.h"
 #include "rhea/framework/nn/mlp.h"
 #include "rhea/framework/nn/model.h"
 #include "rhea/framework/nn/norm.h"
@@ -17,23 +20,25 @@ inline Init deep_init(int64_t layer) { return Init::normal(0.02 / std::sqrt(2 * 
 /// For Block::branch_outputs(): the last matrices of attention, of MLPs and of experts, with their biases.
 constexpr const char* kBranchOutputs = R"(\.(wo|w2)(\.|_bias|$))";
 
-/// Attention, and then any feed-forward layer that is built from (dim, its shape, two inits).
+using MixerShape = std::variant<AttentionShape, DeltaNetShape>;
+
+/// A token mixer, and then any feed-forward layer that is built from (dim, its shape, two inits).
 template <class FeedForward>
 class TransformerBlock final : public Block {
  public:
   template <class FeedForwardShape>
-  TransformerBlock(const Scope& scope, const Options& o, const Tensor& rope, Init deep_init, std::string_view name,
-                   const FeedForwardShape& shape, int64_t layer = 0)
+  TransformerBlock(const Scope& scope, const Options& o, const MixerShape& mixer, const Tensor& rope, Init deep_init,
+                   std::string_view name, const FeedForwardShape& shape, NormGain gain = NormGain::kWeight)
       : Block(scope),
-        attention_norm_(add<RmsNorm>("attention_norm", o.dim, o.norm_eps)),
-        attention_(add<Attention>("attention", o.attention(layer), rope, kInit, deep_init)),
-        ffn_norm_(add<RmsNorm>("ffn_norm", o.dim, o.norm_eps)),
+        attention_norm_(add<RmsNorm>("attention_norm", o.dim, o.norm_eps, gain)),
+        mixer_(add_mixer(o.dim, mixer, rope, deep_init)),
+        ffn_norm_(add<RmsNorm>("ffn_norm", o.dim, o.norm_eps, gain)),
         feed_forward_(add<FeedForward>(name, o.dim, shape, kInit, deep_init)) {
     if constexpr (std::is_base_of_v<Mlp, FeedForward>) ends_with(feed_forward_.down());
   }
 
   void forward(Residual& x, const Batch& batch) override {
-    x += attention_(attention_norm_.for_linear(x), batch);
+    x += mixer_(attention_norm_.for_linear(x), batch);
     if constexpr (std::is_invocable_v<FeedForward&, Tensor, Batch>) {
       x += feed_forward_(ffn_norm_(x), batch);
     } else {
@@ -44,8 +49,14 @@ class TransformerBlock final : public Block {
   std::string branch_outputs() const override { return kBranchOutputs; }
 
  private:
+  TokenMixer& add_mixer(int64_t dim, const MixerShape& mixer, const Tensor& rope, Init deep_init) {
+    if (const auto* shape = std::get_if<AttentionShape>(&mixer))
+      return add<Attention>("attention", *shape, rope, kInit, deep_init);
+    return add<GatedDeltaNet>("delta_net", dim, std::get<DeltaNetShape>(mixer), kInit, deep_init);
+  }
+
   RmsNorm& attention_norm_;
-  Attention& attention_;
+  TokenMixer& mixer_;
   RmsNorm& ffn_norm_;
   FeedForward& feed_forward_;
 };
@@ -70,7 +81,7 @@ class Transformer : public SequentialModel {
   template <class FeedForward, class FeedForwardShape>
   void append_block(std::string_view name, const FeedForwardShape& shape) {
     const int64_t layer = std::ssize(layers_.all());
-    append<TransformerBlock<FeedForward>>(options_, rope_, deep_init(layer), name, shape, layer);
+    append<TransformerBlock<FeedForward>>(options_, options_.attention(layer), rope_, deep_init(layer), name, shape);
   }
 
   void append_dense_block() { append_block<GatedMlp>("feed_forward", options_.mlp()); }

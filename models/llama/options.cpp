@@ -67,13 +67,18 @@ void Options::describe_stream(Schema& s) {
 }
 
 void Options::describe_heads(Schema& s) {
+  s.field("sliding_window", sliding_window, "A token attends to this many, itself included; null means all before it")
+      .between(1, INT32_MAX);
+  describe_layers(s, "no sliding_window");
+}
+
+void Options::describe_layers(Schema& s, std::string_view full) {
   s.field("n_kv_heads", n_kv_heads, "Key/value heads; null means n_heads").at_least(1);
   s.field("head_dim", head_dim, "Size of a head, an even number; null means dim / n_heads")
       .between(2, kernels::kMaxHeadSize);
-  s.field("sliding_window", sliding_window, "A token attends to this many, itself included; null means all before it")
-      .between(1, INT32_MAX);
-  s.field("full_attention_layers", full_attention_layers, "The layers, counted from 0, that have no sliding_window");
-  s.field("full_attention_interval", full_attention_interval, "Nor has the last of every this many layers").at_least(1);
+  s.field("full_attention_layers", full_attention_layers, str("The layers, counted from 0, that have ", full));
+  s.field("full_attention_interval", full_attention_interval, "The same for the last of every this many layers")
+      .at_least(1);
   for (const int64_t layer : full_attention_layers) {
     s.require(layer >= 0 && layer < n_layers, "full_attention_layers", "holds ", layer, ", but the layers are 0 to ",
               n_layers - 1);
@@ -102,11 +107,19 @@ AttentionShape Options::attention() const {
           qk_norm, norm_eps, attention_output_bias};
 }
 
+bool Options::has_full_attention(int64_t layer) const {
+  return (full_attention_interval && (layer + 1) % *full_attention_interval == 0) ||
+         std::ranges::count(full_attention_layers, layer) > 0;
+}
+
 AttentionShape Options::attention(int64_t layer) const {
   AttentionShape shape = attention();
-  const bool is_regular = full_attention_interval && (layer + 1) % *full_attention_interval == 0;
-  if (!is_regular && std::ranges::count(full_attention_layers, layer) == 0) shape.window = sliding_window;
+  if (!has_full_attention(layer)) shape.window = sliding_window;
   return shape;
+}
+
+int64_t Options::rotated_channels() const {
+  return static_cast<int64_t>(static_cast<double>(attention().head_size) * partial_rotary_factor);
 }
 
 int64_t Options::hidden_dim() const {

@@ -19,14 +19,20 @@ struct Options {
   std::optional<int64_t> full_attention_interval;
   std::optional<double> logit_softcap;
   Nonlinearity activation = Nonlinearity::kSilu;
+  double partial_rotary_factor = 1;  ///< Only the hybrid families have a key for it.
 
   /// Other families take the first part or the first two, and leave out Llama's flags.
   void describe_stream(Schema& s);
   void describe_heads(Schema& s);
   void describe(Schema& s);
 
+  /// describe_heads() without the window. `full` says what the layers that it lists have.
+  void describe_layers(Schema& s, std::string_view full);
+  bool has_full_attention(int64_t layer) const;
+
   AttentionShape attention() const;
   AttentionShape attention(int64_t layer) const;  ///< With that layer's window.
+  int64_t rotated_channels() const;
   int64_t hidden_dim() const;
   GatedMlp::Form mlp() const { return {hidden_dim(), mlp_bias, activation}; }
 };

@@ -28,8 +28,8 @@ struct SmolLm3 final : llama::Transformer {
   SmolLm3(const Scope& scope, const Options& o) : Transformer(scope, o) {
     const Tensor no_rope = rope_table(context(), 0, {});
     for (int64_t layer = 0; layer < o.n_layers; ++layer) {
-      append<llama::TransformerBlock<GatedMlp>>(o, o.has_rope(layer) ? main_rope() : no_rope, llama::deep_init(layer),
-                                                "feed_forward", o.mlp(), layer);
+      append<llama::TransformerBlock<GatedMlp>>(o, o.attention(layer), o.has_rope(layer) ? main_rope() : no_rope,
+                                                llama::deep_init(layer), "feed_forward", o.mlp());
     }
   }
 };

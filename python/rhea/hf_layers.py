@@ -1,6 +1,7 @@
-"""rhea's attention and experts in transformers' models."""
+"""rhea's attention, experts and recurrent kernels in transformers' models."""
 
 import dataclasses
+import sys
 from typing import Any
 
 import torch
@@ -94,6 +95,34 @@ def _attend(
 
 transformers.AttentionInterface.register(ATTENTION, _attend)
 transformers.AttentionMaskInterface.register(ATTENTION, _mask)
+
+
+def _takes_kernels() -> bool:
+    return running.sequences is not None and not running.is_as_written
+
+
+def plug_in_recurrence(part: nn.Module) -> None:
+    """transformers has no interface for Gated DeltaNet's two kernels, so they are replaced in the model's own file.
+
+    Outside rhea's passes, and for a form that rhea lacks, the replacements call what was there.
+    """
+    file = getattr(sys.modules.get(type(part).__module__), "__dict__", {})
+    own_rule, own_convolution = file.get("torch_chunk_gated_delta_rule"), file.get("causal_conv1d_fn")
+    if own_rule is None or own_convolution is None or own_rule.__module__ == __name__:
+        return
+
+    def rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **more: Any) -> tuple[Tensor, Tensor | None]:
+        if not _takes_kernels() or more.get("initial_state") is not None or more.get("output_final_state"):
+            return own_rule(q, k, v, g=g, beta=beta, **more)
+        return ops.gated_delta_rule(q, k, v, g, beta, normalize=more.get("use_qk_l2norm_in_kernel", False)), None
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **more: Any) -> Tensor:
+        """x: [batch, channels, length]."""
+        if not _takes_kernels() or bias is not None or activation not in ("silu", "swish"):
+            return own_convolution(x, weight, bias, activation=activation, **more)
+        return ops.short_conv(x.mT, weight).mT
+
+    file.update(torch_chunk_gated_delta_rule=rule, causal_conv1d_fn=convolve)
 
 
 def declare_experts(part: nn.Module) -> None:

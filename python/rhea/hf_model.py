@@ -25,10 +25,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 from rhea import ops
 from rhea.adoption import Adoption, AtHead
 from rhea.deferred_init import build_deferred
-from rhea.hf_layers import ATTENTION, declare_experts
+from rhea.hf_layers import ATTENTION, declare_experts, plug_in_recurrence
 from rhea.model import Blueprint
 from rhea.native import InputError
 from rhea.plugins import OPTION_TYPES
+from rhea.running import running
 from rhea.trial import Trial
 
 NO_SETTINGS = {"transformers_version", "dtype", "torch_dtype"}
@@ -122,6 +123,7 @@ class _FamilyAdoption(Adoption):
         self.family = family
         for part in module.modules():
             declare_experts(part)
+            plug_in_recurrence(part)
         head = next((name for name, part in module.named_modules() if part is module.get_output_embeddings()), None)
         super().__init__(model, module, None, head, first_values)
 
@@ -165,10 +167,12 @@ class _FamilyAdoption(Adoption):
     def as_written(self, at_head: AtHead) -> Iterator[None]:
         attention = self.attention
         self.use("eager" if attention == ATTENTION else attention, experts="eager")
+        running.is_as_written = True
         try:
             with super().as_written(at_head):
                 yield
         finally:
+            running.is_as_written = False
             self.use(attention)
 
     def at_some_length(self, check: str, *what: Any) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rhea.native import InputError, native
 from rhea.running import call_native, running
@@ -147,39 +148,51 @@ def _starts(x: Tensor, ids: Tensor | None, layer: str) -> Tensor | None:
     if ids.shape != x.shape[:2]:
         raise InputError(f"{layer} got {list(x.shape)}, but the documents are {list(ids.shape)}")
     ids = ids.contiguous()
-    return torch.searchsorted(ids, ids, out_int32=True)
+    return torch.searchsorted(ids, ids, out_int32=True).contiguous()
 
 
 @torch.library.custom_op("rhea::recur", mutates_args=())
-def _recur(inputs: list[Tensor], starts: Tensor | None, normalize: bool) -> Tensor:
+def _recur(inputs: list[Tensor], starts: Tensor | None, normalize: bool) -> tuple[Tensor, Tensor]:
+    """The second result is what the kernels keep for the backward pass."""
     with _in_own_dtypes(inputs[0]):
         return torch.ops.rhea.gated_delta_rule(*inputs, starts, normalize)
 
 
 @_recur.register_fake
-def _(inputs: list[Tensor], *others: object) -> Tensor:
-    return inputs[2].new_empty(inputs[2].shape)
+def _(inputs: list[Tensor], starts: Tensor | None, normalize: bool) -> tuple[Tensor, Tensor]:
+    with _disable_current_modes():
+        shapes = [torch.empty([int(size) for size in x.shape], dtype=x.dtype, device="meta") for x in inputs]
+        kept = len(torch.ops.rhea.gated_delta_rule(*shapes, None, normalize)[1])
+    v = inputs[2]
+    return v.new_empty(v.shape), v.new_empty(0 if v.device.type == "cpu" else kept, dtype=torch.uint8)
 
 
 @torch.library.custom_op("rhea::recur_backward", mutates_args=())
-def _recur_backward(inputs: list[Tensor], starts: Tensor | None, normalize: bool, grad: Tensor) -> list[Tensor]:
+def _recur_backward(
+    inputs: list[Tensor], starts: Tensor | None, normalize: bool, kept: Tensor, grad: Tensor
+) -> list[Tensor]:
+    """The first result has the gradients of q, k and v side by side."""
     with _in_own_dtypes(grad):
-        return list(torch.ops.rhea.gated_delta_rule_backward(*inputs, starts, normalize, grad))
+        return list(torch.ops.rhea.gated_delta_rule_backward(*inputs, starts, normalize, kept, grad))
 
 
 @_recur_backward.register_fake
 def _(inputs: list[Tensor], *others: object) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in inputs]
+    q, _, v, g, _ = inputs
+    return [v.new_empty(*v.shape[:2], 2 * q.shape[2] * q.shape[3] + v.shape[2] * v.shape[3]), g.new_empty(g.shape), g.new_empty(g.shape)]
 
 
-def _keep_for_rule(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[0], inputs[1])
+def _keep_for_rule(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[0], inputs[1], output[1])
     ctx.normalize = inputs[2]
+    ctx.set_materialize_grads(False)
 
 
-def _rule_derivative(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None, None]:
-    *inputs, starts = ctx.saved_tensors
-    return _recur_backward(inputs, starts, ctx.normalize, grad), None, None
+def _rule_derivative(ctx: Any, grad: Tensor, _: None) -> tuple[list[Tensor], None, None]:
+    *inputs, starts, kept = ctx.saved_tensors
+    qkv, *gates = _recur_backward(inputs, starts, ctx.normalize, kept, grad)
+    parts = qkv.split([x.shape[2] * x.shape[3] for x in inputs[:3]], 2)
+    return [part.view(x.shape) for part, x in zip(parts, inputs, strict=False)] + gates, None, None
 
 
 _recur.register_autograd(_rule_derivative, setup_context=_keep_for_rule)
@@ -208,12 +221,12 @@ def gated_delta_rule(
             f"and g and beta of [batch, length, value heads], but got {shapes}"
         )
     inputs = [q.to(v.dtype), k.to(v.dtype), v, g.float(), beta.float()]
-    return _recur(inputs, _starts(q, documents, "gated_delta_rule"), normalize)
+    return _recur(inputs, _starts(q, documents, "gated_delta_rule"), normalize)[0]
 
 
 @torch.library.custom_op("rhea::convolve", mutates_args=())
 def _convolve(x: Tensor, weight: Tensor, starts: Tensor | None) -> Tensor:
-    return torch.ops.rhea.short_conv(x, weight, starts)
+    return torch.ops.rhea.short_conv(x, weight.contiguous(), starts)
 
 
 @_convolve.register_fake
@@ -223,8 +236,8 @@ def _(x: Tensor, *others: object) -> Tensor:
 
 @torch.library.custom_op("rhea::convolve_backward", mutates_args=())
 def _convolve_backward(x: Tensor, weight: Tensor, starts: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor]:
-    grad_x, grad_weight = torch.ops.rhea.short_conv_backward(x, weight, starts, grad)
-    return grad_x, grad_weight.to(weight.dtype)
+    grad_x = x.new_empty(x.shape)
+    return grad_x, torch.ops.rhea.short_conv_backward(grad_x, x, weight.contiguous(), starts, grad).to(weight.dtype)
 
 
 @_convolve_backward.register_fake

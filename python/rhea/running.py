@@ -37,6 +37,8 @@ class _Running:
     sequences: Sequences | None = None
     has_asked = False
     """Whether the module has looked at the documents."""
+    is_as_written = False
+    """Set while a trial runs the module without rhea's layers."""
     compiles = False
     """Set while a block runs through compiling.py."""
 

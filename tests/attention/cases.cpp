@@ -22,7 +22,8 @@ AttentionCase AttentionCase::draw(std::mt19937& chance, at::ScalarType dtype, in
   c.length = round_up(one_of({2, 31, 128, 129, 256, 400, 640}), multiple);
   c.kv_heads = one_of({1, 2, 3});
   c.heads = c.kv_heads * one_of({1, 2, 4});
-  std::tie(c.size, c.value_size) = one_of({std::pair{64, 64}, {128, 128}, {128, 128}, {192, 128}, {20, 36}, {96, 64}});
+  std::tie(c.size, c.value_size) =
+      one_of({std::pair{64, 64}, {128, 128}, {128, 128}, {192, 128}, {20, 36}, {96, 64}, {256, 256}, {136, 200}});
   c.causal = !one_in(4);
   if (one_in(2)) c.document_length = one_of({1.0, 3.0, 40.0, 200.0, 1e9});
   if (one_in(2)) c.window = one_of({1, 7, 128, 200, 100'000});

@@ -133,6 +133,21 @@ TEST(AttentionGpu, OwnKernels) {
   check_backend(kernels::kHopperAttention, 60);
 }
 
+TEST(AttentionGpu, WideHeadsTakeTheOwnKernelsWithEachField) {
+  REQUIRE_GPU();
+  const kernels::PreferredAttention own(kernels::kHopperAttention);
+  int expected = 0;
+  for (AttentionCase c : each_field_alone(at::kBFloat16)) {
+    for (const auto& sizes : {std::pair{192, 128}, {256, 256}}) {
+      std::tie(c.size, c.value_size) = sizes;
+      check_case(at::kCUDA, c);
+      expected += c.mask ? 0 : 2;
+    }
+  }
+  if (own.passes == 0) GTEST_SKIP() << "this GPU or build lacks the kernels for Hopper";
+  EXPECT_EQ(own.passes, expected);
+}
+
 TEST(AttentionGpu, Cudnn) {
   REQUIRE_GPU();
   check_backend(kernels::kCudnnAttention, 30);
@@ -150,7 +165,7 @@ TEST(AttentionGpu, PackedDocuments) {
 
 TEST(AttentionGpu, AGraphIsReplayedWithOtherDocuments) {
   REQUIRE_GPU();
-  for (const int64_t size : {64, 128, 192}) check_replays(size);
+  for (const int64_t size : {64, 128, 256}) check_replays(size);
 }
 
 TEST(AttentionGpu, ASlowPathSaysSoOnce) {
@@ -160,9 +175,9 @@ TEST(AttentionGpu, ASlowPathSaysSoOnce) {
   const kernels::SlowPathLog::Scope scope(log);
   check_case(at::kCUDA, {.dtype = at::kBFloat16});
   EXPECT_EQ(said, Strings{});
-  for (int call = 0; call < 2; ++call) check_case(at::kCUDA, {.dtype = at::kBFloat16, .size = 256, .softcap = 5});
+  for (int call = 0; call < 2; ++call) check_case(at::kCUDA, {.dtype = at::kBFloat16, .size = 264, .softcap = 5});
   ASSERT_EQ(said.size(), 1);
-  EXPECT_TRUE(mentions(said[0], {"256 channels", "soft cap", "slow path"}));
+  EXPECT_TRUE(mentions(said[0], {"264 channels", "soft cap", "slow path"}));
 }
 
 }  // namespace

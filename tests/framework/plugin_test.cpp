@@ -171,10 +171,10 @@ TEST_P(CheckOnRanks, PassesTheExamples) {
                                    {"--job.plugins", plugin("model_plugin"), plugin("optimizer_plugin"),
                                     "--model.name=neox", "--optimizer.name=sinkhorn"},
                                    0);
-  EXPECT_TRUE(
-      mentions(report, {"ok       sharded as on one rank (data", "ok       sharded as on one rank (tensor",
-                        on_gpu() ? "ok       captured" : "skipped  captured", "ok       resumed", "ok       pipelined",
-                        "ok       recomputed as kept (whole", "ok       recomputed as kept (sel"}));
+  EXPECT_TRUE(mentions(
+      report, {"ok       sharded as on one rank (data", "ok       sharded as on one rank (tensor",
+               on_gpu() ? "ok       captured" : "skipped  captured", "ok       resumed", "ok       pipelined",
+               "ok       recomputed as kept (whole", "ok       recomputed as kept (sel", "ok       a document"}));
 }
 
 TEST(Check, CatchesARuleThatSeesOnlyItsShard) {
@@ -209,6 +209,18 @@ TEST(Check, CatchesATensorThatIsHandedOnInAMemberAndAMetricOfAShard) {
   EXPECT_TRUE(mentions(process.output(), {"(tensor_parallel_degree 2): the logged norm of step 1 is"}));
   EXPECT_TRUE(mentions(process.output(), {"ok       sharded", "FAILED   pipelined", "layers.0 keeps a tensor",
                                           "FAILED   recomputed as kept (whole blocks): the block layers.1 reads"}));
+}
+
+TEST(Check, CatchesAStateThatLeaksIntoTheNextDocument) {
+  for (const bool has_documents : {true, false}) {
+    const TempDir folder;
+    Process process({rhea_program(), "check", "--job.dump_folder", folder.path(), "--job.plugins", plugin("faulty"),
+                     "--job.device=cpu", "--model.name=leaky", "--training.dataset=random", "--training.seq_len=8",
+                     str("--training.document_separator=", has_documents ? "3" : "null")});
+    EXPECT_EQ(process.wait(), has_documents ? 1 : 0) << process.output();
+    EXPECT_TRUE(mentions(process.output(), {has_documents ? "FAILED   a document" : "skipped  a document",
+                                            "ignores Batch::documents", "mixer needs whole ones"}));
+  }
 }
 
 TEST(CheckOnRanksGpu, CatchesAValueThatTheGraphFreezes) {

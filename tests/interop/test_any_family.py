@@ -18,7 +18,7 @@ def test_a_type_agrees_with_transformers_and_comes_back_from_an_export(tmp_path,
     any_family.check(kind, tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gemma4_text", "gpt_oss", "llama4_text", "gptj"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma4_text", "gpt_oss", "llama4_text", "gptj", "qwen3_next"])
 def test_packed_documents_are_as_if_alone(tmp_path, kind):
     model = save_model(kind, tmp_path / "source")
     overrides = {"training.document_separator": SEPARATOR, "activation_checkpoint.mode": "full"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import IDS, LABELS, assert_close, edit_config, gradient_step, load
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SIZES = {
@@ -24,7 +24,14 @@ LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4}
 MIXED = ["sliding_attention", "full_attention", "full_attention", "sliding_attention"]
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 20, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
 GROUPS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+RECURRENT = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 10}
+SPARSE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 12}
+HYBRID = ["linear_attention", "full_attention", "linear_attention", "linear_attention"]
 FAMILIES = {
+    "qwen3_5_text": RECURRENT | {"head_dim": 16, "attention_bias": True, "rope_parameters": YARN},
+    "qwen3_5_moe_text": RECURRENT | SPARSE | {"head_dim": 8, "partial_rotary_factor": 0.5, "layer_types": HYBRID},
+    "qwen3_next": RECURRENT | SPARSE | {"head_dim": 16, "linear_conv_kernel_dim": 3},
+    "olmo_hybrid": RECURRENT | {"layer_types": HYBRID, "eos_token_id": None},
     "qwen3": {"head_dim": 8, "hidden_act": "relu2"},
     "mistral": {"head_dim": 8, "sliding_window": 9},
     "ministral": {"head_dim": 8, "sliding_window": 9, "layer_types": MIXED},
@@ -67,7 +74,7 @@ def edit_weights(folder, edit):
     save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3_next"])
 def test_logits_and_gradients_match_imported_and_exported(rhea, assert_same_logits, tmp_path, family):
     source = save_model(tmp_path / "source", family)
     assert_same_logits(tmp_path / "source", *source)
@@ -84,7 +91,32 @@ def test_logits_and_gradients_match_imported_and_exported(rhea, assert_same_logi
     assert_same_logits(tmp_path / "run/hf")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "mixtral", "gemma3", "olmo2", "olmo3", "smollm3", "gpt_oss"])
+def test_qwen3_next_is_imported_on_a_mesh_and_exported_as_qwen3_5(rhea, assert_same_logits, tmp_path):
+    source = save_model(tmp_path / "source", "qwen3_next")
+    assert_same_logits(tmp_path / "source", *source)
+    still = ["--optimizer.lr=0", "--parallelism.tensor_parallel_degree=2", "--checkpoint.last_save_in_hf"]
+    rhea("train", *source, *gradient_step(tmp_path), *still, ranks=2)
+    before, after = (load(tmp_path / folder) for folder in ("source", "run/hf"))
+    assert after.config.model_type == "qwen3_5_moe_text"
+    torch.testing.assert_close(*(model(torch.tensor([IDS])).logits for model in (after, before)))
+
+
+def test_qwen3_5_with_images_gives_its_text_model(assert_same_logits, tmp_path):
+    save_model(tmp_path / "text", "qwen3_5_text", tie_word_embeddings=True)
+    text = json.loads((tmp_path / "text/config.json").read_text())
+    eyes = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=eyes, tie_word_embeddings=True)
+    model = AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(load(tmp_path / "text").model.state_dict())
+    model.save_pretrained(tmp_path / "source")
+    edit_weights(tmp_path / "source", lambda w: w | {"mtp.layers.0.self_attn.q_proj.weight": torch.ones(3)})
+    source = [f"--checkpoint.initial_load_path={tmp_path / 'source'}", "--checkpoint.initial_load_in_hf"]
+    assert_same_logits(tmp_path / "text", *source)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5", "mistral", "mixtral", "gemma3", "olmo2", "olmo3", "olmo_hybrid", "smollm3", "gpt_oss"]
+)
 def test_a_debugmodel_exports(rhea, assert_same_logits, tmp_path, name):
     model = [f"--model.name={name}", "--model.vocab_size=259", "--model.dim=64", "--model.ffn_dim=32"]
     rhea("train", *model, *gradient_step(tmp_path), "--checkpoint.last_save_in_hf")
@@ -94,6 +126,9 @@ def test_a_debugmodel_exports(rhea, assert_same_logits, tmp_path, name):
 @pytest.mark.parametrize(
     ("family", "changes", "edits"),
     [
+        ("qwen3_next", {"mlp_only_layers": [0], "norm_topk_prob": False}, {"layer_types": "drop"}),
+        ("qwen3_5_text", {}, {"rope_parameters": "drop", "partial_rotary_factor": "drop", "layer_types": "drop"}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False}, {"rope_parameters": {"rope_theta": None}}),
         ("mistral", {}, {"sliding_window": None}),
         ("mistral", {}, {"layer_types": MIXED}),
         ("smollm3", {}, {"no_rope_layers": "drop", "layer_types": "drop", "no_rope_layer_interval": 3}),
@@ -115,7 +150,7 @@ def test_other_layouts_of_the_config_load(assert_same_logits, tmp_path, family, 
     assert_same_logits(tmp_path / "source", *source)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "qwen3_5_moe_text"])
 def test_fused_experts_load(assert_same_logits, tmp_path, family):
     source = save_model(tmp_path / "source", family)
     fused = load(tmp_path / "source").state_dict()

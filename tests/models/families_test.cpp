@@ -18,7 +18,14 @@ std::vector<Family> small_families() {
   const Strings stream{"model.dim=32", "model.n_layers=2", "model.vocab_size=67", "model.ffn_dim=24"};
   const Strings dense = stream + Strings{"model.head_dim=8"};
   const Strings windowed = dense + Strings{"model.sliding_window=5", "model.full_attention_interval=2"};
+  const Strings hybrid = dense + Strings{"model.full_attention_interval=2", "model.linear_key_heads=2",
+                                         "model.linear_key_dim=6", "model.linear_value_dim=8"};
   return {{"qwen3", dense},
+          {"qwen3_5",
+           hybrid + Strings{"model.use_experts=true", "model.dense_layers=[1]", "model.moe_inter_dim=8",
+                            "model.shared_expert_dim=8"},
+           true},
+          {"olmo_hybrid", hybrid},
           {"mistral", windowed},
           {"mixtral", dense, true},
           {"gemma3", windowed + Strings{"model.logit_softcap=2"}},
@@ -117,6 +124,45 @@ TEST_P(Families, GiveTheSameInAPipelineWithContextParallelismAndRecomputation) {
   });
 }
 
+// One rank has no key head, and the model has no attention.
+TEST_P(Families, RecurrentLayersShareSequencesWithAnyNumberOfHeads) {
+  on_ranks(4, [&](const WorldPtr& world) {
+    const Family recurrent{
+        "qwen3_5", small_families()[2].sizes + Strings{"model.full_attention_interval=null", "model.linear_key_heads=3",
+                                                       "model.linear_value_heads=6", "training.seq_len=16"}};
+    check_family(world, device_name(), recurrent,
+                 Degrees{1, 1, 1}.overrides(24, 1) + Strings{"parallelism.context_parallel_degree=4",
+                                                             "activation_checkpoint.mode=selective",
+                                                             "activation_checkpoint.selective_ac_option=op"});
+  });
+}
+
+TEST_P(Families, HybridsInFloat8FollowBf16AndKeepTheirGatesOutOfIt) {
+  for (const char* name : {"qwen3_5", "olmo_hybrid"}) {
+    const Strings model{str("model.name=", name),
+                        "model.dim=64",
+                        "model.n_layers=2",
+                        "model.vocab_size=67",
+                        "model.ffn_dim=64",
+                        "model.head_dim=16",
+                        "model.full_attention_interval=2",
+                        "model.linear_key_heads=9",
+                        "model.linear_value_heads=18",
+                        "model.linear_key_dim=16",
+                        "model.linear_value_dim=16",
+                        "training.seq_len=64",
+                        "training.mixed_precision_param=bfloat16"};
+    const Named plain = TestRun(family_config(device_name(), model)).steps(1).gradients();
+    const Named quantized =
+        TestRun(family_config(device_name(), model + Strings{"training.float8=true"})).steps(1).gradients();
+    for (const char* matrix :
+         {"layers.0.delta_net.wv.weight", "layers.0.delta_net.wb.weight", "layers.1.attention.wq.weight"}) {
+      EXPECT_TRUE(is_close(quantized.at(matrix), plain.at(matrix), 0.25)) << name << " " << matrix;
+      EXPECT_FALSE(at::equal(quantized.at(matrix), plain.at(matrix)));
+    }
+  }
+}
+
 TEST_P(Families, InBf16FollowFp32AndTakeNoSlowPath) {
   for (const Family& family : small_families()) {
     SCOPED_TRACE(family.name);
@@ -140,23 +186,17 @@ TEST_P(Families, InBf16FollowFp32AndTakeNoSlowPath) {
 }
 
 TEST(FamilyFlavors, HaveThePublishedNumberOfParametersAndCanBePlanned) {
-  for (const auto& [name, flavor, parameters] :
-       std::initializer_list<std::tuple<const char*, const char*, int64_t>>{{"qwen3", "0.6b", 596'049'920},
-                                                                            {"qwen3", "8b", 8'190'735'360},
-                                                                            {"qwen3", "32b", 32'762'123'264},
-                                                                            {"mistral", "7b", 7'248'023'552},
-                                                                            {"mistral", "nemo-12b", 12'247'782'400},
-                                                                            {"mixtral", "8x7b", 46'702'792'704},
-                                                                            {"gemma3", "270m", 268'098'176},
-                                                                            {"gemma3", "1b", 999'885'952},
-                                                                            {"gemma3", "4b", 3'880'263'168},
-                                                                            {"olmo2", "1b", 1'484'916'736},
-                                                                            {"olmo2", "7b", 7'298'617'344},
-                                                                            {"olmo3", "7b", 7'298'011'136},
-                                                                            {"smollm3", "3b", 3'075'098'624},
-                                                                            {"gpt_oss", "20b", 20'914'757'184},
-                                                                            {"gpt_oss", "120b", 116'829'156'672},
-                                                                            {"deepseek_v3", "16b", 15'706'484'224}}) {
+  for (const auto& [name, flavor, parameters] : std::initializer_list<std::tuple<const char*, const char*, int64_t>>{
+           {"qwen3", "0.6b", 596'049'920},          {"qwen3", "8b", 8'190'735'360},
+           {"qwen3", "32b", 32'762'123'264},        {"mistral", "7b", 7'248'023'552},
+           {"mistral", "nemo-12b", 12'247'782'400}, {"mixtral", "8x7b", 46'702'792'704},
+           {"gemma3", "270m", 268'098'176},         {"gemma3", "1b", 999'885'952},
+           {"gemma3", "4b", 3'880'263'168},         {"olmo2", "1b", 1'484'916'736},
+           {"olmo2", "7b", 7'298'617'344},          {"olmo3", "7b", 7'298'011'136},
+           {"olmo_hybrid", "7b", 7'430'870'688},    {"qwen3_5", "0.8b", 752'393'024},
+           {"qwen3_5", "9b", 8'953'803'264},        {"qwen3_5", "35b-a3b", 34'660'610'688},
+           {"smollm3", "3b", 3'075'098'624},        {"gpt_oss", "20b", 20'914'757'184},
+           {"gpt_oss", "120b", 116'829'156'672},    {"deepseek_v3", "16b", 15'706'484'224}}) {
     const Plan plan =
         make_plan(Options(Config().set("model.name", name).set("model.flavor", flavor)), 8, at::kBFloat16);
     EXPECT_EQ(plan.parameters, parameters) << name << " " << flavor;

@@ -90,4 +90,34 @@ class Smuggler final : public SequentialModel {
 
 RHEA_REGISTER_MODEL("smuggler", Smuggler);
 
+/// A recurrent layer whose state runs on from one document into the next.
+class RunningSum final : public TokenMixer {
+ public:
+  using TokenMixer::TokenMixer;
+
+ private:
+  Tensor mix(const Activation& x, const Batch& batch) override {
+    const Tensor all = gather_tokens(x.values(), tp());
+    return all.view({batch.size(), -1, 8}).cumsum(1).view_as(all).chunk(tp().size())[tp().rank()];
+  }
+};
+
+class Leaky final : public Model {
+ public:
+  using Options = Smuggler::Options;
+  static Schema::Choices<Options> flavors() { return Smuggler::flavors(); }
+
+  Leaky(const Scope& scope, const Options& /*options*/) : Model(scope) {}
+
+  Tensor forward(const Batch& batch) override { return mixer_(embedding_(batch.tokens), batch); }
+  Head& head() override { return head_; }
+
+ private:
+  Embedding& embedding_ = add<Embedding>("tok_embeddings", 16, 8, Init::normal(1));
+  TokenMixer& mixer_ = add<RunningSum>("mixer");
+  Head& head_ = add<Head>("output", 16, 8, Init::normal(0.3));
+};
+
+RHEA_REGISTER_MODEL("leaky", Leaky);
+
 }  // namespace

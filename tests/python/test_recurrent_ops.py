@@ -60,8 +60,11 @@ def test_the_ops_pass_opcheck_and_refuse_other_shapes():
     x, weight = torch.randn(2, 5, 9, device=DEVICE).mT, torch.randn(5, 3, device=DEVICE)
     for leaf in (q, k, v, g, beta, x, weight):
         leaf.requires_grad_()
-    for starts in (None, (torch.arange(9, device=DEVICE) // 4 * 4).int().expand(2, 9)):
+    for starts in (None, (torch.arange(9, device=DEVICE) // 4 * 4).int().repeat(2, 1)):
         torch.library.opcheck(torch.ops.rhea.recur, ([q, k, v, g, beta], starts, True))
+        if DEVICE == "cuda":
+            narrow = [x.detach().bfloat16().requires_grad_() for x in (q, k, v)]
+            torch.library.opcheck(torch.ops.rhea.recur, ([*narrow, g, beta], starts, True))
         torch.library.opcheck(torch.ops.rhea.convolve, (x, weight, starts))
     plain = rhea.ops.gated_delta_rule(q, k, v, g, beta)
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 
 #include "rhea/framework/base/error.h"
-#include "rhea/framework/nn/attention/cache.h"
 #include "rhea/framework/nn/attention/context_parallel.h"
+#include "rhea/framework/nn/sampling_cache.h"
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/float8/float8.h"
 

@@ -19,7 +19,7 @@ struct AttentionSpec {
   OptionalTensor mask;                      ///< [batch, 1, length, length], added to the scores. Slow, and constant.
   bool wants_max_score = false;
   Mesh cp;                         ///< With more than one rank, q, k, v and the results are those of own_tokens().
-  KeyValueCache* cache = nullptr;  ///< With one, they are those of the new tokens.
+  SamplingCache* cache = nullptr;  ///< With one, they are those of the new tokens.
   OptionalTensor out_range;        ///< For a matmul that follows: see Matmul::input_from().
 };
 

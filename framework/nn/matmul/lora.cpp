@@ -261,8 +261,8 @@ class LoraExperts final : public ExpertMatmuls {
 
 }  // namespace
 
-std::unique_ptr<Matmul> matmul_of(const Context& context, Weight& weight) {
-  std::unique_ptr<Matmul> inner = context.recipe->linear(weight);
+std::unique_ptr<Matmul> matmul_of(Recipe& recipe, Weight& weight) {
+  std::unique_ptr<Matmul> inner = recipe.linear(weight);
   if (weight.adapter() == nullptr) return inner;
   return std::make_unique<LoraMatmul>(weight, std::move(inner));
 }

@@ -66,7 +66,7 @@ class Adapter {
 };
 
 /// The recipe's matmuls for these weights, with their adapters around them if they have any.
-std::unique_ptr<Matmul> matmul_of(const Context& context, Weight& weight);
+std::unique_ptr<Matmul> matmul_of(Recipe& recipe, Weight& weight);
 std::unique_ptr<ExpertMatmuls> matmuls_of(const Context& context, Weight& gate_up, Weight& down);
 
 }  // namespace rhea

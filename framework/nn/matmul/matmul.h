@@ -83,9 +83,6 @@ class Matmul {
   /// Adds dW, and returns dx.
   virtual Tensor backward(const Operands& grad, Operand transposed_x) const;
 
-  /// It may run later in the step, so neither operand may be changed afterwards.
-  void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
-
   // Their operands.
 
   /// Whether the backward pass reads x. If not, the result of input() keeps nothing for it.
@@ -135,6 +132,9 @@ class Matmul {
  protected:
   Weight& stored() const { return weight_; }
   virtual MatmulInput prepare(const Activation& x) const;
+
+  /// It may run later in the step, so neither operand may be changed afterwards.
+  void add_weight_gradient(const Operands& grad, const Operand& transposed_x) const;
 
   /// See Weight::defer_gradient().
   virtual bool add_stochastically(const Tensor& sum, const Operand& a, const Operand& b, int64_t seed) const;
