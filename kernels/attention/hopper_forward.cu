@@ -38,6 +38,7 @@ struct ForwardMemory {
   static constexpr uint32_t kBarriers = kValuesStart + kStages * Tile<kKeys, ValueSize>::kBytes;
   static constexpr uint32_t kJobs = kBarriers + (2 + 2 * kStages) * 16;
   static constexpr uint32_t kBytes = kJobs + 2 * sizeof(Job);
+  static_assert(kBytes <= kMostSharedBytes);
 
   using Queries = RingSlot<Tile<kRows, Size>, kQuerySlots, 0, kBarriers>;
   using Keys = RingSlot<Tile<kKeys, Size>, kStages, kKeysStart, kBarriers + 2 * 16>;

@@ -24,11 +24,12 @@ struct WidePass {
 
   // Shared memory: the own tiles, a ring for the others with row_terms for each slot, and the barriers.
   static constexpr uint32_t kRing = OwnX::kBytes + (kWantsX ? OwnY::kBytes : 0);
-  static constexpr int kSlots = ((224 << 10) - kRing) / X::kBytes;
+  static constexpr int kSlots = std::min(((224 << 10) - kRing) / X::kBytes, 5U);
   static constexpr uint32_t kTermBytes = 2 * kBox * sizeof(float);
   static constexpr uint32_t kTerms = kRing + kSlots * X::kBytes;
   static constexpr uint32_t kBarriers = kTerms + kSlots * kTermBytes;
   static constexpr uint32_t kBytes = kBarriers + 16 * kSlots + 8;
+  static_assert(kBytes <= kMostSharedBytes);
   using Slot = RingSlot<X, kSlots, kRing, kBarriers>;
 
   __device__ static OwnX own_x() { return {shared_address(0)}; }

@@ -102,6 +102,8 @@ struct HeadsPlace {
   int batch, token, head, channel;
 };
 
+constexpr uint32_t kMostSharedBytes = 227 << 10;  // Of a block on Hopper.
+
 template <class Params>
 void launch_with_tiles(void (*kernel)(Params), int64_t blocks, unsigned threads, uint32_t shared_bytes, Stream stream,
                        const Params& params) {

@@ -30,7 +30,7 @@ struct DeltaRows {
 /// Matrices are bf16, in the order of a Tile.
 struct DeltaChunk {
   uint16_t scores[kDeltaChunk * kDeltaChunk];    ///< P = Q K^T * D.
-  uint16_t solution[kDeltaChunk * kDeltaChunk];  ///< The transpose of T = (I + A)^-1 diag(beta), so U = T R.
+  uint16_t solution[kDeltaChunk * kDeltaChunk];  ///< T = (I + A)^-1 diag(beta), so U = T R.
   DeltaRows rows;
 };
 

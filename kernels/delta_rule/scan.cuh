@@ -82,7 +82,7 @@ __device__ void step_forward(State& state, const RoundedState& rounded, const St
   for (int i = 0; i < kSquareSums; ++i) x[i] = value_at<Bf16>(pieces, i) - x[i] * at_column(rows.k_read, i);
   round_to_pieces<Bf16>(pieces, x);
 
-  Ops::template start_matmul<Bf16>(x, pieces, in.solution, /*accumulate=*/false);
+  Ops::template start_matmul<Bf16>(x, pieces, in.solution.t(), /*accumulate=*/false);
   if constexpr (WantsOutputs) {
     Ops::template finish_matmuls<1>(out);
 #pragma unroll
@@ -122,7 +122,7 @@ __device__ void step_backward(State& grad_state, const RoundedState& rounded, co
 #pragma unroll
   for (int i = 0; i < kSquareSums; ++i) x[i] = y[i] + x[i] * at_column(rows.k_write, i);
   round_to_pieces<Bf16>(pieces, x);
-  Ops::template start_matmul<Bf16>(x, pieces, in.solution.t(), /*accumulate=*/false);
+  Ops::template start_matmul<Bf16>(x, pieces, in.solution, /*accumulate=*/false);
   Ops::finish_matmuls(x, grad_state);
   round_to_pieces<Bf16>(grad_v, x);
 #pragma unroll

@@ -76,32 +76,40 @@ __device__ void apply_decay(float (&qk)[kSquareSums], float (&kk)[kSquareSums], 
   Ops::write(memory.scores, scores);
 }
 
-/// A warp finds 32 columns of T by forward substitution, one to a lane. It stays in fp32: where keys repeat, A's
-/// entries are near beta, and the tensor cores' rounding would be magnified.
-template <int First>
-__device__ void substitute(const SolveMemory& memory) {
-  const int column = First + lane_of_warp();
-  const float beta = memory.rows.beta[column];
-  float t[kDeltaChunk];
+/// Finds T by forward substitution, in fp32. Four lanes share two columns, and each holds four rows of every 16.
+///
+/// A row is rounded to bf16 before the later ones use it, so that they make up for its error. Where keys repeat, what
+/// counts are sums along T's columns, and those then do not add up 64 roundings.
+__device__ inline void substitute(const SolveMemory& memory) {
+  // The first columns take longest. Blocks give them to different warps, which have different schedulers.
+  const auto first_block = static_cast<int>((threadIdx.x / kWarp + blockIdx.x + blockIdx.x / 128) % 4);
+  const int column = 16 * first_block + lane_of_warp() / 4 * 2, own_rows = 4 * (lane_of_warp() % 4);
+  float2 t[4][4];
 #pragma unroll
-  for (int i = 0; i < kDeltaChunk; ++i) t[i] = i >= First && i == column ? beta : 0;
+  for (int i = 0; i < 16; ++i) {
+    const int row = i / 4 * 16 + own_rows + i % 4;
+    t[i / 4][i % 4] = {row == column ? memory.rows.beta[column] : 0,
+                       row == column + 1 ? memory.rows.beta[column + 1] : 0};
+  }
+  const auto rounded = [](float2 x) { return Pack<Bf16, 2>::rounded({{x.x, x.y}}).words[0]; };
 #pragma unroll
-  for (int j = First; j < kDeltaChunk - 1; ++j) {
+  for (int block = 0; block < 4; ++block) {
+    if (block < first_block) continue;
 #pragma unroll
-    for (int i = 0; i < kDeltaChunk; i += 4) {
-      if (i + 3 <= j) continue;
-      const auto overlaps = *reinterpret_cast<const Pack<float, 4>*>(&memory.overlaps[j][i]);
+    for (int j = 0; j < 16; ++j) {
+      const Pack<Bf16, 2> row{__shfl_sync(~0U, rounded(t[block][j % 4]), j / 4, 4)};
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        if (i + n > j) t[i + n] -= overlaps[n] * t[j];
+      for (int later = block; later < 4; ++later) {
+        const auto a =
+            *reinterpret_cast<const Pack<float, 4>*>(&memory.overlaps[16 * block + j][16 * later + own_rows]);
+#pragma unroll
+        for (int n = 0; n < 4; ++n) t[later][n] = {t[later][n].x - a[n] * row[0], t[later][n].y - a[n] * row[1]};
       }
     }
   }
 #pragma unroll
-  for (int i = 0; i < kDeltaChunk; i += kPack) {
-    shared_at<Pack<Bf16>>(memory.solution.address_of(column, i)) =
-        Pack<Bf16>::rounded({{t[i], t[i + 1], t[i + 2], t[i + 3], t[i + 4], t[i + 5], t[i + 6], t[i + 7]}});
-  }
+  for (int i = 0; i < 16; ++i)
+    shared_at<uint32_t>(memory.solution.address_of(i / 4 * 16 + own_rows + i % 4, column)) = rounded(t[i / 4][i % 4]);
 }
 
 __device__ inline void weigh_row(DeltaRows& rows, int row) {
@@ -134,11 +142,8 @@ __global__ void __launch_bounds__(kWarpgroup, 4) solve_kernel(const __grid_const
   apply_decay<Ops>(qk, kk, memory);
   __syncthreads();
 
-  // The first task is by far the longest. Blocks give it to different warps, which have different schedulers.
-  const unsigned task = (threadIdx.x / kWarp + blockIdx.x + blockIdx.x / 128) % 4;
-  if (task == 0) substitute<0>(memory);
-  if (task == 1) substitute<kWarp>(memory);
-  if (task >= 2) weigh_row(memory.rows, static_cast<int>(task - 2) * kWarp + lane_of_warp());
+  if (threadIdx.x < kDeltaChunk) weigh_row(memory.rows, static_cast<int>(threadIdx.x));
+  substitute(memory);
   Ops::publish();
   __syncthreads();
   Ops::store(a.solved + block, memory.scores.address, sizeof(DeltaChunk));

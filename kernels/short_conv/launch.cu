@@ -48,6 +48,13 @@ struct Walker {
   __device__ int nearest(int token) const { return min(max(token, 0), a.x.length - 1); }
   __device__ T* place(const HeadsView& x, int token) const { return x.at<T>(batch, token, 0) + channel; }
 
+  /// Starts a later batch of tokens on its way to the L2 cache. Eight neighbouring lanes share a line, and take a token
+  /// each.
+  __device__ void prefetch(const HeadsView& x, int start) const {
+    const int token = min(start + kInFlight + static_cast<int>(threadIdx.x % kInFlight), end - 1);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(place(x, token)));
+  }
+
   __device__ int position(int token) const {
     return token - (a.starts != nullptr ? a.starts[int64_t{batch} * a.x.length + nearest(token)] : 0);
   }
@@ -100,6 +107,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   for (int start = w.first - kReach; start < w.end + kReach; start += kInFlight) {
     Pack<T, kConvChannels> x[kInFlight], grad_y[kInFlight];
     int positions[kInFlight];
+    w.prefetch(a.x, start);
+    w.prefetch(grad, start);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       x[i] = load<kConvChannels>(w.place(a.x, w.nearest(start + i)), w.template count<Whole>());

@@ -36,16 +36,19 @@ struct RuleCase {
   const char* name;
   int64_t length;
   double decay = 0.05, documents = 0;
-  bool repeats_keys = false, normalizes = true;
+  int64_t distinct_keys = length;
+  bool normalizes = true;
   int64_t key_heads = 2, key_size = 12, value_heads = 4, value_size = 20;
 
   kernels::DeltaRuleInputs draw(at::Device device, at::ScalarType dtype) const {
     const auto heads = [&](int64_t tokens, int64_t count, int64_t size) {
-      return at::randn({2, tokens, count, size}).to(device, dtype).expand({-1, length, -1, -1});
+      return at::randn({2, tokens, count, size}).to(device, dtype);
     };
     const auto uniform = [&] { return at::rand({2, length, value_heads}).to(device); };
-    return {heads(length, key_heads, key_size), heads(repeats_keys ? 1 : length, key_heads, key_size) / 6,
-            heads(length, value_heads, value_size), -decay * uniform().pow(4), (2.1 * uniform() - 0.1).clamp_min(0)};
+    const Tensor keys = heads(distinct_keys, key_heads, key_size)
+                            .index_select(1, at::randperm(length, at::device(device).dtype(at::kLong)) % distinct_keys);
+    return {heads(length, key_heads, key_size), keys / 6, heads(length, value_heads, value_size),
+            -decay * uniform().pow(4), (2.1 * uniform() - 0.1).clamp_min(0)};
   }
 };
 
@@ -58,14 +61,15 @@ Tensors run_rule(const kernels::DeltaRuleInputs& x, const kernels::DeltaRuleForm
 }
 
 /// On a GPU, 16-bit inputs take both kinds of fused kernels. Those also round the operands of each matmul to bf16.
+/// If all tokens have one key, the 64 terms of a chunk cancel, and their roundings add up to sqrt(64) times one.
 void expect_results(const kernels::DeltaRuleInputs& x, const kernels::DeltaRuleForm& form, const Tensor& grad,
-                    const Tensors& expected) {
+                    const Tensors& expected, bool has_one_key = false) {
   const bool is_fused = grad.is_cuda() && grad.element_size() == 2;
   const auto compare = [&](const char* kernels) {
     const Tensors results = run_rule(x, form, grad);
     for (int i = 0; const char* name : {"o", "q", "k", "v", "g", "beta"}) {
-      EXPECT_TRUE(
-          is_close(results[i], expected[i], is_fused ? 2 * tolerance(at::kBFloat16) : tolerance(grad.scalar_type())))
+      EXPECT_TRUE(is_close(results[i], expected[i],
+                           is_fused ? (has_one_key ? 8 : 2) * tolerance(at::kBFloat16) : tolerance(grad.scalar_type())))
           << name << " on the " << kernels << " kernels";
       ++i;
     }
@@ -86,7 +90,8 @@ void check_rule(const RuleCase& c, at::Device device, at::ScalarType dtype) {
   kernels::DeltaRuleForm form{.normalizes = c.normalizes};
   if (c.documents > 0) form.starts = DocumentBounds(is_first).starts();
   expect_results(x, form, grad,
-                 {out, exact.q.grad(), exact.k.grad(), exact.v.grad(), exact.g.grad(), exact.beta.grad()});
+                 {out, exact.q.grad(), exact.k.grad(), exact.v.grad(), exact.g.grad(), exact.beta.grad()},
+                 c.distinct_keys == 1);
 }
 
 ON_EACH_DEVICE(RecurrentKernels);
@@ -100,7 +105,8 @@ TEST_P(RecurrentKernels, TheGatedDeltaRuleAndAllItsGradients) {
                              {"strong decay", 150, 300},
                              {"documents", 200, 0.05, 0.02},
                              {"documents of one token", 131, 0.05, 0.7},
-                             {.name = "repeated keys", .length = 150, .decay = 0.001, .repeats_keys = true}}) {
+                             {.name = "repeated keys", .length = 150, .decay = 0.001, .distinct_keys = 12},
+                             {.name = "one key", .length = 150, .decay = 0.001, .distinct_keys = 1}}) {
     for (const auto dtype : {at::kFloat, at::kBFloat16}) check_rule(c, device(), dtype);
   }
 }
