@@ -3,7 +3,8 @@
 
 Each way runs in a process of its own. `start_s` is from that process's start to the end of its first graph's step; run
 the benchmark twice to see it with torch.compile's cache filled. The peer compiles each block, takes Liger's fused loss
-(pip install liger-kernel), and keeps fp32 master weights for a fused AdamW.
+(pip install liger-kernel), and keeps fp32 master weights for a fused AdamW. For Qwen3.5 it needs fla-core too, which
+recurrent.py tells about.
 """
 
 import argparse
@@ -21,6 +22,11 @@ STARTED = time.perf_counter()
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3-0.6b": ("qwen3", (1024, 3072, 28, 16, 8), {"vocab_size": 151_936, "tie_word_embeddings": True}),
+    "qwen3.5-0.8b": (
+        "qwen3_5_text",
+        (1024, 3584, 24, 8, 2),
+        {"linear_num_value_heads": 16, "tie_word_embeddings": True},
+    ),
     "olmoe-slice": ("olmoe", (2048, 1024, 3, 16, 16), {"vocab_size": 50_304}),  # Of OLMoE-1B-7B's 16 layers.
 }
 WAYS = ("built-in", "transformers", "peer")
@@ -55,6 +61,10 @@ def peers_step(args: argparse.Namespace) -> Callable[[], object]:
     import transformers
     from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
+    if args.model.startswith("qwen3.5"):
+        import fla.ops.common.chunk_o
+
+        fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1 = True
     model = transformers.AutoModelForCausalLM.from_pretrained(args.folder, dtype=torch.bfloat16).cuda().train()
     for block in model.model.layers:
         block.compile(dynamic=False)

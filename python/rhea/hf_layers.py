@@ -116,7 +116,9 @@ def plug_in_recurrence(part: nn.Module) -> None:
             return own_rule(q, k, v, g=g, beta=beta, **more)
         return ops.gated_delta_rule(q, k, v, g, beta, normalize=more.get("use_qk_l2norm_in_kernel", False)), None
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **more: Any) -> Tensor:
+    def convolve(
+        x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **more: Any
+    ) -> Tensor:
         """x: [batch, channels, length]."""
         if not _takes_kernels() or bias is not None or activation not in ("silu", "swish"):
             return own_convolution(x, weight, bias, activation=activation, **more)

@@ -179,7 +179,11 @@ def _recur_backward(
 @_recur_backward.register_fake
 def _(inputs: list[Tensor], *others: object) -> list[Tensor]:
     q, _, v, g, _ = inputs
-    return [v.new_empty(*v.shape[:2], 2 * q.shape[2] * q.shape[3] + v.shape[2] * v.shape[3]), g.new_empty(g.shape), g.new_empty(g.shape)]
+    return [
+        v.new_empty(*v.shape[:2], 2 * q.shape[2] * q.shape[3] + v.shape[2] * v.shape[3]),
+        g.new_empty(g.shape),
+        g.new_empty(g.shape),
+    ]
 
 
 def _keep_for_rule(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -24,8 +24,18 @@ LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4}
 MIXED = ["sliding_attention", "full_attention", "full_attention", "sliding_attention"]
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 20, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
 GROUPS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
-RECURRENT = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 10}
-SPARSE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 12}
+RECURRENT = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+SPARSE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 12,
+}
 HYBRID = ["linear_attention", "full_attention", "linear_attention", "linear_attention"]
 FAMILIES = {
     "qwen3_5_text": RECURRENT | {"head_dim": 16, "attention_bias": True, "rope_parameters": YARN},
