@@ -9,6 +9,7 @@
 #include "rhea/framework/runtime/autograd.h"
 #include "rhea/kernels/cross_entropy/cross_entropy.h"
 #include "rhea/kernels/gemm/dense/matmul.h"
+#include "rhea/kernels/gemm/head/head_matmul.h"
 
 namespace rhea {
 
@@ -195,7 +196,8 @@ void Head::add_to(const NamedLoss& loss, const Tensor& hidden, const Tensor& lab
 }
 
 // logits = x W^T + b    dW += g^T x    dx = g W, for one chunk of tokens after another
-// g is the logits' gradient, and takes their place in the workspace.
+// g is the logits' gradient, and takes their place in the workspace. If the loss is the first matmul's epilogue, that
+// holds g only up to a factor for each row, which then goes into x and into dx.
 Head::Sums Head::by_chunks(const Tensor& hidden, const Tensor& labels, const HeadObjective& objective) {
   if (objective.grad_scale && PassState::current().block_run != PassState::BlockRun::kOnly) {
     throw InputError("the head takes a loss in ", Activity::current(),
@@ -220,14 +222,26 @@ Head::Sums Head::by_chunks(const Tensor& hidden, const Tensor& labels, const Hea
     const Tensor grad_x = objective.grad_scale ? x.new_empty(x.sizes()) : Tensor();
     Tensors losses;
     Tensors z_losses;
+    const auto keep = [&](const HeadObjective::Losses& taken) {
+      losses.push_back(taken.main);
+      if (taken.z.defined()) z_losses.push_back(taken.z);
+    };
+    const bool may_fuse = objective.grad_scale && !objective.function && !bias && tp().size() == 1;
     for (int64_t first = 0; first < tokens; first += chunk) {
       const auto rows = [&](const Tensor& all) { return all.slice(0, first, first + chunk); };
       const Tensor logits = workspace.slice(0, 0, tokens - first);
       MatmulInput input = matmul.input(rows(x));
-      matmul.multiply_into(logits, std::exchange(input.plain, {}), table, {.bias = bias, .is_forward = true});
-      const auto [main, z] = objective.take({logits, rows(targets), first_id_of(weight_), first, context().dims});
-      losses.push_back(main);
-      if (z.defined()) z_losses.push_back(z);
+      Tensor row_factors;
+      if (may_fuse && kernels::suits_head_matmul(input.plain.values, table.values)) {
+        const auto fused = kernels::head_matmul(logits, input.plain.values, table.values, rows(targets),
+                                                *objective.grad_scale, objective.cap, objective.z_loss);
+        keep({fused.losses, fused.z_losses});
+        row_factors = fused.row_factors;
+        input = matmul.input(fused.scaled_x);
+      } else {
+        matmul.multiply_into(logits, std::exchange(input.plain, {}), table, {.bias = bias, .is_forward = true});
+        keep(objective.take({logits, rows(targets), first_id_of(weight_), first, context().dims}));
+      }
       if (!objective.grad_scale) continue;
       const Operands grad = matmul.gradient(logits);
       if (!weight_.is_frozen()) {
@@ -235,6 +249,7 @@ Head::Sums Head::by_chunks(const Tensor& hidden, const Tensor& labels, const Hea
         matmul.multiply_into(buffer, grad.transposed, input.transposed(input.saved), {.accumulate = accumulate});
       }
       matmul.multiply_into(rows(grad_x), grad.plain, transposed_table, {});
+      if (row_factors.defined()) kernels::scale_rows_(rows(grad_x), row_factors);
       if (bias_ != nullptr) bias_->add_gradient(logits.sum(0, /*keepdim=*/false, at::kFloat));
     }
     sums = {{at::cat(losses).sum(), objective.grad_scale ? tp().reduce_scatter(grad_x) : Tensor()},

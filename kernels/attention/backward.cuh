@@ -16,6 +16,7 @@ struct BackwardParams {
   int query_tiles, key_tiles;
   const float* row_terms;
   float* grad_q_sums;
+  JobOrder of_keys, of_queries;
   const int* order;
 };
 
@@ -32,9 +33,9 @@ struct Walk {
   bool is_by_head;
 
   __device__ explicit Walk(const BackwardParams& p)
-      : batch(static_cast<int>(blockIdx.x) / p.parts / p.key_tiles),
-        key(p.order[blockIdx.x / p.parts] * kKeys),
-        part(static_cast<int>(blockIdx.x) % p.parts),
+      : batch(p.of_keys.batch(static_cast<int>(blockIdx.x))),
+        key(p.order[batch * p.key_tiles + p.of_keys.rank(static_cast<int>(blockIdx.x))] * kKeys),
+        part(p.of_keys.head(static_cast<int>(blockIdx.x))),
         heads(p.heads / p.parts) {
     const Run run = queries_of_tile(p.visibility, batch, key / kKeys);
     top_tile = (run.end - 1) / Rows;
@@ -84,6 +85,8 @@ inline BackwardParams backward_params(const AttentionBackwardArgs& args, int que
           .key_tiles = static_cast<int>(ceil_div(f.k.length, kKeys)),
           .row_terms = args.row_terms,
           .grad_q_sums = args.grad_q_sums,
+          .of_keys = {ceil_div(f.k.length, kKeys), args.grad_k.heads},
+          .of_queries = {ceil_div(f.q.length, kKeys), f.q.heads},
           .order = args.order};
 }
 

@@ -43,12 +43,22 @@ AttentionBackend::Forward hopper_forward(const AttentionProblem& p) {
 }
 
 /// A block of the backward pass takes a tile of keys with its query heads. Where that makes too few blocks to keep all
-/// multiprocessors busy to the end, the query heads are split into parts.
+/// multiprocessors busy to the end, the query heads are split into parts. Under a short window all blocks take
+/// as long, so whole waves of them will do.
+///
+/// Around 8,192 tokens, each query head is a part. The heads that are in work then fit into the L2 cache, which saves
+/// more than adding up the parts costs.
 int64_t parts_of_group(const AttentionProblem& p) {
   const int64_t group = p.q.size(2) / p.k.size(2);
+  if (!p.starts && !p.window && p.queries() >= 6144 && p.keys() <= 16'384) return group;
   const int64_t blocks = p.k.size(0) * ceil_div(p.keys(), kAttentionTile) * p.k.size(2);
+  const int64_t wave = multiprocessors_of(p.q);
+  const auto fills_gpu = [&](int64_t count) {
+    return count >= 3 * wave ||
+           (4 * p.window.value_or(p.keys()) <= p.keys() && 10 * count >= 9 * round_up(count, wave));
+  };
   int64_t parts = 1;
-  while (parts < group && (group % parts != 0 || blocks * parts < int64_t{3} * multiprocessors_of(p.q))) ++parts;
+  while (parts < group && (group % parts != 0 || !fills_gpu(blocks * parts))) ++parts;
   return parts;
 }
 

@@ -15,7 +15,8 @@ struct ForwardParams {
   HeadsView out_view;
   Visibility visibility;
   ScoreScales scales;
-  int heads, group, tiles, jobs;
+  JobOrder order;
+  int heads, group, jobs;
   float* log_sum_exp;
   AttentionExtras extras;
   int* next_job;
@@ -51,11 +52,11 @@ struct ForwardMemory {
 __device__ Job take_job(const ForwardParams& p, int keys_in_step) {
   const int index = atomicAdd(p.next_job, 1);
   if (index >= p.jobs) return {};
-  const int batch = index / p.heads / p.tiles;
-  const int query = (p.tiles - 1 - index / p.heads % p.tiles) * kRows;
+  const int batch = p.order.batch(index);
+  const int query = (p.order.tiles - 1 - p.order.rank(index)) * kRows;
   const int first = keys_seen_by(p.visibility, batch, query).first;
   const int end = keys_seen_by(p.visibility, batch, query + kRows - 1).end;
-  return {batch, index % p.heads, query, end - keys_in_step, (end - first + keys_in_step - 1) / keys_in_step};
+  return {batch, p.order.head(index), query, end - keys_in_step, (end - first + keys_in_step - 1) / keys_in_step};
 }
 
 template <class Memory>
@@ -305,9 +306,10 @@ void launch_attention(const AttentionArgs& args, const AttentionExtras& extras, 
                                .out_view = args.out,
                                .visibility = args.visibility,
                                .scales = ScoreScales(args),
+                               .order = {tiles, args.q.heads},
                                .heads = args.q.heads,
                                .group = args.q.heads / args.k.heads,
-                               .tiles = tiles,
+
                                .jobs = args.q.batch * tiles * args.q.heads,
                                .log_sum_exp = args.log_sum_exp,
                                .extras = extras,

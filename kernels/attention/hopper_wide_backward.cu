@@ -63,10 +63,10 @@ struct OverKeys {
   Step top;
 
   __device__ explicit OverKeys(const BackwardParams& p) {
-    const int tiles = (p.visibility.queries + kKeys - 1) / kKeys, block = static_cast<int>(blockIdx.x);
-    batch = block / p.heads / tiles;
-    query = (tiles - 1 - block / p.heads % tiles) * kKeys;
-    head = block % p.heads;
+    const auto job = static_cast<int>(blockIdx.x);
+    batch = p.of_queries.batch(job);
+    query = (p.of_queries.tiles - 1 - p.of_queries.rank(job)) * kKeys;
+    head = p.of_queries.head(job);
     const int end = run_of(p.visibility, kKeys - 1).end;
     count = (end - run_of(p.visibility, 0).first + kBox - 1) / kBox;
     top = {head / (p.heads / p.kv_heads), end - kBox};
@@ -259,7 +259,7 @@ void launch_pass(const AttentionBackwardArgs& args, Stream stream) {
   const HeadsView& q = args.forward.q;
   const BackwardParams p =
       backward_params(args, Pass::kOwnsQueries ? kKeys : kBox, Pass::kOwnsQueries ? kBox : kKeys, kBox);
-  const int blocks = Pass::kOwnsQueries ? static_cast<int>(ceil_div(q.length, kKeys)) * q.heads : p.key_tiles * p.parts;
+  const int blocks = Pass::kOwnsQueries ? p.of_queries.tiles * q.heads : p.key_tiles * p.parts;
   launch_specialized(wide_backward_kernel<T, Size, ValueSize, What>, q.batch * blocks, Pass::kBytes, stream, p);
 }
 

@@ -41,6 +41,22 @@ __device__ inline Run queries_that_see(const Visibility& v, int batch, int key) 
   return {max(run.first - v.first_query, 0), min(run.end - v.first_query, v.queries)};
 }
 
+/// The order of a kernel's jobs, each of which is a tile of one head. The heads of a sequence are cut into sections.
+/// Within one, the longest jobs come first, and the short ones fill the gaps. A section is as small as still keeps the
+/// GPU busy to the end of its longest job, so that what its jobs read again and again stays in the L2 cache.
+struct JobOrder {
+  int tiles, heads, section = 1;
+
+  JobOrder(int64_t tile_count, int head_count) : tiles(static_cast<int>(tile_count)), heads(head_count) {
+    constexpr int kFewestJobs = 256;
+    while (section < heads && (heads % section != 0 || section * tiles < kFewestJobs)) ++section;
+  }
+
+  __device__ int batch(int job) const { return job / heads / tiles; }
+  __device__ int head(int job) const { return job / tiles % heads / section * section + job % section; }
+  __device__ int rank(int job) const { return job / section % tiles; }  ///< 0 for the longest.
+};
+
 /// Sets the scores outside each row's run to -inf. Most tiles lie within the runs, and cost one vote.
 template <int Count>
 __device__ void mask_outside(float (&scores)[Count], const Run (&runs)[2], int first_column) {

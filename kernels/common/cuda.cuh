@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <numbers>
 #include <stdexcept>
 #include <string>
 
@@ -11,6 +12,13 @@
 namespace rhea::kernels {
 
 constexpr int kWarp = 32;
+
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 struct Sum {
   __device__ float operator()(float a, float b) const { return a + b; }
@@ -42,6 +50,8 @@ __device__ float reduce_row(float value, Combine combine = {}) {
   for (unsigned w = 1; w < warps; ++w) value = combine(value, row[w]);
   return value;
 }
+
+__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 __device__ inline int lane_of_warp() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -4,19 +4,10 @@
 // instructions, and ampere_tiles.cuh with older ones, so a kernel that is written against either serves all GPUs.
 #pragma once
 
-#include <numbers>
-
 #include "rhea/kernels/common/heads.h"
 #include "rhea/kernels/common/hopper.cuh"
 
 namespace rhea::kernels::hopper {
-
-constexpr float kLog2E = std::numbers::log2e_v<float>;
-
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 extern __shared__ __align__(1024) uint8_t tile_memory[];  // The swizzle's period.
 

@@ -2,9 +2,8 @@
 // from device memory once and written once.
 #include <algorithm>
 #include <cfloat>
-#include <type_traits>
 
-#include "rhea/kernels/common/cuda.cuh"
+#include "rhea/kernels/cross_entropy/caps.cuh"
 #include "rhea/kernels/cross_entropy/launch.h"
 
 namespace rhea::kernels {
@@ -12,43 +11,6 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kLoadsInFlight = 4;
-
-/// A logit after its cap, and the cap's derivative there.
-struct Capped {
-  float value, slope;
-};
-
-struct NoCap {
-  __device__ explicit NoCap(float /*limit*/) {}
-  __device__ Capped operator()(float z) const { return {z, 1}; }
-};
-
-template <class T>
-struct TanhCap {
-  float limit, inverse;
-
-  __device__ explicit TanhCap(float cap) : limit(cap), inverse(1 / cap) {}
-  __device__ Capped operator()(float z) const {
-    float t = z * inverse;
-    // The instruction's relative error of 2^-11 is below that of a bf16 logit.
-    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-      asm("tanh.approx.f32 %0, %0;" : "+f"(t));
-    } else {
-      t = tanhf(t);
-    }
-    return {limit * t, 1 - t * t};
-  }
-};
-
-struct AlgebraicCap {
-  float inverse;
-
-  __device__ explicit AlgebraicCap(float cap) : inverse(1 / cap) {}
-  __device__ Capped operator()(float z) const {
-    const float factor = rsqrtf(1 + (z * inverse) * (z * inverse));
-    return {z * factor, factor * factor * factor};
-  }
-};
 
 template <class T, class Cap>
 __device__ float row_log_sum_exp(const T* row, int columns, const Cap& cap, Pack<T>* cache, int cached_packs) {
@@ -128,9 +90,8 @@ __global__ void __launch_bounds__(kMaxThreads) cross_entropy_kernel(CrossEntropy
 void launch_cross_entropy(const CrossEntropyArgs& args, Stream stream) {
   dispatch(args.dtype, [&]<class T>() {
     constexpr int kStaticShared = 1024;
-    const auto kernel = args.cap == 0                          ? cross_entropy_kernel<T, NoCap>
-                        : args.curve == LogitCap::Curve::kTanh ? cross_entropy_kernel<T, TanhCap<T>>
-                                                               : cross_entropy_kernel<T, AlgebraicCap>;
+    void (*kernel)(CrossEntropyArgs, int) = nullptr;
+    dispatch_cap<T>(args.cap, args.curve, [&]<class Cap>() { kernel = cross_entropy_kernel<T, Cap>; });
     const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticShared;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
     const int64_t packs = ceil_div(args.columns, kPack);

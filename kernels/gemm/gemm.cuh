@@ -24,6 +24,11 @@ struct Tile {
 
 using Strips = Strip[kBoxesAcross];
 
+/// A lane holds values of this row, in its even words, and of the one eight below.
+__device__ inline int row_of_lane(int3 tile) {
+  return tile.y + Outboxes::row() + static_cast<int>(threadIdx.x % kWarp / 4);
+}
+
 /// What most epilogues do.
 template <class T>
 struct Rounding {

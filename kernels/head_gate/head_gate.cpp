@@ -2,6 +2,7 @@
 
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/head_gate/launch.h"
+#include "rhea/kernels/partial_sums/partial_sums.h"
 
 namespace rhea::kernels {
 namespace {
@@ -72,7 +73,7 @@ std::tuple<Tensor, Tensor> gate_backward(const Tensor& grad_gate, const Tensor& 
   args.grad_gate = address(grad_gate);
   args.weight_partials = address<float>(partials);
   if (x.is_cuda()) RHEA_LAUNCH(x, launch_head_gate_backward, args);
-  return {grad_x, weight ? partials.sum(0) : Tensor()};
+  return {grad_x, weight ? sum_partials(partials) : Tensor()};
 }
 
 }  // namespace

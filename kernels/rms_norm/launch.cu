@@ -9,7 +9,8 @@ namespace rhea::kernels {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kMinThreads = 256;  // Narrow rows share a block.
+// Narrow rows share a block, up to this many threads.
+constexpr int kForwardThreads = 384, kBackwardThreads = kMaxThreads;
 
 __device__ int column_of(int pack) { return static_cast<int>((pack * blockDim.x + threadIdx.x) * kPack); }
 
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(RmsNormArgs a) {
 
 /// Adds `values` over threadIdx.y; the result is in the threads of row 0.
 __device__ void add_across_rows(Floats<>& values) {
-  __shared__ Floats<> shared[kMinThreads];
+  __shared__ Floats<> shared[kBackwardThreads];
   if (blockDim.y == 1) return;
   __syncthreads();
   shared[threadIdx.y * blockDim.x + threadIdx.x] = values;
@@ -92,6 +93,11 @@ __global__ void __launch_bounds__(kMaxThreads, Packs == 1 ? 2 : 1) backward_kern
       grad[p] = load(static_cast<const T*>(a.grad_normed) + start + column, width - column);
       grad_sum[p] =
           load(static_cast<const T*>(a.grad_sum) + start + column, a.grad_sum != nullptr ? width - column : 0);
+      if (const int64_t step = int64_t{gridDim.x} * blockDim.y; row + step < a.rows && column < width) {
+        for (const void* input : {a.sum, a.grad_normed, a.grad_sum}) {
+          if (input != nullptr) prefetch_to_l2(static_cast<const T*>(input) + start + step * a.width + column);
+        }
+      }
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const float product = grad[p][i] * x[p][i] * inverse_rms;
@@ -120,11 +126,11 @@ __global__ void __launch_bounds__(kMaxThreads, Packs == 1 ? 2 : 1) backward_kern
 
 /// Calls function<T, Packs>(threads) with the fewest packs per thread that cover a row.
 template <class Function>
-void dispatch_width(Dtype dtype, int width, const Function& function) {
+void dispatch_width(Dtype dtype, int width, unsigned most_threads, const Function& function) {
   dispatch(dtype, [&]<class T>() {
     const auto threads = [&](int packs) {
       const auto across = static_cast<unsigned>(round_up(ceil_div(width, int64_t{packs} * kPack), kWarp));
-      return dim3(across, std::max(1U, kMinThreads / across));
+      return dim3(across, std::max(1U, most_threads / across));
     };
     if (width <= kMaxThreads * kPack) return function.template operator()<T, 1>(threads(1));
     if (width <= 2 * kMaxThreads * kPack) return function.template operator()<T, 2>(threads(2));
@@ -135,14 +141,14 @@ void dispatch_width(Dtype dtype, int width, const Function& function) {
 }  // namespace
 
 void launch_rms_norm(const RmsNormArgs& args, Stream stream) {
-  dispatch_width(args.dtype, args.width, [&]<class T, int Packs>(dim3 threads) {
+  dispatch_width(args.dtype, args.width, kForwardThreads, [&]<class T, int Packs>(dim3 threads) {
     launch(args.range != nullptr ? forward_kernel<T, Packs, true> : forward_kernel<T, Packs, false>,
            {static_cast<unsigned>(ceil_div(args.rows, threads.y)), threads}, stream, args);
   });
 }
 
 void launch_rms_norm_backward(const RmsNormBackwardArgs& args, Stream stream) {
-  dispatch_width(args.dtype, args.width, [&]<class T, int Packs>(dim3 threads) {
+  dispatch_width(args.dtype, args.width, kBackwardThreads, [&]<class T, int Packs>(dim3 threads) {
     launch(backward_kernel<T, Packs>, {static_cast<unsigned>(args.blocks), threads}, stream, args);
   });
 }

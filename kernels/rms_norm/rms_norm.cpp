@@ -2,6 +2,7 @@
 
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/float8/float8.h"
+#include "rhea/kernels/partial_sums/partial_sums.h"
 #include "rhea/kernels/rms_norm/launch.h"
 
 namespace rhea::kernels {
@@ -73,7 +74,7 @@ Pair backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const T
 
   const Tensor grad_input = at::empty_like(sum);
   if (sum.is_meta()) return {grad_input, at::empty_like(weight, at::kFloat)};
-  const int blocks = 4 * multiprocessors_of(sum);
+  const int blocks = 2 * multiprocessors_of(sum);
   const Tensor partials = sum.new_empty({blocks, sum.size(1)}, at::kFloat);
   const RmsNormBackwardArgs args{.grad_input = address(grad_input),
                                  .weight_partials = address<float>(partials),
@@ -88,7 +89,7 @@ Pair backward(const Tensor& grad_normed, const OptionalTensor& grad_sum, const T
                                  .dtype = dtype_of(sum),
                                  .offset = static_cast<float>(offset)};
   RHEA_LAUNCH(sum, launch_rms_norm_backward, args);
-  return {grad_input, partials.sum(0)};
+  return {grad_input, sum_partials(partials)};
 }
 
 }  // namespace

@@ -52,6 +52,12 @@ struct Lane {
   }
 
   template <class T>
+  __device__ void prefetch(const T* head) const {
+    if (low_count > 0) prefetch_to_l2(head + low);
+    if (high_count > 0) prefetch_to_l2(head + high);
+  }
+
+  template <class T>
   __device__ void write(T* head, const Halves& x, bool live = true) const {
     store(head + low, x.low, live ? low_count : 0);
     store(head + high, x.high, live ? high_count : 0);
@@ -152,7 +158,7 @@ __device__ void write_partial(const RopeArgs& a, const Lane& lane, int lanes, co
   if (threadIdx.x >= static_cast<unsigned>(lanes)) return;
   Halves total = share;
   for (unsigned t = threadIdx.x + lanes; t < kThreads; t += lanes) total = combine(total, shares[t], Sum{});
-  lane.write(a.weight_partials + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * a.size, total);
+  lane.write(a.weight_partials + (2 * blockIdx.x + blockIdx.y) * a.size, total);
 }
 
 template <class T, bool Norm, bool ToFloat8 = false>
@@ -164,6 +170,11 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constan
   for (unsigned first = blockIdx.x * per_block; first < head_count(a); first += gridDim.x * per_block) {
     const Head head(a, first + threadIdx.x / lanes);
     Halves grad = lane.read(static_cast<const T*>(a.grads[blockIdx.y]) + head.own_offset, head.live);
+    if constexpr (Norm) {  // Its few blocks each take many heads.
+      const Head next(a, first + gridDim.x * per_block + threadIdx.x / lanes);
+      if (next.live) lane.prefetch(static_cast<const T*>(a.grads[blockIdx.y]) + next.own_offset);
+      if (next.live && blockIdx.y != kValues) lane.prefetch(static_cast<const T*>(a.qkv) + next.fused_offset);
+    }
     if (blockIdx.y != kValues) {
       grad = rotate(a, lane, head, grad, -1);
       if constexpr (Norm) {

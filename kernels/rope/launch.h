@@ -11,7 +11,7 @@ struct RopeArgs {
   const float* table;
   const int32_t* positions;  ///< May be null.
   const void* norm_weight;   ///< May be null.
-  float* weight_partials;    ///< Backward with a norm only: [2, blocks, size].
+  float* weight_partials;    ///< Backward with a norm only: [blocks, 2, size].
   int tokens, length, heads, kv_heads, size, blocks;
   int table_rows, rotated;
   bool neighbours;

@@ -2,6 +2,7 @@
 
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/float8/float8.h"
+#include "rhea/kernels/partial_sums/partial_sums.h"
 #include "rhea/kernels/rms_norm/rms_norm.h"
 #include "rhea/kernels/rope/launch.h"
 
@@ -141,13 +142,13 @@ Pair backward(const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, 
   args.out = address(out);
   args.range = address<Float8Range>(range);
   args.blocks = 2 * multiprocessors_of(out);
-  const Tensor partials = norm_weight ? out.new_empty({2, args.blocks, args.size}, at::kFloat) : Tensor();
+  const Tensor partials = norm_weight ? out.new_empty({args.blocks, 2, args.size}, at::kFloat) : Tensor();
   args.weight_partials = address<float>(partials);
   args.grads[0] = address(grad_q);
   args.grads[1] = address(grad_k);
   args.grads[2] = address(grad_v);
   RHEA_LAUNCH(out, launch_rope_backward, args);
-  return {out, norm_weight ? partials.sum(1) : Tensor()};
+  return {out, norm_weight ? sum_partials(partials) : Tensor()};
 }
 
 }  // namespace

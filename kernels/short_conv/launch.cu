@@ -52,7 +52,7 @@ struct Walker {
   /// each.
   __device__ void prefetch(const HeadsView& x, int start) const {
     const int token = min(start + kInFlight + static_cast<int>(threadIdx.x % kInFlight), end - 1);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(place(x, token)));
+    prefetch_to_l2(place(x, token));
   }
 
   __device__ int position(int token) const {

@@ -2,6 +2,7 @@
 
 #include "rhea/kernels/common/op.h"
 #include "rhea/kernels/common/slow_path.h"
+#include "rhea/kernels/partial_sums/partial_sums.h"
 #include "rhea/kernels/short_conv/launch.h"
 
 namespace rhea::kernels {
@@ -97,7 +98,7 @@ Tensor convolve_backward(const Tensor& grad_x, const Tensor& x, const Tensor& we
   const Tensor partials = x.new_empty({x.size(0) * args.runs, weight.size(1), weight.size(0)}, at::kFloat);
   if (x.is_cuda())
     RHEA_LAUNCH(x, launch_short_conv_backward, args, view_of(upstream.unsqueeze(2)), address<float>(partials));
-  return partials.sum(0).t().contiguous();
+  return sum_partials(partials).t().contiguous();
 }
 
 }  // namespace

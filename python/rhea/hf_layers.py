@@ -111,7 +111,7 @@ def plug_in_recurrence(part: nn.Module) -> None:
     if own_rule is None or own_convolution is None or own_rule.__module__ == __name__:
         return
 
-    def rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **more: Any) -> tuple[Tensor, Tensor | None]:
+    def rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **more: Any) -> Any:
         if not _takes_kernels() or more.get("initial_state") is not None or more.get("output_final_state"):
             return own_rule(q, k, v, g=g, beta=beta, **more)
         return ops.gated_delta_rule(q, k, v, g, beta, normalize=more.get("use_qk_l2norm_in_kernel", False)), None

@@ -155,7 +155,8 @@ def _starts(x: Tensor, ids: Tensor | None, layer: str) -> Tensor | None:
 def _recur(inputs: list[Tensor], starts: Tensor | None, normalize: bool) -> tuple[Tensor, Tensor]:
     """The second result is what the kernels keep for the backward pass."""
     with _in_own_dtypes(inputs[0]):
-        return torch.ops.rhea.gated_delta_rule(*inputs, starts, normalize)
+        out, kept = torch.ops.rhea.gated_delta_rule(*inputs, starts, normalize)
+    return out, kept
 
 
 @_recur.register_fake

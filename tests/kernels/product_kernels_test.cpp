@@ -2,10 +2,12 @@
 #include "rhea/kernels/activation/activation.h"
 #include "rhea/kernels/common/beside_collectives.h"
 #include "rhea/kernels/compact/compact.h"
+#include "rhea/kernels/cross_entropy/cross_entropy.h"
 #include "rhea/kernels/gemm/batched/batched_matmul.h"
 #include "rhea/kernels/gemm/dense/matmul.h"
 #include "rhea/kernels/gemm/dense/own_product.h"
 #include "rhea/kernels/gemm/float8/float8_matmul.h"
+#include "rhea/kernels/gemm/head/head_matmul.h"
 #include "rhea/kernels/gemm/low_rank/low_rank.h"
 #include "support/formulas.h"
 #include "support/kernel_check.h"
@@ -49,6 +51,75 @@ TEST_P(ProductKernels, GatedMatmulAndItsDerivative) {
       EXPECT_TRUE(at::equal(kernels::gated_matmul_backward(on_device(0), on_device(2), on_device(3), f, remade), grad));
       EXPECT_TRUE(is_close(remade, gated(saved, f), tolerance(dtype)));
     }
+  }
+}
+
+// The operands are small whole numbers times a power of two, so every order of summing gives the same logits.
+TEST(ProductKernelsGpu, TheHeadsMatmulGivesTheLossAndItsGradient) {
+  REQUIRE_GPU();
+  struct Case {
+    int64_t rows, dim, vocabulary;
+    double unit;  // Logits reach about 130 of these.
+    LogitCap cap;
+    double z_loss = 0;
+  };
+  at::manual_seed(0);
+  for (const Case& c : std::vector<Case>{{256, 128, 512, 0x1p-4},
+                                         {300, 136, 5003, 0x1p-2, {}, 0.01},
+                                         {130, 128, 2049, 1},
+                                         {2100, 256, 4100, 2, {}, 1e-4},
+                                         {256, 128, 777, 1, {30, LogitCap::Curve::kTanh}, 1e-3},
+                                         {256, 128, 777, 0.5, {15, LogitCap::Curve::kAlgebraic}}}) {
+    SCOPED_TRACE(str(c.vocabulary, " ids, unit ", c.unit));
+    const auto whole = [&](int64_t rows) {
+      return at::randint(-2, 3, {rows, c.dim}, at::device(at::kCUDA).dtype(at::kBFloat16));
+    };
+    const Tensor x = whole(c.rows) * c.unit, table = whole(c.vocabulary);
+    if (!kernels::suits_head_matmul(x, table)) GTEST_SKIP() << "this GPU or build lacks the kernels for Hopper";
+    const Tensor logits =
+        x.to(at::kDouble).matmul(table.to(at::kDouble).t()).to(at::kBFloat16).to(at::kDouble).requires_grad_();
+    const Tensor labels = at::randint(c.vocabulary, {c.rows}, x.options().dtype(at::kLong));
+    labels.slice(0, 0, 50).copy_(logits.argmax(1).slice(0, 0, 50));
+    labels.slice(0, 50, 60).fill_(-100);
+    labels[60].fill_(c.vocabulary - 1);
+    const Tensor capped = kernels::capped_logits(logits, c.cap).to(at::kDouble);
+    const Tensor losses = at::cross_entropy_loss(capped, labels, {}, at::Reduction::None);
+    const Tensor squares = capped.logsumexp(1).square() * (labels >= 0);
+    ((losses + c.z_loss * squares).sum() * 0x1p-20).backward();
+
+    for (const bool is_beside_collectives : {false, true}) {
+      const kernels::BesideCollectives beside(is_beside_collectives);
+      const Tensor out = x.new_empty({c.rows, round_up(c.vocabulary, 8)}).slice(1, 0, c.vocabulary);
+      const auto found =
+          kernels::head_matmul(out, x, table, labels, x.new_full({}, 0x1p-20, at::kFloat), c.cap, c.z_loss);
+      const double of_losses = c.cap.limit > 0 ? tolerance(at::kHalf) : tolerance(at::kFloat);
+      EXPECT_TRUE(is_close(found.losses, losses, of_losses));
+      if (c.z_loss != 0) {
+        EXPECT_TRUE(is_close(found.z_losses, squares, of_losses));
+      }
+      const Tensor grad_x = kernels::matmul(out, table), grad_table = at::empty_like(table, at::kFloat);
+      kernels::scale_rows_(grad_x, found.row_factors);
+      kernels::matmul_into(grad_table, out.t(), found.scaled_x);
+      EXPECT_TRUE(is_close(grad_x, logits.grad().matmul(table.to(at::kDouble)), tolerance(at::kBFloat16)));
+      EXPECT_TRUE(is_close(grad_table, logits.grad().t().matmul(x.to(at::kDouble)), tolerance(at::kBFloat16)));
+    }
+  }
+}
+
+TEST_P(ProductKernels, LongSidesThatAreNoMultipleOfEight) {
+  const auto padded = [&](int64_t rows, int64_t columns) {
+    return random({rows, round_up(columns, 8)}, at::kBFloat16).to(device()).slice(1, 0, columns);
+  };
+  for (const int layout : {0, 1, 2, 3}) {
+    const Tensor a = layout % 2 == 0 ? padded(515, 521) : padded(521, 515).t();
+    const Tensor b = layout / 2 == 0 ? padded(521, 519) : padded(519, 521).t();
+    const Tensor out = padded(515, 519), bias = padded(1, 519)[0],
+                 product = a.to(at::kDouble).matmul(b.to(at::kDouble));
+    kernels::matmul_into(out, a, b, /*accumulate=*/false, bias);
+    EXPECT_TRUE(is_close(out, product + bias, tolerance(at::kBFloat16))) << layout;
+    const Tensor sum = at::ones({515, 520}, a.options().dtype(at::kFloat)).slice(1, 0, 519);
+    kernels::matmul_into(sum, a, b, /*accumulate=*/true);
+    EXPECT_TRUE(is_close(sum, product + 1, tolerance(at::kFloat))) << layout;
   }
 }
 

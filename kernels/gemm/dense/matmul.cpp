@@ -11,6 +11,32 @@ bool suits_cublas_lt(const Tensor& out, const Tensor& a, const Tensor& b, const 
          std::ranges::all_of(Tensors{out, a, b}, is_aligned);
 }
 
+void product(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& bias, bool accumulate);
+
+/// cuBLASLt's fast kernels need each matrix's contiguous side to be a multiple of 8, even if its strides are. So a long
+/// side that is not, such as a vocabulary, has its last few indices multiplied by themselves.
+bool split_odd_side(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& bias, bool accumulate) {
+  constexpr int64_t kMultiple = 8, kLong = 512;
+  const auto cut = [](const Tensor& x, int64_t axis, int part) {
+    return x.tensor_split(at::IntArrayRef{x.size(axis) / kMultiple * kMultiple}, axis)[part];
+  };
+  const auto is_odd = [](const Tensor& x, int64_t axis) {
+    return x.stride(axis) == 1 && x.size(axis) > kLong && x.size(axis) % kMultiple != 0;
+  };
+  for (const int part : {0, 1}) {
+    if (is_odd(out, 1)) {
+      product(cut(out, 1, part), a, cut(b, 1, part), bias ? OptionalTensor(cut(*bias, 0, part)) : bias, accumulate);
+    } else if (is_odd(a, 0)) {
+      product(cut(out, 0, part), cut(a, 0, part), b, bias, accumulate);
+    } else if (is_odd(a, 1) || is_odd(b, 0)) {
+      product(out, cut(a, 1, part), cut(b, 0, part), part == 0 ? bias : std::nullopt, accumulate || part == 1);
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
 void product(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& bias, bool accumulate) {
   const ArgCheck check("matmul_into");
   check("a", a).floating().dims(2);
@@ -24,7 +50,7 @@ void product(const Tensor& out, const Tensor& a, const Tensor& b, const Optional
   const int beta = accumulate ? 1 : 0;
   Tensor result = out;
   if (a.size(1) > 0 && suits_cublas_lt(out, a, b, bias)) {
-    run_on_cublas_lt({out, a, b, bias, accumulate});
+    if (!split_odd_side(out, a, b, bias, accumulate)) run_on_cublas_lt({out, a, b, bias, accumulate});
   } else if (bias) {
     at::addmm_out(result, *bias, a, b);
   } else if (a.size(1) == 0) {

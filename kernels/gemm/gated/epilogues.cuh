@@ -30,11 +30,6 @@ inline GatedMaps maps_of_results(const GatedMatmulArgs& a) {
   return maps;
 }
 
-/// A lane holds values of this row, in its even words, and of the one eight below.
-__device__ inline int row_of_lane(int3 tile) {
-  return tile.y + Outboxes::row() + static_cast<int>(threadIdx.x % kWarp / 4);
-}
-
 template <bool Weighted>
 __device__ Floats<2> weights_of_lane(const GatedMaps& maps, int3 tile) {
   if (!Weighted) return {1, 1};
