@@ -1,5 +1,5 @@
 // The parts of rhea_bench. Each prints lines of "name: milliseconds". Where there is a Python script of a part's
-// name, it reads them, and times the peers.
+// name, it reads them, and times the peers. A second argument picks lines by their names.
 #pragma once
 
 #include <ATen/core/Tensor.h>

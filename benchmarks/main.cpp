@@ -3,6 +3,7 @@
 #include <iostream>
 #include <map>
 #include <random>
+#include <regex>
 
 #include "benchmarks.h"
 #include "rhea/framework/runtime/device.h"
@@ -11,6 +12,12 @@
 namespace rhea {
 
 using Clock = std::chrono::steady_clock;
+
+namespace {
+
+std::string wanted_names;  // A regular expression.
+
+}  // namespace
 
 double milliseconds_for(int calls, const std::function<void()>& function) {
   const auto wait = [] { at::zeros({}, kGpu).item(); };
@@ -30,6 +37,7 @@ at::Tensor first_tokens(int64_t batch, int64_t length, unsigned mean_length) {
 
 void report(const std::string& name, const std::function<void()>& function, Toggle graph) {
   constexpr double kWindowMs = 300;
+  if (!std::regex_search(name, std::regex(wanted_names))) return;
   Logger quiet;
   StepGraph step(function, graph, kGpu, quiet);
   const auto run = [&] { step.run(); };
@@ -45,7 +53,7 @@ void report(const std::string& name, const std::function<void()>& function, Togg
 }  // namespace rhea
 
 int main(int argc, char** argv) {
-  const std::string part = argc == 2 ? argv[1] : "";
+  const std::string part = argc == 2 || argc == 3 ? argv[1] : "";
   try {
     const std::map<std::string, void (*)()> parts{
         {"attention", rhea::time_attention}, {"experts", rhea::time_experts},
@@ -53,7 +61,9 @@ int main(int argc, char** argv) {
         {"recurrent", rhea::time_recurrent}, {"soap", rhea::time_soap},
         {"store", rhea::time_store}};
     if (!parts.contains(part))
-      throw std::invalid_argument("usage: rhea_bench attention|experts|fusion|optimizers|recurrent|soap|store");
+      throw std::invalid_argument(
+          "usage: rhea_bench attention|experts|fusion|optimizers|recurrent|soap|store [PATTERN]");
+    if (argc == 3) rhea::wanted_names = argv[2];
     if (part != "store") rhea::choose_device(rhea::DeviceChoice::kCuda, 0);
     parts.at(part)();
     return 0;

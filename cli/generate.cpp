@@ -2,6 +2,7 @@
 #include <iostream>
 
 #include "commands.h"
+#include "rhea/framework/base/json.h"
 #include "rhea/framework/base/plugin.h"
 #include "rhea/framework/checkpoint/safetensors.h"
 #include "rhea/framework/inference/trained_model.h"
@@ -56,12 +57,44 @@ Prompt prompt_of_text(const std::string& text, const fs::path& tokenizer) {
           }};
 }
 
+/// Each line of the file is JSON: a text, or a list of ids. What follows it is printed in the same form.
+void continue_lines(const fs::path& file, const fs::path& tokenizer, const TrainedModel& model,
+                    const SamplingOptions& sampling) {
+  constexpr int kBytes = 256;
+  std::vector<Shape> prompts;
+  std::vector<bool> is_text;
+  for (int number = 1; const std::string& line : split(read_text(file, INT32_MAX), '\n')) {
+    const Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    const bool has_ids =
+        value.is_array() && std::all_of(value.begin(), value.end(), std::mem_fn(&Json::is_number_integer));
+    if (has_ids || value.is_string()) {
+      prompts.push_back(has_ids ? value.get<Shape>() : prompt_of_text(value, tokenizer).ids);
+      is_text.push_back(!has_ids);
+    } else if (line.find_first_not_of(" \t\r") != std::string::npos) {
+      throw InputError(file.string(), ":", number, ": a prompt must be a JSON string or a list of ids");
+    }
+    ++number;
+  }
+  const bool is_bytes = tokenizer.empty() && std::ranges::count(is_text, true) > 0;
+  std::vector<Shape> results(prompts.size());
+  model.generate(prompts, sampling, is_bytes ? kBytes : model.vocab_size(),
+                 [&](size_t i, int64_t id) { results[i].push_back(id); });
+  const auto& python = python_hooks();
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Shape& ids = results[i];
+    const Json line = !is_text[i]           ? Json(ids)
+                      : is_bytes || !python ? Json(std::string(ids.begin(), ids.end()))
+                                            : Json(python->decode(tokenizer, ids));
+    std::cout << line.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) << '\n';
+  }
+}
+
 }  // namespace
 
 void generate(Config config) {
   std::string text = "\n";
   Strings words;
-  std::string logits_file;
+  std::string logits_file, prompts_file;
   SamplingOptions sampling;
   bool has_own_stop = false;
   take_arguments(config, [&](Schema& s) {
@@ -69,13 +102,17 @@ void generate(Config config) {
     s.field("ids", words, "Token ids");
     s.require(words.empty() || !s.is_set("prompt"), "ids", "cannot be combined with --prompt");
     s.field("logits", logits_file, "A new safetensors file for the prompt's logits");
+    s.field("prompts", prompts_file,
+            "A file of prompts to take together, each a line of JSON: a text or a list of ids");
+    s.require(prompts_file.empty() || (words.empty() && !s.is_set("prompt") && logits_file.empty()), "prompts",
+              "cannot be combined with --prompt, --ids or --logits");
     sampling.describe(s);
     has_own_stop = s.is_set("stop");
   });
   if (fs::exists(logits_file)) throw InputError("--logits ", quote(logits_file), " exists already");
   const Options options = options_without_optimizer(config);
-  const Prompt prompt =
-      words.empty() ? prompt_of_text(text, SavedWeights(options).tokenizer_folder()) : prompt_of_ids(words);
+  const fs::path tokenizer = words.empty() ? SavedWeights(options).tokenizer_folder() : "";
+  const Prompt prompt = words.empty() && prompts_file.empty() ? prompt_of_text(text, tokenizer) : prompt_of_ids(words);
 
   const TrainedModel model(options);
   if (!logits_file.empty()) {
@@ -87,6 +124,7 @@ void generate(Config config) {
   if (!has_own_stop) sampling.stop = model.end_ids();
   if (!model.cache_obstacle().empty())
     std::cerr << "This model samples slowly, without a key/value cache: " << model.cache_obstacle() << '\n';
+  if (!prompts_file.empty()) return continue_lines(prompts_file, tokenizer, model, sampling);
   prompt.go_on(model, prompt.ids, sampling);
   std::cout << '\n';
 }

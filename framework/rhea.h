@@ -17,6 +17,7 @@
 #include "rhea/framework/nn/norm.h"
 #include "rhea/framework/nn/random.h"
 #include "rhea/framework/nn/rope.h"
+#include "rhea/framework/nn/sampling_cache.h"
 #include "rhea/framework/nn/sequence_parallel.h"
 #include "rhea/framework/nn/torch_module.h"
 #include "rhea/framework/optim/matrix_rule.h"

@@ -46,11 +46,22 @@ std::vector<Pair> pairs_of(const Module& model, const HfConverter& converter) {
   return pairs;
 }
 
-/// From the names that the converter uses to those in the file.
-std::map<std::string, std::string> stored_names(const SafetensorsReader& file, const HfConverter& converter) {
+std::string advice_on_joined(const std::string& model_name) {
+  if (model_name == kAnyFamily) return "";
+  return str(" Nor does a matrix that is several in rhea's own model; for those, set model.name: ", kAnyFamily, ".");
+}
+
+/// From the names that the converter uses to those in the file. An adapter may have been made on a model with images,
+/// of which `model` is only the text model.
+std::map<std::string, std::string> stored_names(const SafetensorsReader& file, const HfConverter& converter,
+                                                const Module& model) {
+  constexpr std::string_view kInner = "language_model.";
+  const bool is_text_model = join(tensor_names(model)).find(kInner) == std::string::npos;
   std::map<std::string, std::string> names;
   for (const auto& [stored, entry] : file.entries()) {
-    const std::string bare = stored.substr(stored.starts_with(kPrefix) ? kPrefix.size() : 0);
+    std::string bare = stored.substr(stored.starts_with(kPrefix) ? kPrefix.size() : 0);
+    if (const size_t place = bare.find(kInner); is_text_model && place != std::string::npos)
+      bare.erase(place, kInner.size());
     names[converter.usual_name(bare).value_or(bare)] = stored;
   }
   return names;
@@ -127,9 +138,9 @@ Value peft_options(const fs::path& folder, const std::string& base, const ModelO
     return Json{{"rank", rank}, {"alpha", config.at("lora_alpha").get<double>() * stretch}, {"base_path", base}};
   });
   const auto converter = hf_converter_for(model.name);
-  const auto stored = stored_names(SafetensorsReader(folder / kWeights), *converter);
   const Context context{.device = at::kMeta, .max_length = max_length};
   const std::unique_ptr<Model> outline = model.build(context);
+  const auto stored = stored_names(SafetensorsReader(folder / kWeights), *converter, *outline);
   const std::regex dot(R"(\.)"), number(R"(\b\d+\b)");
   std::map<std::string, std::set<std::string>> layers_of_kind;
   std::set<std::string> incomplete;
@@ -148,7 +159,9 @@ Value peft_options(const fs::path& folder, const std::string& base, const ModelO
     kinds.push_back(kind);
     if (incomplete.contains(kind)) kinds.back().replace(kind.find(R"(\d+)"), 3, some);
   }
-  if (kinds.empty()) throw InputError((folder / kWeights).string(), " adapts no linear layer of the model in ", base);
+  if (kinds.empty())
+    throw InputError((folder / kWeights).string(), " adapts no linear layer of the model in ", base,
+                     ". The head and the embedding take no adapter.", advice_on_joined(model.name));
   options["pattern"] = str("^(", join(kinds, "|"), ")$");
   return parse_yaml(options.dump(), folder / kConfig);
 }
@@ -158,7 +171,7 @@ ImportNotes load_hf_or_peft(const fs::path& folder, const std::string& model_nam
   ImportNotes notes = load_hf_weights(model.context().tuning.lora.base_path, model_name, model);
   const auto converter = hf_converter_for(model_name);
   const SafetensorsReader file(folder / kWeights);
-  auto left = stored_names(file, *converter);
+  auto left = stored_names(file, *converter, model);
   const auto load = [&](const Parameter& parameter, const std::string& name) {
     const auto found = left.extract(name);
     if (!found) throw InputError(file.path().string(), " lacks the tensor ", name);
@@ -181,7 +194,8 @@ ImportNotes load_hf_or_peft(const fs::path& folder, const std::string& model_nam
   }
   if (!left.empty())
     throw InputError(file.path().string(), " holds ", left.begin()->second,
-                     ", which is none of the model's adapters. The head and the embedding take none.");
+                     ", which is none of the model's adapters. The head and the embedding take none.",
+                     advice_on_joined(model_name));
   if (!fresh.empty())
     notes.tensors.push_back(str(fresh.size(), " matrices, such as ", fresh[0], ", get adapters that the folder lacks"));
   if (const Json dropout = read_json_file(folder / kConfig).value("lora_dropout", Json()); dropout > 0)
@@ -196,9 +210,13 @@ void write_peft(const fs::path& folder, const Module& model, const Value& option
   TensorTypes types;
   std::vector<const Parameter*> sources;
   Strings modules;
-  for (const Pair& pair : pairs_of(model, *hf_converter_for(model_name))) {
+  const auto converter = hf_converter_for(model_name);
+  std::optional<HfWeights> stored;  // The base may join matrices that an export keeps apart.
+  if (base.in_hf && model_name != kAnyFamily) stored.emplace(base.path, *converter);
+  for (const Pair& pair : pairs_of(model, *converter)) {
     const std::string theirs = pair.theirs.value_or("");
-    if (theirs.empty()) {
+    const HfWeights::Source* source = stored ? stored->find(theirs) : nullptr;
+    if (theirs.empty() || (source != nullptr && source->is_part)) {
       throw InputError(pair.base->name,
                        " is not the whole weight of an nn.Linear in transformers, so its adapter has no ",
                        "place in peft's folder. Export without --adapter, which merges it.");

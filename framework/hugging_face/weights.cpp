@@ -114,11 +114,13 @@ void HfWeights::add(const std::string& name, Source source) {
 void HfWeights::add_parts(const std::string& name, const Source& whole, const Shape& part_rows) {
   const int64_t period = c10::sum_integers(part_rows);
   if (whole.shape.empty() || period <= 0 || whole.shape[0] % period != 0) {
-    throw InputError(whole.label, " is ", at::IntArrayRef(whole.shape), ", but config.json gives it a multiple of ",
-                     period, " rows");
+    throw InputError(whole.label, " is ", at::IntArrayRef(whole.shape),
+                     ", but by the numbers and sizes of the heads in config.json, it has a multiple of ", period,
+                     " rows");
   }
   for (int64_t i = 0, first = 0; i < std::ssize(part_rows); first += part_rows[i++]) {
     Source part = whole;
+    part.is_part = true;
     part.shape[0] = whole.shape[0] / period * part_rows[i];
     part.read = [read = whole.read, period, first, rows = part_rows[i]](Box box) {
       const Tensor ours = at::arange(box.offsets[0], box.offsets[0] + box.sizes[0]);

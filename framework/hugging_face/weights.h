@@ -18,6 +18,7 @@ class HfWeights {
     std::string dtype;  ///< As safetensors names it.
     Shape shape;
     std::function<Tensor(const Box&)> read;
+    bool is_part = false;  ///< Whether it is only some rows of a tensor of theirs.
   };
 
   /// Whether the folder has a file of weights, or an index of several. `config` is its config.json.

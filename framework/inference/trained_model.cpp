@@ -1,15 +1,11 @@
 #include "rhea/framework/inference/trained_model.h"
 
 #include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
-#include <c10/util/ScopeExit.h>
 
 #include "rhea/framework/data/tokenizer_record.h"
 #include "rhea/framework/hugging_face/lora_base.h"
 #include "rhea/framework/hugging_face/peft.h"
 #include "rhea/framework/hugging_face/tokenizer.h"
-#include "rhea/framework/nn/sampling_cache.h"
-#include "rhea/kernels/attention/backend.h"
 
 namespace rhea {
 namespace {
@@ -99,19 +95,8 @@ fs::path SavedWeights::tokenizer_folder() const {
   return has_one(data.folder) ? data.folder : "";
 }
 
-void SamplingOptions::describe(Schema& s) {
-  s.field("max_new_tokens", max_new_tokens, "Tokens to generate").at_least(0);
-  s.field("temperature", temperature, "Divides the logits; 0 takes the likeliest token").at_least(0);
-  s.field("top_k", top_k, "Draw from this many of the likeliest tokens; 0 means all").at_least(0);
-  s.field("stop", stop, "Ids with which sampling ends").at_least(0);
-}
-
 struct TrainedModel::Loaded {
   explicit Loaded(const Options& options);
-
-  /// With a cache, those of the ids that it does not hold yet.
-  Tensor hidden_states(std::span<const int64_t> ids, SamplingCache* cache = nullptr) const;
-  std::string try_cache() const;
 
   std::shared_ptr<CompileBackend> compiler;
   Context context;
@@ -119,7 +104,6 @@ struct TrainedModel::Loaded {
   fs::path assets;
   std::set<int64_t> data_end_ids;
   std::string cache_obstacle;
-  uint64_t sampling_seed = 0;
 };
 
 TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.backend(std::make_shared<Logger>())) {
@@ -129,53 +113,14 @@ TrainedModel::Loaded::Loaded(const Options& options) : compiler(options.compile.
   data_end_ids = weights.data.end_ids;
   context.device = choose_device(options.job.device, 0);
   context.dtype = options.training.compute_dtype(context.device.is_cuda());
-  context.seed = sampling_seed = options.debug.seed;
+  context.seed = options.debug.seed;
   weights.prepare(context);
   context.max_length = weights.training.seq_len;
   model = weights.model.build(context);
   weights.load_into(*model);
   weights.confirm(*model);
-  if (model_registry().is_users(weights.model.name) || weights.model.name == kAnyFamily) cache_obstacle = try_cache();
-}
-
-Tensor TrainedModel::Loaded::hidden_states(std::span<const int64_t> ids, SamplingCache* cache) const {
-  const int64_t count = std::ssize(ids);
-  if (count == 0 || count > context.max_length)
-    throw InputError("the prompt has ", count, " tokens, and the model takes 1 to ", context.max_length);
-  if (std::ranges::min(ids) < 0 || std::ranges::max(ids) >= model->head().vocab_size())
-    throw InputError("the prompt has an id outside model.vocab_size ", model->head().vocab_size());
-  // cuDNN plans each new length, so it sees only a few. The causal mask hides the padding.
-  const bool pads = context.device.is_cuda() && cache == nullptr;
-  const Tensor tokens = at::zeros({1, pads ? std::min(round_up(count, 256), context.max_length) : count}, at::kLong);
-  std::ranges::copy(ids, tokens.data_ptr<int64_t>());
-  const at::NoGradGuard no_grad;
-  const CompileScope compiling(compiler);
-  PassState sampling{.is_training = false, .cache = cache};
-  const PassState::Scope running(sampling);
-  if (cache == nullptr) return model->forward({tokens.to(context.device)}).narrow(0, 0, count);
-
-  const kernels::PreferredAttention any_length(kernels::kFlashAttention);
-  const auto end_pass = c10::make_scope_exit([&] { cache->end_pass(count); });
-  return model->forward({.tokens = tokens.to(context.device), .cache = cache});
-}
-
-/// A plugin's model may mix tokens outside attention(), which the cache would miss. Trying it on a few ids tells.
-std::string TrainedModel::Loaded::try_cache() const {
-  constexpr int64_t kIds = 8;
-  Shape ids;
-  for (int64_t i = 1; i <= std::min(kIds, context.max_length); ++i) ids.push_back(i * 37 % model->head().vocab_size());
-  try {
-    SamplingCache cache(kIds);
-    Tensors rows;
-    for (size_t count = 1; count <= ids.size(); ++count)
-      rows.push_back(hidden_states(std::span(ids).first(count), &cache));
-    const Tensor whole = hidden_states(ids).to(at::kFloat);
-    const double tolerance = context.dtype == at::kFloat ? 1e-4 : 2e-2;
-    if (((at::cat(rows) - whole).norm() <= tolerance * whole.norm()).item<bool>()) return "";
-    return "it gives other results one token at a time";
-  } catch (const std::exception& error) {
-    return split(error.what(), '\n').at(0);
-  }
+  if (model_registry().is_users(weights.model.name) || weights.model.name == kAnyFamily)
+    cache_obstacle = try_cache(*model);
 }
 
 TrainedModel::TrainedModel(const Options& options) : loaded_(std::make_shared<Loaded>(options)) {}
@@ -207,30 +152,19 @@ double TrainedModel::leak_between_documents() const {
 }
 
 Tensor TrainedModel::logits(std::span<const int64_t> ids) const {
-  return loaded_->model->head().logits(loaded_->hidden_states(ids)).cpu();
+  const CompileScope compiling(loaded_->compiler);
+  return loaded_->model->head().logits(hidden_states(*loaded_->model, ids)).cpu();
 }
 
 void TrainedModel::generate(Shape ids, const SamplingOptions& sampling, int64_t limit,
                             const std::function<void(int64_t)>& emit) const {
-  const at::Generator generator = at::detail::createCPUGenerator(loaded_->sampling_seed);
-  limit = std::min(limit, vocab_size());
-  const int64_t max_length = loaded_->context.max_length;
-  SamplingCache cache(std::min(std::ssize(ids) + std::min(sampling.max_new_tokens, max_length), max_length));
-  for (int64_t i = 0; i < sampling.max_new_tokens; ++i) {
-    // Once the first ids drop out of sight, all others change their positions.
-    const bool is_cached = std::ssize(ids) <= max_length && cache_obstacle().empty();
-    const std::span<const int64_t> seen = std::span(ids).last(std::min(std::ssize(ids), max_length));
-    const Tensor last = loaded_->hidden_states(seen, is_cached ? &cache : nullptr).slice(0, -1);
-    const Tensor scores = loaded_->model->head().logits(last)[0].slice(0, 0, limit).to(at::kCPU, at::kDouble);
-    if (!scores.isfinite().all().item<bool>()) throw Error("the model's logits are not finite");
-    const auto [best, candidates] = scores.topk(sampling.top_k > 0 ? std::min(sampling.top_k, limit) : limit);
-    const int64_t place =
-        sampling.temperature == 0
-            ? 0
-            : ((best - best[0]) / sampling.temperature).exp().multinomial(1, false, generator).item<int64_t>();
-    emit(ids.emplace_back(candidates[place].item<int64_t>()));
-    if (std::ranges::count(sampling.stop, ids.back()) > 0) return;
-  }
+  generate(std::vector<Shape>{std::move(ids)}, sampling, limit, [&](size_t /*prompt*/, int64_t id) { emit(id); });
+}
+
+void TrainedModel::generate(const std::vector<Shape>& prompts, const SamplingOptions& sampling, int64_t limit,
+                            const EmitId& emit) const {
+  const CompileScope compiling(loaded_->compiler);
+  sample(*loaded_->model, prompts, sampling, limit, cache_obstacle().empty(), emit);
 }
 
 }  // namespace rhea

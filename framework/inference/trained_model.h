@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rhea/framework/checkpoint/reader.h"
+#include "rhea/framework/inference/sampling.h"
 #include "rhea/framework/job/options.h"
 
 namespace rhea {
@@ -36,15 +37,6 @@ struct SavedWeights {
   std::optional<Manifest::Base> base_;
 };
 
-struct SamplingOptions {
-  int64_t max_new_tokens = 200;
-  double temperature = 0.8;
-  int64_t top_k = 50;
-  Shape stop;  ///< Sampling ends with any of these ids.
-
-  void describe(Schema& s);
-};
-
 /// A saved model on one device. The model's options are the checkpoint's.
 class TrainedModel {
  public:
@@ -67,6 +59,10 @@ class TrainedModel {
   /// Hands each new id to `emit`. Only ids below `limit` are drawn. The model sees the last training.seq_len ids.
   void generate(Shape ids, const SamplingOptions& sampling, int64_t limit,
                 const std::function<void(int64_t)>& emit) const;
+
+  /// The same for several prompts at once, which may differ in length. Prompt i draws from the seed debug.seed + i.
+  void generate(const std::vector<Shape>& prompts, const SamplingOptions& sampling, int64_t limit,
+                const EmitId& emit) const;
 
  private:
   struct Loaded;

@@ -71,7 +71,9 @@ class Attention : public TokenMixer {
   const AttentionShape& shape() const { return shape_; }
 
  private:
-  Abilities abilities() const override { return {.shares_sequences = true, .keeps_state = true}; }
+  Abilities abilities() const override {
+    return {.follows_documents = true, .shares_sequences = true, .keeps_state = true};
+  }
   Tensor mix(const Activation& x, const Batch& batch) override;
 
   void watch_scores();

@@ -16,7 +16,9 @@ int64_t Batch::length() const {
                    "It should use Batch::local_length(), and attention() with AttentionSpec::of(batch).");
 }
 
-int64_t Batch::local_length() const { return tokens.size(1) / cp.size() - (cache != nullptr ? cache->length() : 0); }
+int64_t Batch::local_length() const {
+  return cache != nullptr && cache->is_stepping() ? 1 : tokens.size(1) / cp.size();
+}
 
 Tensor Batch::local_part(const Tensor& sequences) const {
   return cache != nullptr ? cache->new_tokens(sequences) : own_tokens(sequences, cp);

@@ -31,7 +31,9 @@ class GatedDeltaNet : public TokenMixer {
  private:
   class Recurrence;
 
-  Abilities abilities() const override { return {.shares_sequences = true, .keeps_state = true}; }
+  Abilities abilities() const override {
+    return {.follows_documents = true, .shares_sequences = true, .keeps_state = true};
+  }
   Tensor mix(const Activation& x, const Batch& batch) override;
 
   /// g and then beta, for this TP rank's heads: fp32 [batch, local length, 2 * value heads].

@@ -24,9 +24,10 @@ Linear::Linear(const Scope& scope, int64_t inputs, const std::vector<Projection>
   const std::optional<int64_t> output_axis = split == Split::kColumns ? std::optional<int64_t>(0) : std::nullopt;
   std::vector<ParameterSpec> matrices;
   std::vector<ParameterSpec> biases;
-  for (const auto& [name, outputs, init, is_precise] : projections) {
+  for (const auto& [name, outputs, init, is_precise, padded_axis] : projections) {
     matrices.push_back(
         {name + ".weight", {outputs, inputs}, Role::kMatrix, init, split == Split::kRows ? 1 : output_axis});
+    matrices.back().padded_axis = padded_axis;
     biases.push_back({name + ".bias", {outputs}, Role::kVector, Init::constant(0), output_axis});
     flops_ += static_cast<double>(inputs * outputs);
   }
@@ -86,15 +87,16 @@ Tensors Linear::multiply(const Activation& x, const Epilogue& epilogue) {
   const MatmulInput input = matmul.input(x);
   weight_->expect_gradient();
   const auto forward = [&] {
-    Forward result =
-        epilogue.forward(output(input.plain, bias != nullptr ? OptionalTensor(bias->value()) : std::nullopt));
+    Forward result = epilogue.forward(
+        output(input.plain, bias != nullptr ? OptionalTensor(weight_->padding().add(bias->value())) : std::nullopt));
     result.saved.push_back(input.saved);
     return result;
   };
-  const auto backward = [&matmul, bias, transposed = input.transposed, derivative = epilogue.backward](
+  const auto backward = [this, &matmul, bias, transposed = input.transposed, derivative = epilogue.backward](
                             const Tensors& grads, const Tensors& saved) {
     const Tensor grad_y = derivative(grads, saved, matmul.gradient_quantizer());
-    if (bias != nullptr && !bias->is_frozen()) bias->add_gradient(grad_y.sum(0, /*keepdim=*/false, at::kFloat));
+    if (bias != nullptr && !bias->is_frozen())
+      bias->add_gradient(weight_->padding().remove(grad_y.sum(0, /*keepdim=*/false, at::kFloat)));
     const Operands grad = matmul.gradient(grad_y);
     return Tensors{matmul.backward(grad, transposed(saved.back()))};
   };

@@ -13,6 +13,7 @@ struct Projection {
   int64_t outputs;
   Init init;
   bool is_precise = false;  ///< Its Linear stays in the compute dtype whatever the recipe, as suits a few gates.
+  std::optional<int64_t> padded_axis;  ///< See ParameterSpec. All projections of a Linear have the same.
 };
 
 /// x @ W^T + b, for one or several projections of one input. The result has their outputs side by side.

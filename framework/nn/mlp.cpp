@@ -3,6 +3,15 @@
 #include "rhea/kernels/activation/activation.h"
 
 namespace rhea {
+namespace {
+
+/// Hidden units of zeros change nothing.
+std::vector<Projection> with_padding(std::vector<Projection> projections, int64_t axis) {
+  for (Projection& projection : projections) projection.padded_axis = axis;
+  return projections;
+}
+
+}  // namespace
 
 Tensor hidden_units(const Tensor& x, Nonlinearity f, bool gated) {
   const kernels::HiddenUnits units{f, gated};
@@ -23,8 +32,9 @@ Mlp::Mlp(const Scope& scope, int64_t dim, Form form, const std::vector<Projectio
     : Module(scope),
       form_(form),
       is_gated_(ups.size() > 1),
-      up_(add<Linear>(is_gated_ ? "w13" : "w1", dim, ups, Linear::Split::kColumns, form.bias)),
-      down_(add<Linear>(down_name, form.hidden, dim, down_init, Linear::Split::kRows, form.bias)) {}
+      up_(add<Linear>(is_gated_ ? "w13" : "w1", dim, with_padding(ups, 0), Linear::Split::kColumns, form.bias)),
+      down_(add<Linear>(down_name, form.hidden, with_padding({{std::string(down_name), dim, down_init}}, 1),
+                        Linear::Split::kRows, form.bias)) {}
 
 // hidden = f(x W1^T) * (x W3^T), or only its first factor    y = hidden W2^T
 //   x, y: [tokens, dim]    hidden: [tokens, ffn_dim]

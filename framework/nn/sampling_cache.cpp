@@ -6,28 +6,41 @@
 
 namespace rhea {
 
-Tensor SamplingCache::next_buffer(const std::function<Tensor()>& make) {
-  if (next_buffer_ == buffers_.size()) {
-    if (length_ > 0) throw Error("the model mixes tokens more often than in the first pass");
-    buffers_.push_back(make());
-  }
-  return buffers_[next_buffer_++];
+SamplingCache::SamplingCache(int64_t rows, int64_t most_tokens, at::Device device)
+    : most_tokens_(most_tokens), places_(at::zeros({rows, 1}, at::device(device).dtype(at::kLong))) {}
+
+void SamplingCache::start_prompt(int64_t row) {
+  start_step();
+  prompt_ = row;
+}
+
+void SamplingCache::start_step() {
+  prompt_.reset();
+  next_buffer_ = 0;
+  ++passes_;
+}
+
+Tensor SamplingCache::new_tokens(const Tensor& sequences) const {
+  if (!is_stepping()) return sequences;
+  Shape index(sequences.dim(), 1), sizes = sequences.sizes().vec();
+  index[0] = places_.size(0);
+  sizes[1] = 1;
+  return sequences.gather(1, places_.view(index).expand(sizes));
+}
+
+Tensor SamplingCache::room_for(const Tensor& heads) {
+  return state({heads.size(0), most_tokens_, heads.size(2), heads.size(3)}, heads.options());
 }
 
 Tensor SamplingCache::state(at::IntArrayRef shape, const at::TensorOptions& options) {
-  return next_buffer([&] { return at::zeros(shape, options); });
-}
-
-Tensor SamplingCache::extend(const Tensor& heads) {
-  const auto make = [&] { return heads.new_empty({heads.size(0), most_tokens_, heads.size(2), heads.size(3)}); };
-  const Tensor all = next_buffer(make).narrow(1, 0, length_ + heads.size(1));
-  new_tokens(all).copy_(heads);
-  return all;
-}
-
-void SamplingCache::end_pass(int64_t length) {
-  length_ = length;
-  next_buffer_ = 0;
+  if (next_buffer_ == buffers_.size()) {
+    if (passes_ > 1) throw Error("the model mixes tokens more often than in the first pass");
+    Shape for_all = shape.vec();
+    for_all.at(0) = places_.size(0);
+    buffers_.push_back(at::zeros(for_all, options));
+  }
+  const Tensor& all = buffers_[next_buffer_++];
+  return prompt_ ? all.narrow(0, *prompt_, 1) : all;
 }
 
 }  // namespace rhea

@@ -6,6 +6,8 @@ namespace rhea {
 
 Tensor TokenMixer::operator()(const Activation& x, const Batch& batch) {
   if (batch.cache != nullptr && !abilities().keeps_state) throw InputError(path(), " keeps no state for sampling");
+  if (batch.documents && !abilities().follows_documents)
+    throw InputError("the data has documents, and ", path(), " does not declare that it follows them");
   if (batch.cp.size() > 1) {
     if (!abilities().shares_sequences) {
       throw InputError("parallelism.context_parallel_degree ", batch.cp.size(),
@@ -13,7 +15,12 @@ Tensor TokenMixer::operator()(const Activation& x, const Batch& batch) {
     }
     PassState::current().has_crossed_ranks = true;
   }
-  return mix(x, batch);
+  Tensor y = mix(x, batch);
+  if (y.dim() != 2 || y.size(0) != x.carrier().size(0)) {
+    throw Error(path(), " got ", x.carrier().sizes(), ", but gave ", y.sizes(),
+                ". Under TP, a mixer takes and gives a rank's share of the tokens: see gather_tokens().");
+  }
+  return y;
 }
 
 }  // namespace rhea

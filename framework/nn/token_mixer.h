@@ -15,6 +15,9 @@ class TokenMixer : public Module {
 
  protected:
   struct Abilities {
+    /// It lets no token learn of those in another of Batch::documents.
+    bool follows_documents = false;
+
     /// Under context parallelism it gets only own_tokens(), and reaches the others through Batch::cp.
     bool shares_sequences = false;
 

@@ -46,7 +46,45 @@ Tensor zeros_for_optimizer(at::IntArrayRef shape, const at::TensorOptions& optio
   return is_offloaded ? offloaded_zeros(shape, options) : at::zeros(shape, options);
 }
 
+constexpr int64_t kFastSide = 16, kPaddedSide = 64;
+
+/// A side that is shorter than one padded part is too short to matter, unless the recipe cannot take it otherwise.
+Padding padding_of(const std::vector<ParameterSpec>& specs, const std::vector<Layout>& layouts,
+                   const Context& context) {
+  const std::optional<int64_t> axis = specs[0].padded_axis;
+  if (!axis || context.dtype == at::kFloat || context.tuning.lora.rank > 0) return {};
+  Shape parts;
+  for (const Layout& layout : layouts) parts.push_back(layout.outer().box().sizes[*axis]);
+  const bool is_wanted = parts[0] % kFastSide != 0 && (parts[0] > kPaddedSide || context.recipe->quantizes());
+  return is_wanted ? Padding(*axis, parts) : Padding();
+}
+
 }  // namespace
+
+Shape Padding::padded(at::IntArrayRef shape) const {
+  Shape sizes = shape.vec();
+  for (const int64_t part : is_on() ? parts_ : Shape()) sizes[axis_] += round_up(part, kPaddedSide) - part;
+  return sizes;
+}
+
+Tensor Padding::add(const Tensor& x) const {
+  if (!is_on()) return x;
+  Tensors pieces;
+  for (const Tensor& part : x.split_with_sizes(parts_, axis_)) {
+    Shape zeros = part.sizes().vec();
+    zeros[axis_] = round_up(zeros[axis_], kPaddedSide) - zeros[axis_];
+    pieces.insert(pieces.end(), {part, part.new_zeros(zeros)});
+  }
+  return at::cat(pieces, axis_);
+}
+
+Tensor Padding::remove(const Tensor& padded) const {
+  if (!is_on()) return padded;
+  Tensors pieces;
+  for (int64_t start = 0; const int64_t part : parts_)
+    pieces.push_back(padded.narrow(axis_, std::exchange(start, start + round_up(part, kPaddedSide)), part));
+  return at::cat(pieces, axis_);
+}
 
 Tensor Parameter::new_state(at::IntArrayRef shape, at::ScalarType dtype) const {
   return zeros_for_optimizer(shape, compute.local().options().dtype(dtype), is_offloaded);
@@ -141,6 +179,7 @@ Weight::Weight(const Context& context, const std::vector<ParameterSpec>& specs)
       parameter.initialise(context.seed);
   }
 
+  padding_ = padding_of(specs, layouts, context);
   if (!specs[0].is_adapter) adapter_ = Adapter::of(context, *this, specs);
   value_ = shards_.value;
   if (shards_.mesh.size() > 1) make_whole(shape);

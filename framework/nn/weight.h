@@ -20,6 +20,28 @@ struct ParameterSpec {
   FirstValues first_values;        ///< For a start that no Init gives, such as the identity.
   bool is_frozen = false;          ///< Whatever training.freeze says.
   bool is_adapter = false;         ///< See Parameter.
+  std::optional<int64_t> padded_axis;  ///< Of a matrix whose layer can work with zeros after this axis. See Padding.
+};
+
+/// Fast matmuls need rows of a multiple of 16 bytes. Where a side of a matrix is no such size, its matmuls read a copy
+/// with zeros after each parameter's part, and so take or give activations that are as much wider. Nothing else sees
+/// that.
+class Padding {
+ public:
+  Padding() = default;
+  Padding(int64_t axis, Shape parts) : axis_(axis), parts_(std::move(parts)) {}
+
+  /// Sampling has too few tokens to repay the copy.
+  bool is_on() const { return !parts_.empty() && PassState::current().cache == nullptr; }
+
+  /// For the matrix or its gradient, or with the axis 0 for its bias. While it is off, they return their argument.
+  Shape padded(at::IntArrayRef shape) const;
+  Tensor add(const Tensor& x) const;
+  Tensor remove(const Tensor& padded) const;
+
+ private:
+  int64_t axis_ = 0;
+  Shape parts_;
 };
 
 class Adapter;
@@ -42,6 +64,8 @@ class Weight {
 
   /// LoRA's, or null. Only a Matmul and tensor() can apply it.
   Adapter* adapter() const { return adapter_.get(); }
+
+  const Padding& padding() const { return padding_; }
 
   /// Of a matmul by it, for each element and token: the forward pass, dx, and dW unless it is frozen.
   double flops_per_element() const { return is_frozen_ ? 4 : 6; }
@@ -146,6 +170,7 @@ class Weight {
   bool is_frozen_ = true, stays_sharded_ = false, expects_gradient_ = false, is_closed_ = false;
   bool sums_in_bf16_;
   int64_t terms_ = 0;  // Of this step's gradient, which seed its rounding.
+  Padding padding_;
 };
 
 using Weights = std::vector<Weight*>;

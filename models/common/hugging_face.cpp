@@ -18,7 +18,8 @@ constexpr std::array<ActivationName, 7> kActivations{{{"silu", "silu", Nonlinear
                                                       {"relu2", "relu_squared", Nonlinearity::kReluSquared}}};
 
 [[noreturn]] void refuse(const std::string& key, const Json& value) {
-  throw InputError("rhea does not support ", key, ": ", quote(value.dump()));
+  throw InputError("rhea does not support ", key, ": ",
+                   quote(value.is_string() ? value.get<std::string>() : value.dump()));
 }
 
 /// At even loads, transformers' balance loss is top_k for the whole model, and rhea's is 1 for each sparse layer.

@@ -31,7 +31,8 @@ void Options::describe(Schema& s) {
   s.field("attention_bias", attention_bias, "Biases on all of attention's projections");
   s.field("partial_rotary_factor", partial_rotary_factor, "The share of a head's channels that RoPE turns")
       .between(0, 1);
-  s.require(rotated_channels() % 2 == 0, "partial_rotary_factor", "must give an even number of channels, but gives ",
+  s.require(rotated_channels() % 2 == 0 && (rotated_channels() > 0) == (partial_rotary_factor > 0),
+            "partial_rotary_factor", "must be 0, or give a positive and even number of channels, but gives ",
             rotated_channels());
 }
 
@@ -79,10 +80,15 @@ std::string their_name(const std::string& name) {
                             {".conv_v.weight", HfConverter::part_name(".conv1d.weight", 2)}});
 }
 
+int64_t size_in(const Json& config, const char* key) {
+  const Json& size = config.at(key);
+  if (!size.is_number_integer() || size < 1 || size > INT32_MAX)
+    throw InputError(key, " must be a positive whole number, but is ", size.dump());
+  return size;
+}
+
 Shape qkv_rows(const Json& config) {
-  const auto rows = [&](const char* heads, const char* size) {
-    return int64_t{config.at(heads).get<int>()} * config.at(size).get<int>();
-  };
+  const auto rows = [&](const char* heads, const char* size) { return size_in(config, heads) * size_in(config, size); };
   const int64_t keys = rows("linear_num_key_heads", "linear_key_head_dim");
   return {keys, keys, rows("linear_num_value_heads", "linear_value_head_dim")};
 }

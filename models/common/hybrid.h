@@ -20,6 +20,9 @@ Json write_config(const Options& o, const std::string& model_type, const std::st
 /// Their name for a tensor of a recurrent layer, where both families agree.
 std::string their_name(const std::string& name);
 
+/// Throws InputError, with the key, for anything but a size.
+int64_t size_in(const Json& config, const char* key);
+
 /// Of the tensors that have all rows of q, then those of k, then those of v.
 Shape qkv_rows(const Json& config);
 

@@ -40,10 +40,11 @@ struct Converter final : HfConverter {
                                      {"linear_num_value_heads", 32},
                                      {"linear_key_head_dim", 128},
                                      {"linear_value_head_dim", 128},
-                                     {"tie_word_embeddings", hf::value_or(given, "tie_word_embeddings", false)},
+
                                      {"num_experts", is_next ? 512 : 256},
                                      {"num_experts_per_tok", is_next ? 10 : 8}});
     config["model_type"] = type;
+    if (given.value("tie_word_embeddings", Json()) == true) config["tie_word_embeddings"] = true;
     if (is_dense) config["num_experts"] = 0;
     if (!is_next) config.update({{"norm_topk_prob", true}, {"decoder_sparse_step", 1}, {"mlp_only_layers", nullptr}});
     return config;
@@ -80,7 +81,7 @@ struct Converter final : HfConverter {
                             {"moe_intermediate_size", o.mixture.moe_inter_dim},
                             {"shared_expert_intermediate_size", o.mixture.gated_shared_dim}}});
     }
-    hf::require_for_export("Qwen3.5", conditions);
+    hf::require_for_export(o.use_experts ? "Qwen3_5Moe" : "Qwen3_5", conditions);
     return config;
   }
 
@@ -110,10 +111,10 @@ struct Converter final : HfConverter {
     const Json config = text_config(given);
     const Shape rows = hybrid::qkv_rows(config);
     if (is_flat) return {.part_rows = rows};
-    if (is_query) return {.part_rows = Shape(2, config.at("head_dim").get<int>())};
-    const int64_t heads = std::max(config.at("linear_num_key_heads").get<int>(), 1);
+    if (is_query) return {.part_rows = Shape(2, hybrid::size_in(config, "head_dim"))};
+    const int64_t heads = hybrid::size_in(config, "linear_num_key_heads");
     if (is_qkvz) return {.part_rows = {rows[0] / heads, rows[1] / heads, rows[2] / heads, rows[2] / heads}};
-    return {.part_rows = Shape(2, config.at("linear_num_value_heads").get<int>() / heads)};
+    return {.part_rows = Shape(2, hybrid::size_in(config, "linear_num_value_heads") / heads)};
   }
 
   std::optional<std::string> usual_name(const std::string& stored) const override {

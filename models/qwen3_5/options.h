@@ -22,8 +22,9 @@ struct Options {
         .between(1, kWidest);
     s.field("dense_layers", dense_layers, "Layers, counted from 0, that keep their MLP")
         .in_half_open(0, static_cast<double>(transformer.n_layers));
-    s.require(use_experts || !s.is_set("num_experts") || s.is_set("use_experts"), "num_experts",
-              "does nothing without use_experts: true");
+    for (const char* key : {"num_experts", "top_k", "moe_inter_dim", "shared_expert_dim", "dense_layers"})
+      s.require(use_experts || !s.is_set(key) || s.is_set("use_experts"), key,
+                "does nothing without use_experts: true");
   }
 
   bool has_experts(int64_t layer) const { return use_experts && std::ranges::count(dense_layers, layer) == 0; }

@@ -141,7 +141,7 @@ def _starts(x: Tensor, ids: Tensor | None, layer: str) -> Tensor | None:
     """For a recurrent layer's x of [batch, length, ...]: where each token's document starts."""
     sequences = running.sequences
     if sequences is not None and not sequences.is_whole:
-        raise InputError(f"{layer} needs whole sequences, and so no context parallelism")
+        raise InputError(f"{layer} needs whole sequences, so neither context parallelism nor a sampling cache")
     ids = documents() if ids is None else ids
     if ids is None:
         return None

@@ -3,6 +3,7 @@
 #include "rhea/framework/runtime/step_graph.h"
 #include "rhea/kernels/attention/backend.h"
 #include "rhea/kernels/common/slow_path.h"
+#include "rhea/kernels/decode/decode.h"
 
 namespace rhea::test {
 namespace {
@@ -99,6 +100,36 @@ TEST_P(AttentionFunction, EachFieldAloneMatchesExplicitScores) {
 TEST_P(AttentionFunction, RandomCombinationsMatchExplicitScores) {
   check_random_cases(device(), at::kFloat, 40, 0);
   check_random_cases(device(), at::kBFloat16, on_gpu() ? 40 : 10, 1);
+}
+
+TEST_P(AttentionFunction, OneNewTokenAttendsToItsRowOfACache) {
+  for (const AttentionCase& c :
+       std::vector<AttentionCase>{{.length = 40, .size = 20, .value_size = 36},
+                                  {.dtype = at::kBFloat16, .length = 1500, .size = 128, .value_size = 128},
+                                  {.dtype = at::kHalf, .size = 192, .value_size = 128, .window = 70},
+                                  {.length = 700, .size = 256, .value_size = 256, .softcap = 2}}) {
+    SCOPED_TRACE(c.text());
+    const auto heads = [&](int64_t count, int64_t size) {
+      return random({3, c.length, count, size}, c.dtype).to(device());
+    };
+    const Tensor q = heads(4, c.size), k = heads(2, c.size), v = heads(2, c.value_size);
+    const Tensor places = at::tensor({0L, c.length / 3, c.length - 1}).to(device()).unsqueeze(1);
+    const auto at_places = [&](const Tensor& x) { return x.take_along_dim(places.view({3, 1, 1, 1}), 1); };
+    const Tensor is_later = (at::arange(c.length, device()) >= places).view({3, -1, 1, 1});
+    const Tensor keys = k.masked_fill(is_later, 100), values = v.masked_fill(is_later, 100);
+    const auto found = kernels::attend_to_cache({.q = at_places(q),
+                                                 .k = at_places(k),
+                                                 .v = at_places(v),
+                                                 .scale = 0.1,
+                                                 .window = c.window,
+                                                 .softcap = c.softcap},
+                                                keys, values, places);
+    const Attended expected = explicit_attention(q.to(at::kDouble), k.to(at::kDouble), v.to(at::kDouble),
+                                                 {.window = c.window, .scale = 0.1, .softcap = c.softcap}, {});
+    EXPECT_TRUE(is_close(found.out, at_places(expected.out), tolerance(c.dtype)));
+    EXPECT_TRUE(is_close(found.log_sum_exp, expected.log_sum_exp.take_along_dim(places.view({3, 1, 1}), 2), 1e-5));
+    EXPECT_TRUE(at::equal(at_places(keys), at_places(k)) && at::equal(at_places(values), at_places(v)));
+  }
 }
 
 TEST_P(AttentionFunction, DocumentsGivePositionsAndADenseMask) {

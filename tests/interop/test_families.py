@@ -111,9 +111,16 @@ def test_qwen3_next_is_imported_on_a_mesh_and_exported_as_qwen3_5(rhea, assert_s
     torch.testing.assert_close(*(model(torch.tensor([IDS])).logits for model in (after, before)))
 
 
+def test_an_adapter_of_a_matrix_that_the_base_has_joined_is_not_exported_for_peft(rhea, tmp_path):
+    source = save_model(tmp_path / "source", "qwen3_next")
+    rhea("train", *source, *gradient_step(tmp_path), "--lora.rank=2", "--lora.pattern=delta_net.wz")
+    report = rhea("export", "--adapter", f"--output={tmp_path / 'adapter'}", status=2)
+    assert "wz.weight is not the whole weight" in report
+
+
 def test_qwen3_5_with_images_gives_its_text_model(assert_same_logits, tmp_path):
     save_model(tmp_path / "text", "qwen3_5_text", tie_word_embeddings=True)
-    text = json.loads((tmp_path / "text/config.json").read_text())
+    text = json.loads((tmp_path / "text/config.json").read_text()) | {"tie_word_embeddings": False}
     eyes = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=eyes, tie_word_embeddings=True)
     model = AutoModelForImageTextToText.from_config(config)

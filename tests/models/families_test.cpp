@@ -66,14 +66,25 @@ void check_sampling(const Config& config, const Strings& obstacle, bool is_bf16 
   const TrainedModel model(run.trainer->options());
   EXPECT_TRUE(mentions(model.cache_obstacle(), obstacle));
   EXPECT_EQ(model.cache_obstacle().empty(), obstacle.empty()) << model.cache_obstacle();
-  Shape ids{3, 60, 17};
-  model.generate(ids, {.max_new_tokens = 12, .temperature = 0}, 67, [&](int64_t id) {
+  const auto expect_likeliest = [&](const Shape& ids, int64_t id) {
     const Tensor logits = model.logits(std::span(ids).last(std::min<size_t>(ids.size(), 12)))[-1];
     EXPECT_NEAR(logits[id].item<float>(), logits.max().item<float>(),
                 is_bf16 ? 0x1p-5 * logits.abs().max().item<float>() : 1e-4)
         << ids.size();
+  };
+  Shape ids{3, 60, 17};
+  model.generate(ids, {.max_new_tokens = 12, .temperature = 0}, 67, [&](int64_t id) {
+    expect_likeliest(ids, id);
     ids.push_back(id);
   });
+  // Together, prompts of any lengths go on as they do alone. The third is longer than the model takes.
+  const std::vector<Shape> prompts{{5}, {3, 60, 17}, Shape(14, 7), {9, 8, 7, 6, 5, 4, 3, 2, 1}};
+  std::vector<Shape> together = prompts;
+  model.generate(prompts, {.max_new_tokens = 6, .temperature = 0}, 67, [&](size_t i, int64_t id) {
+    expect_likeliest(together[i], id);
+    together[i].push_back(id);
+  });
+  for (size_t i = 0; i < prompts.size(); ++i) EXPECT_EQ(together[i].size(), prompts[i].size() + 6);
   Shape stopped{3, 60, 17};
   model.generate(stopped, {.max_new_tokens = 12, .temperature = 0, .stop = {ids[5]}}, 67,
                  [&](int64_t id) { stopped.push_back(id); });
@@ -160,6 +171,38 @@ TEST_P(Families, HybridsInFloat8FollowBf16AndKeepTheirGatesOutOfIt) {
       EXPECT_TRUE(is_close(quantized.at(matrix), plain.at(matrix), 0.25)) << name << " " << matrix;
       EXPECT_FALSE(at::equal(quantized.at(matrix), plain.at(matrix)));
     }
+  }
+}
+
+TEST_P(Families, HiddenUnitsOfAnyNumberFollowFp32AloneAndUnderTp) {
+  const auto flat = [](const Named& gradients) {
+    Tensors all;
+    for (const auto& [name, gradient] : gradients) {
+      if (name.find("feed_forward") != std::string::npos) all.push_back(gradient.flatten());
+    }
+    return at::cat(all);
+  };
+  for (const Strings& form : {Strings{}, Strings{"model.mlp_bias=true", "model.activation=relu_squared"}}) {
+    const Strings model = form + Strings{"model.dim=128",
+                                         "model.n_heads=4",
+                                         "model.n_kv_heads=4",
+                                         "model.n_layers=2",
+                                         "model.vocab_size=67",
+                                         "model.ffn_dim=277",
+                                         "training.seq_len=64",
+                                         "training.local_batch_size=2",
+                                         "training.global_batch_size=4"};
+    const Strings bf16 = model + Strings{"training.mixed_precision_param=bfloat16"};
+    const Tensor exact = flat(TestRun(family_config(device_name(), model)).steps(3).gradients());
+    EXPECT_TRUE(is_close(flat(TestRun(family_config(device_name(), bf16)).steps(3).gradients()), exact, 5e-2));
+    EXPECT_TRUE(is_close(
+        flat(TestRun(family_config(device_name(), bf16 + Strings{"training.float8=true"})).steps(3).gradients()), exact,
+        0.25));
+    on_ranks(2, [&](const WorldPtr& world) {
+      TestRun run(family_config(device_name(), bf16 + Strings{"parallelism.tensor_parallel_degree=2"}),
+                  {.world = world});
+      EXPECT_TRUE(is_close(flat(run.steps(3).gradients()), exact, 5e-2));
+    });
   }
 }
 

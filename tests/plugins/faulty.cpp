@@ -96,6 +96,8 @@ class RunningSum final : public TokenMixer {
   using TokenMixer::TokenMixer;
 
  private:
+  Abilities abilities() const override { return {.follows_documents = true}; }
+
   Tensor mix(const Activation& x, const Batch& batch) override {
     const Tensor all = gather_tokens(x.values(), tp());
     return all.view({batch.size(), -1, 8}).cumsum(1).view_as(all).chunk(tp().size())[tp().rank()];

@@ -6,6 +6,7 @@
 #include "rhea/framework/nn/attention/context_parallel.h"
 #include "rhea/framework/nn/sampling_cache.h"
 #include "rhea/framework/runtime/autograd.h"
+#include "rhea/kernels/decode/decode.h"
 #include "rhea/kernels/float8/float8.h"
 
 namespace rhea {
@@ -20,7 +21,6 @@ kernels::AttentionProblem settings_of(const AttentionSpec& spec, int64_t size) {
                               .mask = spec.mask,
                               .wants_max_score = spec.wants_max_score};
   if (!spec.sinks && spec.cp.size() == 1) p.out_range = spec.out_range;  // Otherwise the kernel's result is not final.
-  if (spec.cache != nullptr) p.first_query = spec.cache->length();
   if (spec.documents) {
     p.starts = spec.documents->starts();
     p.ends = spec.documents->ends();
@@ -33,6 +33,15 @@ kernels::AttentionProblem with_heads(kernels::AttentionProblem p, const Tensors&
   p.k = heads[1];
   p.v = heads[2];
   return p;
+}
+
+/// A prompt attends to itself, and leaves its keys and values in the cache. Each later token attends to those.
+kernels::AttentionOutputs attend_in_sampling(const kernels::AttentionProblem& p, SamplingCache& cache) {
+  const Tensor keys = cache.room_for(p.k), values = cache.room_for(p.v);
+  if (cache.is_stepping()) return kernels::attend_to_cache(p, keys, values, cache.places());
+  keys.slice(1, 0, p.keys()).copy_(p.k);
+  values.slice(1, 0, p.keys()).copy_(p.v);
+  return kernels::attention_forward(p);
 }
 
 /// In a pass of its own, for a result that the attention kernel has not quantized.
@@ -70,7 +79,6 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
   check_attention(q, k, v, spec);
   const kernels::AttentionProblem settings = settings_of(spec, q.size(3));
   Tensors inputs{q, k, v};
-  if (spec.cache != nullptr) inputs = {q, spec.cache->extend(k), spec.cache->extend(v)};
   if (spec.cp.size() > 1) PassState::current().has_crossed_ranks = true;
   if (spec.sinks) inputs.push_back(spec.sinks->to(at::kFloat).unsqueeze(1));
 
@@ -78,8 +86,9 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v, const Atte
   Tensor quantized;
   const auto forward = [&] {
     const kernels::AttentionProblem own = with_heads(settings, inputs);
-    auto [out, log_sum_exp, row_max, own_quantized] =
-        spec.cp.size() > 1 ? shared_attention_forward(own, spec.cp) : kernels::attention_forward(own);
+    auto [out, log_sum_exp, row_max, own_quantized] = spec.cache != nullptr ? attend_in_sampling(own, *spec.cache)
+                                                      : spec.cp.size() > 1  ? shared_attention_forward(own, spec.cp)
+                                                                            : kernels::attention_forward(own);
     if (spec.wants_max_score) max_score = spec.cp.all_gather(row_max.amax({0, 2}).unsqueeze(0)).amax(0);
     if (spec.sinks) {
       out.mul_((log_sum_exp - inputs[3]).sigmoid_().transpose(1, 2).unsqueeze(3));

@@ -73,16 +73,18 @@ class Float8Recipe final : public Recipe {
 
 std::shared_ptr<Recipe> float8_recipe(bool with_head) { return std::make_shared<Float8Recipe>(with_head); }
 
+// The optimizer keeps no quantized copy of a padded matrix, which is quantized for each use instead.
 Float8Matmul::Float8Matmul(Float8Scales& scales, const std::string& name, Weight& weight, Part part)
     : Matmul(weight),
       unquantized_(weight),
       input_(scales.add(name + "/input", part)),
-      matrix_(scales.add(weight.parameters()[0].name, part, &weight)),
+      matrix_(scales.add(weight.parameters()[0].name, part, weight.padding().is_on() ? nullptr : &weight)),
       gradient_(scales.add(name + "/gradient", part)) {
   for (const Parameter& parameter : weight.parameters()) {
     Shape sides = parameter.layout().global_shape();
     for (const Layout outer = parameter.layout().outer(); const Cut& cut : outer.cuts())
       sides[cut.axis] = sides[cut.axis] % cut.mesh.size() == 0 ? sides[cut.axis] / cut.mesh.size() : 1;
+    if (weight.padding().is_on()) sides = weight.padding().padded(weight.memory().sizes());
     if (sides.end()[-2] % kFloat8Multiple == 0 && sides.back() % kFloat8Multiple == 0) continue;
     throw InputError(part == Part::kHead ? "training.float8_head" : "training.float8",
                      " needs each TP rank's part of a matrix to have sides that are multiples of ", kFloat8Multiple,
@@ -116,7 +118,7 @@ Operands Float8Matmul::gradient(const Tensor& grad) const {
 }
 
 Operand Float8Matmul::weight(bool transposed) const {
-  const Operand whole{stored().quantized_or_value().flatten(0, -2), matrix_.row()};
+  const Operand whole{stored().padding().add(stored().quantized_or_value()).flatten(0, -2), matrix_.row()};
   if (whole.values.scalar_type() == at::kFloat8_e4m3fn) return transposed ? transpose(whole) : whole;
   return transposed ? quantize(whole.values, matrix_, Layouts::kTransposed).transposed
                     : quantize(whole.values, matrix_, Layouts::kPlain).plain;

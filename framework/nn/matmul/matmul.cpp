@@ -39,10 +39,15 @@ void Matmul::add_weight_gradient(const Operands& grad, const Operand& transposed
   if (weight_.is_frozen()) return;
   const Tensor grad_range = grad.transposed.range, x_range = transposed_x.range;
   const auto write = [=, this](const Tensors& values, const Weight::GradientTarget& target) {
-    multiply_into(target.buffer, {values[0], grad_range}, {values[1], x_range}, {.accumulate = target.accumulate});
+    const Operand a{values[0], grad_range}, b{values[1], x_range};
+    const Padding& padding = weight_.padding();
+    if (!padding.is_on()) return multiply_into(target.buffer, a, b, {.accumulate = target.accumulate});
+    const Tensor padded = target.buffer.new_empty(padding.padded(target.buffer.sizes()));
+    multiply_into(padded, a, b, {});
+    target.accumulate ? target.buffer.add_(padding.remove(padded)) : target.buffer.copy_(padding.remove(padded));
   };
   const auto add = [=, this](const Tensors& values, const Tensor& sum, int64_t seed) {
-    return add_stochastically(sum, {values[0], grad_range}, {values[1], x_range}, seed);
+    return !weight_.padding().is_on() && add_stochastically(sum, {values[0], grad_range}, {values[1], x_range}, seed);
   };
   weight_.defer_gradient({grad.transposed.values, transposed_x.values}, write, add);
 }
@@ -61,7 +66,11 @@ MatmulInput Matmul::prepare(const Activation& x) const {
 }
 
 Operands Matmul::gradient(const Tensor& grad) const { return {{grad}, {grad.t()}}; }
-Operand Matmul::weight(bool transposed) const { return {transposed ? weight_.value().t() : weight_.value()}; }
+Operand Matmul::weight(bool transposed) const {
+  const Tensor matrix = weight_.padding().add(weight_.value());
+  return {transposed ? matrix.t() : matrix};
+}
+
 Operand Matmul::transpose(const Operand& x) const { return {x.values.t()}; }
 
 void Matmul::multiply_into(const Tensor& out, const Operand& a, const Operand& b, const Sum& sum) const {
@@ -79,7 +88,7 @@ Tensor Matmul::aligned_output(int64_t tokens) const {
 }
 
 Matmul::Units Matmul::gated(const Operand& x, Nonlinearity f, const Matmul& next) const {
-  const auto [gate_up, hidden] = kernels::gated_matmul(x.values.contiguous(), weight_.value(), f);
+  const auto [gate_up, hidden] = kernels::gated_matmul(x.values.contiguous(), weight(/*transposed=*/false).values, f);
   return {gate_up, next.input(hidden).plain, hidden};
 }
 
@@ -87,7 +96,8 @@ Operands Matmul::gated_backward(const Operands& grad, Nonlinearity f, const Matm
                                 const Operand& kept) const {
   const Tensor hidden = kept.values.defined() ? kept.values : gate_up.new_empty({gate_up.size(0), gate_up.size(1) / 2});
   const OptionalTensor to_fill = kept.values.defined() ? OptionalTensor() : hidden;
-  const Tensor grad_gate_up = kernels::gated_matmul_backward(grad.plain.values, weight_.value(), gate_up, f, to_fill);
+  const Tensor grad_gate_up =
+      kernels::gated_matmul_backward(grad.plain.values, weight(/*transposed=*/false).values, gate_up, f, to_fill);
   add_weight_gradient(grad, {hidden.t()});
   return first.gradient(grad_gate_up);
 }

@@ -1,6 +1,7 @@
 #include "rhea/kernels/gemm/dense/matmul.h"
 
 #include "rhea/kernels/common/op.h"
+#include "rhea/kernels/common/slow_path.h"
 #include "rhea/kernels/gemm/dense/own_product.h"
 
 namespace rhea::kernels {
@@ -47,6 +48,12 @@ void product(const Tensor& out, const Tensor& a, const Tensor& b, const Optional
   check.that(!bias || !accumulate, "a bias cannot be combined with accumulation");
   if (out.is_meta() || out.numel() == 0) return;
 
+  constexpr int64_t kWorthAWord = int64_t{1} << 32, kFewestRows = 256;  // Multiplications.
+  if (a.is_cuda() && a.element_size() == 2 && out.numel() * a.size(1) >= kWorthAWord && a.size(0) >= kFewestRows &&
+      std::min(a.size(1), b.size(1)) >= kFewestRows && !suits_cublas_lt(out, a, b, bias)) {
+    SlowPathLog::report(c10::str("a matmul of ", a.sizes(), " and ", b.sizes(),
+                                 " takes a slow path. A layer's sizes should be multiples of 8."));
+  }
   const int beta = accumulate ? 1 : 0;
   Tensor result = out;
   if (a.size(1) > 0 && suits_cublas_lt(out, a, b, bias)) {
