@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "rhea/kernels/matrix_step/matrix_step.h"
 #include "rhea/kernels/slices/slices.h"
 
 namespace rhea {
@@ -62,7 +63,9 @@ MatrixPlan Dion2::plan(const Parameter& parameter) const {
                                        : "along its columns",
                      ". Use global.");
   }
-  return OrthogonalRule::plan(parameter);
+  MatrixPlan plan = OrthogonalRule::plan(parameter);
+  plan.states[0].is_only_accumulated = true;
+  return plan;
 }
 
 int64_t Dion2::selected_count(int64_t slices) const {
@@ -70,7 +73,7 @@ int64_t Dion2::selected_count(int64_t slices) const {
 }
 
 Matrices Dion2::prepare(MatrixBatch& batch) const {
-  Matrices x = batch.accumulate(batch.state[0], {.keep = 1});
+  Matrices x = batch.accumulate_into(0, at::constant_pad_nd(batch.control.new_ones({3}), {0, 1}));  // X = M += G.
   if (!selects_locally(batch.example)) return x;
   const int64_t axis = *cut_axes(x.layout).begin();
   const int64_t wanted = selected_count(x.layout.box_of(0).sizes[axis - 1]);
@@ -94,9 +97,9 @@ Tensor Dion2::finish(Tensor u, MatrixBatch& batch) const {
   if (selects_locally(batch.example)) {
     const int64_t axis = *cut_axes(batch.layout).begin();
     refine(u, batch.note, batch);
-    u = put_back(u, axis, batch.note, batch.state[0].size(axis));
+    u = put_back(u, axis, batch.note, batch.stored[0].data.size(axis));
   }
-  kernels::scale_marked_(batch.state[0], u, batch.value(decay_).masked_fill(batch.skipped(), 1));
+  kernels::decay_marked_(batch.stored[0], u, batch.value(decay_), batch.control);
   return u;
 }
 

@@ -15,6 +15,9 @@ template <int Size, int ValueSize, Wanted What>
 struct WidePass {
   static constexpr bool kOwnsQueries = What == Wanted::kQueries;
   static constexpr bool kWantsX = What != Wanted::kValues;
+  /// Dot products of two tiles take all of shared memory's bandwidth. So where the registers have room, they hold the
+  /// own rows for a step's first dot products.
+  static constexpr int kHeldSize = Size > 192 ? 0 : kWantsX ? ValueSize : Size;
   static constexpr int kGradSize = kWantsX ? Size : ValueSize;
 
   using OwnX = Tile<kKeys, Size>;
@@ -132,6 +135,7 @@ constexpr int kLogSumExp = 0, kDelta = 1;  // The two halves of a tile of row_te
 template <class T, class Pass>
 class Consumer {
   static constexpr bool kWantsX = Pass::kWantsX;
+  static constexpr bool kHolds = Pass::kHeldSize > 0;
   static constexpr int kSums = kBox / 2;
   using Slot = typename Pass::Slot;
 
@@ -154,6 +158,8 @@ class Consumer {
     if (auto step = walk_.first(); walk_.steps() > 0) {
       if (turns_.warpgroup == 1) turns_.pass();
       Pass::own_full().wait(0);
+      if constexpr (kHolds && kWantsX) own_y_.read(held_);
+      if constexpr (kHolds && !kWantsX) own_x_.read(held_);
       take_step</*IsFirst=*/true>(0, walk_.token(step));
 #pragma unroll 1
       for (int n = 1; n < walk_.steps(); ++n) take_step</*IsFirst=*/false>(n, walk_.token(step = walk_.after(step)));
@@ -169,6 +175,15 @@ class Consumer {
 
  private:
   __device__ static typename Pass::Y y(uint32_t n) { return {Pass::y(n).tile().address}; }
+
+  template <bool IsFirst, class Own, class Other>
+  __device__ void start_dots(float (&sums)[kSums], Own own, Other other) const {
+    if constexpr (IsFirst && kHolds) {
+      HopperOps::start_matmul<T>(sums, held_, other.t(), /*accumulate=*/false);
+    } else {
+      start_dot_products<T>(sums, own, other);
+    }
+  }
 
   __device__ void start_adding(uint32_t n) {
     if constexpr (kWantsX) start_weighted_sums<T>(grad_, weights_, Pass::x(n).tile());
@@ -193,14 +208,14 @@ class Consumer {
     float scores[kSums], grad_scores[kSums];
     const auto start_scores = [&] {
       Pass::x(n).wait_until_full();
-      start_dot_products<T>(scores, own_x_, Pass::x(n).tile());
+      start_dots</*IsFirst=*/!kWantsX>(scores, own_x_, Pass::x(n).tile());
       turns_.pass();
     };
     turns_.wait();
     if constexpr (!IsFirst) start_adding(n - 1);
     if constexpr (kWantsX) {
       Pass::y(n).wait_until_full();
-      start_dot_products<T>(grad_scores, own_y_, y(n));
+      start_dots</*IsFirst=*/true>(grad_scores, own_y_, y(n));
     } else {
       start_scores();
     }
@@ -239,6 +254,7 @@ class Consumer {
   const Turns turns_;
   typename Pass::OwnX own_x_;
   typename Pass::OwnY own_y_;
+  Piece held_[kHolds ? Pass::kHeldSize / 16 : 1];
   Run runs_[2];
   float2 own_terms_[2];
   float grad_[Pass::kGradSize / 2] = {};

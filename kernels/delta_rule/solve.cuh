@@ -24,18 +24,21 @@ struct SolveMemory {
 __device__ inline void read_gates(const DeltaRuleArgs& a, Chunk chunk, DeltaRows& rows) {
   constexpr float kSmallestBeta = 1e-10F;  // beta's gradient is later divided by its square.
   const int first = 2 * lane_of_warp();
-  float g[2] = {};
+  const int token = chunk.number * kDeltaChunk + first;
+  float g[2], beta[2];
+  int starts[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {  // All loads start before any is used.
+    const int64_t place = int64_t{chunk.batch} * a.v.length + min(token + i, a.v.length - 1);
+    g[i] = a.g[place * a.v.heads + chunk.head];
+    beta[i] = a.beta[place * a.v.heads + chunk.head];
+    starts[i] = a.starts != nullptr ? a.starts[place] : a.first_state != nullptr ? -1 : 0;
+  }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    float beta = 0;
-    if (const int64_t index = chunk.token_index(a, first + i); index >= 0) {
-      const int token = chunk.number * kDeltaChunk + first + i;
-      const bool is_first = a.starts != nullptr ? a.starts[index / a.v.heads] == token : token == 0;
-      beta = a.beta[index];
-      g[i] = a.g[index] * kLog2E;
-      if (g[i] < kErased || (is_first && a.first_state == nullptr)) g[i] = kErased;
-    }
-    rows.beta[first + i] = fabsf(beta) < kSmallestBeta ? kSmallestBeta : beta;
+    g[i] = g[i] * kLog2E < kErased || starts[i] == token + i ? kErased : g[i] * kLog2E;
+    if (token + i >= a.v.length) g[i] = beta[i] = 0;
+    rows.beta[first + i] = fabsf(beta[i]) < kSmallestBeta ? kSmallestBeta : beta[i];
   }
   const float before = sum_before(g[0] + g[1]);
   rows.log_decay[first] = before + g[0];

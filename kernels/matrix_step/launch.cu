@@ -46,6 +46,33 @@ struct MomentumOp {
 };
 
 template <class T>
+struct DecayOp {
+  using Slot = MarkedSlot;
+  const float* factor;
+  const UpdateControl* control;
+
+  __device__ void operator()(const Slot& slot, const auto& chunk) const {
+    ChunkPacks<T> marks;
+    chunk.load_all(slot.marks, marks);
+    uint32_t any = 0;
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) {
+      for (const uint32_t word : marks[p].words) any |= word;
+    }
+    if (control->skip != 0 || !__any_sync(~0U, any != 0)) return;  // Rows without a mark cost no access to the state.
+    const StoredChunk stored(slot.momentum, chunk);
+    const Rounder round(control->step);
+#pragma unroll
+    for (int p = 0; p < kChunkPacks; ++p) {
+      Floats<kChunkPack> values = stored.packs[p].decode(slot.momentum.storage);
+#pragma unroll
+      for (int i = 0; i < kChunkPack; ++i) values[i] *= __float_as_uint(marks[p][i]) != 0 ? *factor : 1;
+      store(slot.momentum, chunk.pack_index(p), chunk.left(p), values, round);
+    }
+  }
+};
+
+template <class T>
 struct ApplyOp {
   using Slot = DirectionSlot;
   UpdateArgs args;
@@ -77,6 +104,11 @@ void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, con
       launch_multi_tensor(MomentumOp<Grad, T>{momentum, varying, control, partials}, slots, stream);
     });
   });
+}
+
+void launch_decay_marked(std::span<const MarkedSlot> slots, Dtype dtype, const float* factor,
+                         const UpdateControl* control, Stream stream) {
+  dispatch(dtype, [&]<class T>() { launch_multi_tensor(DecayOp<T>{factor, control}, slots, stream); });
 }
 
 void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,

@@ -21,6 +21,14 @@ struct MomentumSlot {
   bool is_aligned() const { return momentum.is_aligned() && are_aligned(grad, out); }
 };
 
+struct MarkedSlot {
+  Stored momentum;
+  const void* marks;
+  int64_t size;
+
+  bool is_aligned() const { return momentum.is_aligned() && are_aligned(marks); }
+};
+
 struct DirectionSlot {
   UpdateTarget target;
   const void* direction;
@@ -33,6 +41,9 @@ struct DirectionSlot {
 /// takes the place of `momentum` unless it is null.
 void launch_momentum(std::span<const MomentumSlot> slots, Momentum momentum, const Momentum* varying,
                      const UpdateControl* control, bool bf16_grads, Dtype dtype, float* partials, Stream stream);
+
+void launch_decay_marked(std::span<const MarkedSlot> slots, Dtype dtype, const float* factor,
+                         const UpdateControl* control, Stream stream);
 
 void launch_apply_directions(std::span<const DirectionSlot> slots, Dtype dtype, float scale, const UpdateArgs& args,
                              Stream stream);

@@ -103,10 +103,32 @@ std::tuple<Tensor, Tensor> accumulate(at::TensorList given, const Tensor& moment
   return {x, norms_from(partials)};
 }
 
+void decay(const Tensor& momentum, const OptionalTensor& scales, const Tensor& marks, const Tensor& factor,
+           const Tensor& control) {
+  const ArgCheck check("decay_marked_");
+  const CompactTensor stored{momentum, scales};
+  stored.check(check);
+  check("marks", marks).floating().beside(momentum).dims(3).shape(momentum.sizes()).contiguous();
+  check("factor", factor).beside(marks).scalar(at::kFloat);
+  check("control", control).like(factor).shape({sizeof(UpdateControl) / sizeof(float)}).contiguous();
+  if (const auto* step = address<UpdateControl>(control); marks.is_cpu() && step->skip == 0)
+    stored.store(stored.float32() * at::where((marks != 0) | marks.signbit(), factor, 1),
+                 at::full({}, step->step, at::kFloat));
+  if (!marks.is_cuda()) return;
+  std::vector<MarkedSlot> slots(marks.size(0));
+  for (int64_t i = 0; i < marks.size(0); ++i)
+    slots[i] = {stored.stored(i * matrix_size(marks)), matrix_address(marks, i), matrix_size(marks)};
+  RHEA_LAUNCH(marks, launch_decay_marked, slots, dtype_of(marks), address<float>(factor),
+              address<UpdateControl>(control));
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<norms>(library, "frobenius_norms(Tensor stack) -> Tensor");
+  define<decay>(
+      library,
+      "decay_marked_(Tensor(a!) momentum, Tensor(b!)? scales, Tensor marks, Tensor factor, Tensor control) -> ()");
   define<accumulate>(
       library,
       "accumulate_momentum(Tensor[] grads, Tensor(a!) momentum, Tensor(b!)? scales, float keep, float add, float "
@@ -119,6 +141,10 @@ MomentumResult accumulate_momentum(const Tensors& grads, const CompactTensor& mo
       call<accumulate>("rhea::accumulate_momentum", grads, momentum.data, momentum.extra, weights.keep, weights.add,
                        weights.of_momentum, weights.of_gradient, control, dtype, varying);
   return {x, sizes};
+}
+
+void decay_marked_(const CompactTensor& momentum, const Tensor& marks, const Tensor& factor, const Tensor& control) {
+  call<decay>("rhea::decay_marked_", momentum.data, momentum.extra, marks, factor, control);
 }
 
 Tensor frobenius_norms(const Tensor& stack) { return call<norms>("rhea::frobenius_norms", stack); }

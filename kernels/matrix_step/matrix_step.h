@@ -18,6 +18,9 @@ struct MomentumResult {
 MomentumResult accumulate_momentum(const Tensors& grads, const CompactTensor& momentum, const Momentum& weights,
                                    const Tensor& control, at::ScalarType dtype, const OptionalTensor& varying = {});
 
+/// Multiplies `momentum` by `factor`, one fp32 element, wherever the stack `marks` is not +0. A skipped step does not.
+void decay_marked_(const CompactTensor& momentum, const Tensor& marks, const Tensor& factor, const Tensor& control);
+
 /// fp32 [count]. A matrix's norm does not depend on what else is in the stack.
 Tensor frobenius_norms(const Tensor& stack);
 

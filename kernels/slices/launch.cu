@@ -118,21 +118,6 @@ __global__ void take_slices_kernel(Stack out, Stack x, const int64_t* index) {
   }
 }
 
-template <class T>
-__global__ void scale_marked_kernel(float* state, const T* marks, int64_t size, const float* factor) {
-  const int64_t index = global_thread() * kPack;
-  const auto mark = load(marks + index, size - index);
-  uint32_t any = 0;
-#pragma unroll
-  for (const uint32_t word : mark.words) any |= word;
-  if (any == 0) return;  // Rows that were not selected cost no access to the state.
-  const auto before = load(state + index, size - index);
-  Floats<> after;
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) after[i] = __float_as_uint(mark[i]) != 0 ? before[i] * *factor : before[i];
-  store(state + index, after, size - index);
-}
-
 }  // namespace
 
 void launch_slice_sums(float* sums, Stack x, bool by_rows, bool squares, Stream stream) {
@@ -155,14 +140,6 @@ void launch_take_slices(Stack out, Stack x, bool by_rows, const int64_t* index, 
   const Grid grid = flat_grid(out.count * ceil_div(out.rows, kRowsPerThread) * ceil_div(out.columns, kPack));
   dispatch(x.dtype, [&]<class T>() {
     launch(by_rows ? take_slices_kernel<T, true> : take_slices_kernel<T, false>, grid, stream, out, x, index);
-  });
-}
-
-void launch_scale_marked(float* state, Stack marks, const float* factor, Stream stream) {
-  const int64_t size = marks.count * marks.rows * marks.columns;
-  dispatch(marks.dtype, [&]<class T>() {
-    launch(scale_marked_kernel<T>, flat_grid(ceil_div(size, kPack)), stream, state, static_cast<const T*>(marks.data),
-           size, factor);
   });
 }
 

@@ -13,6 +13,5 @@ struct Stack {
 void launch_slice_sums(float* sums, Stack x, bool by_rows, bool squares, Stream stream);
 void launch_scale_rows(Stack out, Stack x, const float* factors, Stream stream);
 void launch_take_slices(Stack out, Stack x, bool by_rows, const int64_t* index, Stream stream);
-void launch_scale_marked(float* state, Stack marks, const float* factor, Stream stream);
 
 }  // namespace rhea::kernels

@@ -53,22 +53,12 @@ Tensor take(const Tensor& x, int64_t axis, const Tensor& index) {
   return out;
 }
 
-void scale_marked(const Tensor& state, const Tensor& marks, const Tensor& factor) {
-  const ArgCheck check("scale_marked_");
-  const Stack stack = checked_stack(check, "marks", marks);
-  check("state", state).beside(marks).dtype(at::kFloat).shape(marks.sizes()).contiguous();
-  check("factor", factor).beside(marks).scalar(at::kFloat);
-  if (state.is_cpu()) state.mul_(at::where((marks != 0) | marks.signbit(), factor, 1));
-  if (state.is_cuda()) RHEA_LAUNCH(state, launch_scale_marked, address<float>(state), stack, address<float>(factor));
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(rhea, library) {
   define<sums>(library, "slice_sums(Tensor x, int axis, int power) -> Tensor");
   define<scale_rows>(library, "scale_rows_into(Tensor(a!) out, Tensor x, Tensor factors) -> ()");
   define<take>(library, "take_slices(Tensor x, int axis, Tensor index) -> Tensor");
-  define<scale_marked>(library, "scale_marked_(Tensor(a!) state, Tensor marks, Tensor factor) -> ()");
 }
 
 Tensor slice_sums(const Tensor& x, int64_t axis, int64_t power) {
@@ -81,10 +71,6 @@ void scale_rows_into(const Tensor& out, const Tensor& x, const Tensor& factors) 
 
 Tensor take_slices(const Tensor& x, int64_t axis, const Tensor& index) {
   return call<take>("rhea::take_slices", x, axis, index);
-}
-
-void scale_marked_(const Tensor& state, const Tensor& marks, const Tensor& factor) {
-  call<scale_marked>("rhea::scale_marked_", state, marks, factor);
 }
 
 }  // namespace rhea::kernels

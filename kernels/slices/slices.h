@@ -17,7 +17,4 @@ void scale_rows_into(const Tensor& out, const Tensor& x, const Tensor& factors);
 /// A zero that comes from x becomes -0, which leaves +0 to mark what was not selected.
 Tensor take_slices(const Tensor& x, int64_t axis, const Tensor& index);
 
-/// Multiplies `state` (fp32) by `factor` wherever `marks` is not +0. factor: one fp32 element, read on the device.
-void scale_marked_(const Tensor& state, const Tensor& marks, const Tensor& factor);
-
 }  // namespace rhea::kernels

@@ -256,10 +256,10 @@ TEST(PrecisionOptions, ExpertsThatDoNotSuitFloat8StayInBf16AndSaySo) {
 }
 
 TEST(PrecisionOptions, WhatFloat8CannotTakeIsNamed) {
-  const auto start = [](const std::string& change) {
-    const TestRun run(tiny_config("cpu", kFloat8 + Strings{change}));
+  const auto start = [](const auto&... changes) {
+    const TestRun run(tiny_config("cpu", kFloat8 + Strings{changes...}));
   };
-  EXPECT_TRUE(throws([&] { start("model.ffn_dim=50"); }, {"training.float8", "w1.weight is [50, 64]"}));
+  EXPECT_TRUE(throws([&] { start("model.ffn_dim=50", "lora.rank=2"); }, {"training.float8", "w1.weight is [50, 64]"}));
   EXPECT_TRUE(
       throws([&] { start("training.float8_head=true"); }, {"training.float8_head", "output.weight is [67, 64]"}));
   EXPECT_TRUE(throws([&] { start("training.seq_len=7"); }, {"training.float8", "4 x 7"}));

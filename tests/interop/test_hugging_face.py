@@ -159,6 +159,20 @@ def test_greedy_sampling_matches_and_a_seed_repeats(rhea, tmp_path):
     assert texts[0] == texts[1] != texts[2]
 
 
+def test_a_file_of_prompts_is_continued_as_each_is_alone(rhea, tmp_path):
+    source = save_random_model(tmp_path / "source", "qwen3", eos_token_id=None)
+    prompts, file = [IDS[:5], IDS[3:4], IDS[1:8]], tmp_path / "prompts.jsonl"
+    model = load(tmp_path / "source")
+    expected = [model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, -6:] for ids in prompts]
+    command = ["generate", *source, f"--prompts={file}", "--max_new_tokens=6", "--temperature=0"]
+    file.write_bytes(b"\xef\xbb\xbf" + "\r\n".join([*map(json.dumps, prompts), "", '"a"']).encode())
+    *lists, text = map(json.loads, rhea(*command).rstrip("\n").split("\n"))
+    assert lists == [ids.tolist() for ids in expected]
+    assert isinstance(text, str)
+    file.write_text('[1]\n{"prompt": "a"}\n')
+    assert "prompts.jsonl:2" in rhea(*command, status=2)
+
+
 @pytest.mark.parametrize(
     ("changes", "word"),
     [

@@ -85,10 +85,16 @@ TEST_P(OptimizerKernels, TakesSlicesAndDecaysOnlyTheTakenOnes) {
         const Op op = [&](const Tensors& t) {
           const Tensor out = kernels::take_slices(t[0], axis, t[1]);
           const Tensor state = at::ones_like(out, at::kFloat);
-          kernels::scale_marked_(state, out, t[2]);
-          return Tensors{out, state};
+          const Tensor control = state.new_zeros({sizeof(kernels::UpdateControl) / sizeof(float)});
+          const kernels::CompactTensor codes{
+              at::empty_like(state, at::kChar),
+              state.new_empty({size[0], ceil_div(state[0].numel(), 128)}, at::kBFloat16)};
+          codes.store(state);
+          kernels::decay_marked_({state}, out, t[2], control);
+          kernels::decay_marked_(codes, out, t[2], control);
+          return Tensors{out, state, codes.float32()};
         };
-        check_op(device(), in, op, {at::stack(taken) * selected, 1 - 0.75 * selected}, 0);
+        check_op(device(), in, op, {at::stack(taken) * selected, 1 - 0.75 * selected, 1 - 0.75 * selected}, 0);
       }
     }
   }
