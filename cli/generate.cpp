@@ -65,8 +65,7 @@ void continue_lines(const fs::path& file, const fs::path& tokenizer, const Train
   std::vector<bool> is_text;
   for (int number = 1; const std::string& line : split(read_text(file, INT32_MAX), '\n')) {
     const Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false);
-    const bool has_ids =
-        value.is_array() && std::all_of(value.begin(), value.end(), std::mem_fn(&Json::is_number_integer));
+    const bool has_ids = value.is_array() && std::ranges::all_of(value, std::mem_fn(&Json::is_number_integer));
     if (has_ids || value.is_string()) {
       prompts.push_back(has_ids ? value.get<Shape>() : prompt_of_text(value, tokenizer).ids);
       is_text.push_back(!has_ids);

@@ -12,7 +12,7 @@
 namespace rhea {
 namespace {
 
-const DeltaNetShape& divided(const DeltaNetShape& shape, int ranks) {
+DeltaNetShape divided(const DeltaNetShape& shape, int ranks) {
   if (shape.key_heads % ranks == 0) return shape;
   throw InputError("parallelism.tensor_parallel_degree ", ranks, " must divide the ", shape.key_heads,
                    " key heads of the model's recurrent layers");

@@ -56,8 +56,8 @@ struct DecayOp {
     chunk.load_all(slot.marks, marks);
     uint32_t any = 0;
 #pragma unroll
-    for (int p = 0; p < kChunkPacks; ++p) {
-      for (const uint32_t word : marks[p].words) any |= word;
+    for (const auto& pack : marks) {
+      for (const uint32_t word : pack.words) any |= word;
     }
     if (control->skip != 0 || !__any_sync(~0U, any != 0)) return;  // Rows without a mark cost no access to the state.
     const StoredChunk stored(slot.momentum, chunk);
