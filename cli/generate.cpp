@@ -10,6 +10,8 @@
 namespace rhea::cli {
 namespace {
 
+constexpr int kBytes = 256;  ///< The ids that a model without a tokenizer may draw for a text.
+
 struct Prompt {
   Shape ids;
 
@@ -33,7 +35,6 @@ Prompt prompt_of_ids(const Strings& words) {
 }
 
 Prompt prompt_of_bytes(const std::string& text) {
-  constexpr int kBytes = 256;
   Shape ids;
   for (const char byte : text) ids.push_back(static_cast<uint8_t>(byte));
   return {ids, [text](const TrainedModel& model, const Shape& start, const SamplingOptions& sampling) {
@@ -60,7 +61,6 @@ Prompt prompt_of_text(const std::string& text, const fs::path& tokenizer) {
 /// Each line of the file is JSON: a text, or a list of ids. What follows it is printed in the same form.
 void continue_lines(const fs::path& file, const fs::path& tokenizer, const TrainedModel& model,
                     const SamplingOptions& sampling) {
-  constexpr int kBytes = 256;
   std::vector<Shape> prompts;
   std::vector<bool> is_text;
   for (int number = 1; const std::string& line : split(read_text(file, INT32_MAX), '\n')) {

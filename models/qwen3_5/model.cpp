@@ -1,6 +1,6 @@
 // Qwen3.5 and Qwen3-Next. Three layers in four are Gated DeltaNets. The fourth has attention with an output gate, a
-// norm on each query and key head, and RoPE on a quarter of their channels. The norms around the layers have the gain 1
-// + w.
+// norm on each query and key head, and RoPE on a quarter of their channels.
+// The norms around the layers have the gain 1 + w.
 #include "rhea/models/qwen3_5/options.h"
 
 namespace rhea::qwen3_5 {
